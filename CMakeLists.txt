@@ -1,0 +1,74 @@
+# Builds the CPU kernel: `jseq_core`, which knows no framework, and `libjseq.so`, its XLA binding.
+cmake_minimum_required(VERSION 3.24...3.31)
+project(jseq LANGUAGES CXX)
+
+option(JSEQ_KERNEL_TESTS "Build the core and tests/kernel, without XLA or Python" OFF)
+
+if(MSVC OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "The kernel uses the vector extensions of GCC and Clang")
+endif()
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+# Never -march=native, since a wheel runs on other machines, nor -ffast-math, which loses NaN.
+add_compile_options(-ffp-contract=fast -Wall -Wextra)
+
+set(package_dir jseq/_src/native)
+set(csrc ${PROJECT_SOURCE_DIR}/${package_dir}/csrc)
+
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" JSEQ_X86_64)
+find_package(Threads REQUIRED)
+
+file(GLOB common_sources CONFIGURE_DEPENDS ${csrc}/*.cc)
+list(REMOVE_ITEM common_sources ${csrc}/ffi.cc ${csrc}/kernel.cc)
+add_library(jseq_core STATIC ${common_sources})
+target_include_directories(jseq_core PUBLIC ${csrc})
+target_link_libraries(jseq_core PUBLIC Threads::Threads)
+
+# Adds a copy of kernel.cc, compiled with the given flags, to the core.
+function(add_instruction_set name)
+  add_library(jseq_kernel_${name} OBJECT ${csrc}/kernel.cc)
+  target_compile_definitions(jseq_kernel_${name} PRIVATE JSEQ_ISA=${name})
+  target_compile_options(jseq_kernel_${name} PRIVATE ${ARGN})
+  target_sources(jseq_core PRIVATE $<TARGET_OBJECTS:jseq_kernel_${name}>)
+endfunction()
+
+# Narrowest first: of an inline function that several objects share, the linker keeps the first.
+add_instruction_set(baseline)
+if(JSEQ_X86_64)
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mf16c)
+endif()
+
+if(JSEQ_KERNEL_TESTS)
+  enable_testing()
+  add_subdirectory(tests/kernel)
+  return()
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0], end='')"
+  OUTPUT_VARIABLE jaxlib_dir
+  COMMAND_ERROR_IS_FATAL ANY)
+
+add_library(jseq MODULE ${csrc}/ffi.cc)
+set_target_properties(jseq PROPERTIES PREFIX lib SUFFIX .so)
+target_include_directories(jseq SYSTEM PRIVATE ${jaxlib_dir}/include)
+# The whole archive is linked in its own order; otherwise objects are pulled in as they are needed.
+target_link_libraries(jseq PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,jseq_core>)
+
+if(SKBUILD_STATE STREQUAL "editable")
+  # The library is looked for beside the Python sources.
+  install(TARGETS jseq DESTINATION ${PROJECT_SOURCE_DIR}/${package_dir})
+else()
+  install(TARGETS jseq DESTINATION ${package_dir})
+endif()

@@ -1,0 +1,92 @@
+# Each target installs what it needs into $(VENV) and brings the kernel up to date.
+#
+#   make demo [WORDS="..."]    train a BiLSTM on a pronouncing dictionary, then stress some words
+#   make test [ARGS="..."]     the tests and the examples in the docs; ARGS go to pytest
+#   make test-peers            compare with other frameworks, on real trained models
+#   make bench [ARGS="..."]    race other frameworks; ARGS go to `python -m bench`
+#   make lint                  ruff and mypy
+#   make notebooks             run the notebooks; ARGS=--inplace saves their outputs
+#   make kernel                only build the kernel
+#   make offline               tests and benchmark in $(PYTHON)'s own environment, with no network
+
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= logical
+
+ifeq ($(VENV),)
+python := $(PYTHON)
+needs =
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+else
+python := $(VENV)/bin/python
+needs = $(addprefix $(VENV)/installed/,$(1))
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+endif
+
+install := $(python) -m pip install --quiet --disable-pip-version-check
+has_xdist = $(shell $(python) -c "import xdist" 2>/dev/null && echo yes)
+# Workers share the machine: none may take every core for BLAS, or all of a GPU's memory.
+# The tests of one file share compiled programs, so they go to one worker.
+pytest = OPENBLAS_NUM_THREADS=1 XLA_PYTHON_CLIENT_PREALLOCATE=false $(python) -m pytest \
+	$(if $(has_xdist),--numprocesses=$(WORKERS) --maxprocesses=8 --dist=loadfile)
+
+.PHONY: help demo test test-peers bench lint notebooks kernel offline clean
+.NOTPARALLEL:
+
+help:
+	@sed -n '/^$$/q; s/^# \{0,1\}//p' Makefile
+
+demo: kernel $(call needs,demo)
+	$(python) examples/stress.py $(WORDS)
+
+test: kernel $(call needs,demo test)
+	$(pytest) $(ARGS)
+
+test-peers: kernel $(call needs,demo test peers)
+	$(pytest) tests/peers tests/release/test_manual.py $(ARGS)
+
+bench: kernel $(call needs,demo bench openvino)
+	$(python) -m bench $(ARGS)
+
+lint: $(call needs,test lint)
+	$(python) -m ruff check .
+	$(python) -m ruff format --check .
+	$(python) -m mypy
+
+notebooks: kernel $(call needs,demo notebooks)
+	$(python) -m jupyter execute $(ARGS) notebooks/*.ipynb
+
+kernel: $(call needs,kernel)
+	@cmake -S . -B build/library --log-level=WARNING \
+		-DPython_EXECUTABLE="$$($(python) -c 'import sys; print(sys.executable)')" >/dev/null
+	@MAKEFLAGS=--silent cmake --build build/library --parallel 4
+	@cmake --install build/library --prefix . >/dev/null
+
+offline:
+	$(MAKE) test VENV= ARGS=--continue-on-collection-errors; status=$$?; \
+		$(MAKE) bench VENV= && exit $$status
+
+clean:
+	rm -rf build jseq/_src/native/libjseq.so
+
+ifneq ($(VENV),)
+$(python):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jseq needs Python 3.11 or later: name one with make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(VENV)/installed: | $(python)
+	@$(python) -c 'import os, site; print(os.getcwd(), file=open(site.getsitepackages()[0] + "/jseq_checkout.pth", "w"))'
+	@mkdir -p $@
+
+# Its only requirement beyond NumPy is a telemetry client.
+$(VENV)/installed/openvino: | $(VENV)/installed
+	$(install) --no-deps openvino
+	@touch $@
+
+# jseq's own dependencies and one of pyproject.toml's groups. PINS adds requirements.
+$(VENV)/installed/%: pyproject.toml | $(VENV)/installed
+	@echo "Installing the $* packages into $(VENV)"
+	@$(python) -c 'import tomllib; p = tomllib.load(open("$<", "rb")); print(*p["project"]["dependencies"], *p["dependency-groups"]["$*"], sep="\n")' >$@.txt
+	@$(install) --requirement $@.txt $(PINS)
+	@mv $@.txt $@
+endif
