@@ -53,7 +53,7 @@ lint: $(call needs,test lint)
 	$(python) -m ruff format --check .
 	$(python) -m mypy
 
-notebooks: kernel $(call needs,demo notebooks)
+notebooks: kernel $(call needs,demo notebooks g2p-en)
 	$(python) -m jupyter execute $(ARGS) notebooks/*.ipynb
 
 kernel: $(call needs,kernel)
@@ -78,9 +78,11 @@ $(VENV)/installed: | $(python)
 	@$(python) -c 'import os, site; print(os.getcwd(), file=open(site.getsitepackages()[0] + "/jseq_checkout.pth", "w"))'
 	@mkdir -p $@
 
-# Its only requirement beyond NumPy is a telemetry client.
-$(VENV)/installed/openvino: | $(VENV)/installed
-	$(install) --no-deps openvino
+# Without their requirements: OpenVINO's is a telemetry client, and g2p-en's network needs none.
+$(VENV)/installed/openvino: requirement := openvino
+$(VENV)/installed/g2p-en: requirement := g2p-en==2.1.0
+$(VENV)/installed/openvino $(VENV)/installed/g2p-en: | $(VENV)/installed
+	$(install) --no-deps $(requirement)
 	@touch $@
 
 # jseq's own dependencies and one of pyproject.toml's groups. PINS adds requirements.
