@@ -156,8 +156,9 @@ def sampled(cases, count, *marks):
 
 
 def start_python(*arguments, **environment):
-    """Starts an interpreter on the CPU that can import the tests' modules."""
-    path = [str(TESTS), str(TESTS / "core"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    """Starts an interpreter on the CPU that can import this jseq and the tests' modules."""
+    path = [str(TESTS), str(TESTS / "core"), str(Path(jseq.__file__).parents[1])]
+    path += filter(None, [os.environ.get("PYTHONPATH")])
     defaults = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(path)}
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
