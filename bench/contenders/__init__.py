@@ -1,0 +1,102 @@
+"""Who races. The sibling modules import their frameworks, so only workers import them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from bench.cases import Arrays, Case
+
+UNROLLS = (1, 4, 8, 16)
+# The gradients that every contender has.
+COMPARED_LEAVES = ("kernel", "recurrent_kernel", "bias")
+
+
+class Unavailable(Exception):
+    """This contender cannot run here. The message goes into the report."""
+
+
+class Trial(NamedTuple):
+    """One contender, ready for one case."""
+
+    run: Callable[[], Any]  # what is timed; returns when the work is done
+    read: Callable[[Any], Arrays]  # its result as "y" [T,B,D*H], or gradients as "l0/kernel" ...
+    compile_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    module: str  # has `build(case, **options) -> Trial`
+    options: Mapping[str, Any] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+    enters: Callable[[Case], bool] = lambda case: True
+    shares: str | None = None  # runs in that contender's process
+
+
+_JSEQ, _FLAX, _TORCH, _ORT, _OPENVINO, _CUDNN = (
+    f"bench.contenders.{module}"
+    for module in ("ours", "flax_nnx", "pytorch", "ort", "open_vino", "jax_cudnn")
+)
+_TORCH_AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+
+
+def _torch_can(case: Case) -> bool:
+    return not case.resets and case.dtype != "mixed"
+
+
+def _onnx_can(case: Case) -> bool:
+    return case.task != "training" and not case.resets and case.dtype == "float32"
+
+
+def _with_variants(name: str, module: str, can: Callable[[Case], bool]) -> list[Contender]:
+    """A peer as it comes, and set up in the other ways that are sometimes faster."""
+
+    def ragged(case: Case) -> bool:
+        return can(case) and case.ragged
+
+    def small_steps(case: Case) -> bool:
+        return can(case) and (case.batch == 1 or case.batch * case.hidden < 1024)
+
+    return [
+        Contender(name, module, enters=can),
+        Contender(f"{name}-padded", module, {"padded": True}, enters=ragged),
+        Contender(f"{name}-1thread", module, {"threads": 1}, enters=small_steps),
+    ]
+
+
+def for_cpu() -> dict[str, Contender]:
+    on_cpu = {"JAX_PLATFORMS": "cpu"}
+    contenders = [
+        Contender("jseq", _JSEQ, env=on_cpu),
+        Contender("jseq-xla", _JSEQ, {"implementation": "xla"}, on_cpu),
+        Contender("jseq-avx2", _JSEQ, {"implementation": "native"}, on_cpu | {"JSEQ_ISA": "avx2"}),
+        Contender("flax", _FLAX, env=on_cpu),
+        *_with_variants("pytorch", _TORCH, _torch_can),
+        Contender("pytorch-avx2", _TORCH, env=_TORCH_AVX2, enters=_torch_can),
+        *_with_variants("onnxruntime", _ORT, _onnx_can),
+        *_with_variants("openvino", _OPENVINO, _onnx_can),
+    ]
+    return {contender.name: contender for contender in contenders}
+
+
+def for_accelerator(platform: str) -> dict[str, Contender]:
+    """The accelerator's field. On platform "cpu" it is a rehearsal, with stand-ins for cuDNN."""
+
+    def on_jax(name: str, module: str, **options: Any) -> Contender:
+        # Several processes can share a GPU if none reserves its memory. A TPU admits only one.
+        env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        return Contender(name, module, options, env, shares="jseq" if platform == "tpu" else None)
+
+    contenders = [
+        on_jax("jseq", _JSEQ),
+        on_jax("jseq-xla", _JSEQ, implementation="xla"),
+        *(on_jax(f"jseq-unroll{n}", _JSEQ, implementation="xla", unroll=n) for n in UNROLLS),
+        on_jax("flax", _FLAX),
+        on_jax("jax-cudnn", _CUDNN),
+        Contender("pytorch", _TORCH, {"device": "cpu" if platform == "cpu" else "cuda"}),
+    ]
+    return {contender.name: contender for contender in contenders}

@@ -1,0 +1,104 @@
+"""Turns a JAX forward function into a trial for each task."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bench.cases import Arrays, Case, Data, make_cotangent, make_data
+from bench.contenders import COMPARED_LEAVES, Trial
+
+# Returns `y`, and the final state as a tuple where the contender gives one.
+Forward = Callable[[Data], tuple[jax.Array, Any]]
+
+
+def compile_timed(function: Callable, *args: Any) -> tuple[Callable, float]:
+    """`jit(function)` compiled for `args`, and the time to trace, lower and compile it."""
+    jax.clear_caches()
+    start = time.perf_counter()
+    compiled = jax.jit(function).lower(*args).compile()
+    return compiled, time.perf_counter() - start
+
+
+def jitted_trial(function: Callable, *args: Any, read: Callable[[Any], Arrays]) -> Trial:
+    compiled, seconds = compile_timed(function, *args)
+    return Trial(lambda: jax.block_until_ready(compiled(*args)), read, seconds)
+
+
+def squared_sum(y: jax.Array) -> jax.Array:
+    return jnp.sum(y.astype(jnp.float32) ** 2)
+
+
+def read_y(result: tuple) -> Arrays:
+    return {"y": np.asarray(result[0]).astype(np.float32)}
+
+
+def read_gradients(grads: dict) -> Arrays:
+    return {
+        f"{name}/{leaf}": np.asarray(cell[leaf]).astype(np.float32)
+        for name, cell in grads.items()
+        for leaf in COMPARED_LEAVES
+    }
+
+
+def device_data(case: Case) -> Data:
+    data = make_data(case)
+    mixed = case.dtype == "mixed"
+    param_dtype, x_dtype = map(jnp.dtype, ("float32", "bfloat16") if mixed else [case.dtype] * 2)
+    params = jax.tree.map(lambda leaf: leaf.astype(param_dtype), data.params)
+    return jax.device_put(data._replace(params=params, x=data.x.astype(x_dtype)))
+
+
+def recurrent_trial(case: Case, forward: Forward) -> Trial:
+    data = device_data(case)
+
+    def outputs(params: dict, data: Data) -> jax.Array:
+        return forward(data._replace(params=params))[0]
+
+    def step(params: dict, state: tuple, x: jax.Array) -> tuple[tuple, jax.Array]:
+        return forward(Data(params, x, state, None, None))[::-1]
+
+    match case.task:
+        case "inference":
+            return jitted_trial(lambda *fields: forward(Data(*fields)), *data, read=read_y)
+        case "training":
+            gradient = jax.grad(lambda params, rest: squared_sum(outputs(params, rest)))
+            return jitted_trial(
+                gradient, data.params, data._replace(params={}), read=read_gradients
+            )
+        case "backward":
+            pullback = jax.jit(lambda d: jax.vjp(lambda p: outputs(p, d), d.params)[1])(data)
+            cotangent = jax.device_put(make_cotangent(case))
+            return jitted_trial(lambda f, ct: f(ct)[0], pullback, cotangent, read=read_gradients)
+        case "stream":
+            return _stream_from_python(step, data)
+        case "stream-in-scan":
+
+            def stream(params: dict, state: tuple, x: jax.Array) -> tuple:
+                state, y = jax.lax.scan(lambda *args: step(params, *args), state, x[:, None])
+                return y[:, 0], state
+
+            return jitted_trial(stream, data.params, data.state, data.x, read=read_y)
+    raise ValueError(f"no recurrent trial for the task {case.task!r}")
+
+
+def _stream_from_python(step: Callable, data: Data) -> Trial:
+    frames = jax.device_put(list(np.asarray(data.x)[:, None]))
+    compiled, seconds = compile_timed(step, data.params, data.state, frames[0])
+
+    def run() -> list[jax.Array]:
+        state, outputs = data.state, []
+        for frame in frames:
+            state, y = compiled(data.params, state, frame)
+            outputs.append(y.block_until_ready())
+        return outputs
+
+    return Trial(run, lambda outputs: {"y": np.concatenate(outputs)}, seconds)
+
+
+def reverse_trial(case: Case, reverse: Callable[[jax.Array, jax.Array], jax.Array]) -> Trial:
+    data = device_data(case)
+    return jitted_trial(lambda *args: (reverse(*args),), data.x, data.lengths, read=read_y)

@@ -1,0 +1,174 @@
+"""PyTorch: oneDNN on CPU and cuDNN on CUDA, wherever it chooses them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from bench.cases import Arrays, Case, make_data
+from bench.contenders import COMPARED_LEAVES, Trial, Unavailable, demo
+
+torch.set_flush_denormal(True)  # as XLA does
+torch.backends.cudnn.allow_tf32 = True  # as JAX does by default
+torch.backends.cuda.matmul.allow_tf32 = True
+
+TORCH_NAMES = {"kernel": "weight_ih", "recurrent_kernel": "weight_hh", "bias": "bias_ih"}
+
+
+class Stack(nn.Module):
+    """The whole network as one of PyTorch's modules. Ragged input reaches it packed."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__()
+        module = getattr(nn, case.cell.upper())
+        self.rnn = module(case.inputs, case.hidden, case.layers, bidirectional=case.directions == 2)
+
+    def weight(self, cell: str, name: str) -> Tensor:
+        return getattr(self.rnn, f"{name}_{cell}")
+
+    def forward(self, x: Any, state: Any) -> Any:
+        return self.rnn(x, state)[0]
+
+
+class PaddedStack(nn.Module):
+    """Runs through the padding, which keeps oneDNN in use. Its outputs there are meaningless."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__()
+        self.case = case
+        module = getattr(nn, case.cell.upper())
+        self.cells = nn.ModuleDict(
+            (name, module(case.input_width(layer), case.hidden))
+            for layer in range(case.layers)
+            for name in case.cell_names(layer)
+        )
+
+    def weight(self, cell: str, name: str) -> Tensor:
+        return getattr(self.cells[cell], f"{name}_l0")
+
+    def forward(self, x: Tensor, state: Any, lengths: Tensor) -> Tensor:
+        def run(name: str, x: Tensor) -> Tensor:
+            row = list(self.cells).index(name)
+            start = state and _as_state([leaf[row : row + 1] for leaf in state])
+            return self.cells[name](x, start)[0]
+
+        for layer in range(self.case.layers):
+            forward, *backward = self.case.cell_names(layer)
+            halves = [_flip(run(name, _flip(x, lengths)), lengths) for name in backward]
+            x = torch.cat([run(forward, x), *halves], -1) if halves else run(forward, x)
+        return x
+
+
+def _as_state(leaves: list[Tensor]) -> Any:
+    return tuple(leaves) if len(leaves) == 2 else leaves[0]
+
+
+def _flip(x: Tensor, lengths: Tensor) -> Tensor:
+    steps, batch, _ = x.shape
+    source = (lengths - 1 - torch.arange(steps)[:, None]) % steps * batch + torch.arange(batch)
+    return x.flatten(0, 1).index_select(0, source.flatten()).view_as(x)
+
+
+def build(case: Case, device: str = "cpu", padded: bool = False, threads: int = 0) -> Trial:
+    if device == "cuda" and not (torch.cuda.is_available() and torch.backends.cudnn.is_available()):
+        raise Unavailable(f"PyTorch {torch.__version__} finds no CUDA device with cuDNN")
+    if threads:
+        torch.set_num_threads(threads)
+    if case.task == "demo":
+        return _demo_trial(case, padded)
+    data, dtype = make_data(case), getattr(torch, case.dtype)
+
+    def tensor(array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(device, dtype)
+
+    model = (PaddedStack if padded else Stack)(case).to(device, dtype)
+    weights = {
+        f"{cell}/{leaf}": model.weight(cell, TORCH_NAMES[leaf])
+        for cell in data.params
+        for leaf in COMPARED_LEAVES
+    }
+    with torch.no_grad():
+        for cell, leaves in data.params.items():
+            model.weight(cell, "bias_hh").zero_()
+            for leaf in COMPARED_LEAVES:
+                weights[f"{cell}/{leaf}"].copy_(tensor(leaves[leaf].T))
+    x, mask, lengths = tensor(data.x), tensor(case.mask()), torch.from_numpy(case.lengths()).long()
+    state = data.state and [tensor(leaf) for leaf in data.state]
+    packed = case.ragged and not padded
+    if packed:  # once, outside the timing
+        x = pack_padded_sequence(x, lengths, enforce_sorted=False)
+    args = (x, state, lengths) if padded else (x, state and _as_state(state))
+
+    def finish(result: Any) -> Any:
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return result
+
+    def infer() -> Any:
+        with torch.inference_mode():
+            return finish(model(*args))
+
+    def read_y(y: Any) -> Arrays:
+        return {"y": _numpy(pad_packed_sequence(y, total_length=case.steps)[0] if packed else y)}
+
+    def train() -> tuple[Tensor, ...]:
+        y = model(*args)
+        y = y.data if packed else y * mask if padded else y
+        return finish(torch.autograd.grad(y.square().sum(), list(weights.values())))
+
+    def read_gradients(grads: tuple[Tensor, ...]) -> Arrays:
+        return {name: _numpy(grad).T for name, grad in zip(weights, grads, strict=True)}
+
+    if case.task == "training":
+        return Trial(train, read_gradients)
+    model.eval()
+    return Trial(infer, read_y)
+
+
+def _numpy(tensor: Tensor) -> np.ndarray:
+    return tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32)).numpy()
+
+
+def _demo_trial(case: Case, padded: bool) -> Trial:
+    """The recipe of examples/stress.py, whose sizes the case repeats."""
+    pronouncing = demo.import_example("pronouncing")
+    train_set, test_set = (
+        [torch.from_numpy(array).long() for array in (words.letters, words.lengths, words.labels)]
+        for words in demo.load_words()
+    )
+    torch.manual_seed(0)
+    embedding = nn.Embedding(pronouncing.NUM_LETTERS, case.inputs)
+    stack = PaddedStack(case) if padded else Stack(case)
+    head = nn.Linear(2 * case.hidden, pronouncing.NUM_CLASSES)
+    parameters = nn.ModuleList([embedding, stack, head]).parameters()
+    optimizer = torch.optim.Adam(parameters, demo.LEARNING_RATE, fused=True)
+
+    def scores(letters: Tensor, lengths: Tensor) -> Tensor:
+        x = embedding(letters[:, : lengths.max()].T)
+        if padded:
+            last = lengths - 1, torch.arange(len(lengths))
+            inputs = zip(stack.cells.values(), (x, _flip(x, lengths)), strict=True)
+            finals = [cell(x)[0][last] for cell, x in inputs]
+        else:
+            finals = list(stack.rnn(pack_padded_sequence(x, lengths, enforce_sorted=False))[1][0])
+        return head(torch.cat(finals, -1))
+
+    def train() -> None:
+        count = len(train_set[0])
+        for _ in range(demo.EPOCHS):
+            for rows in torch.randperm(count)[: count - count % case.batch].split(case.batch):
+                letters, lengths, labels = (array[rows] for array in train_set)
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(scores(letters, lengths), labels).backward()
+                optimizer.step()
+
+    def read_accuracy(_: None) -> Arrays:
+        letters, lengths, labels = test_set
+        with torch.inference_mode():
+            return {
+                "accuracy": _numpy((scores(letters, lengths).argmax(-1) == labels).float().mean())
+            }
+
+    return Trial(train, read_accuracy)

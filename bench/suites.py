@@ -1,0 +1,309 @@
+"""The suites: which cases, against whom, and the targets."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Any, NamedTuple
+
+from bench.cases import Case
+from bench.contenders import UNROLLS, Contender
+from bench.race import Entry
+
+
+class Target(NamedTuple):
+    """Bounds on a suite's ratios: on their geometric mean, and on the worst one."""
+
+    mean: float | None = None
+    worst: float | None = None
+
+
+@dataclass(frozen=True)
+class Suite:
+    """Each case gives one ratio: the best peer's figure over ours, or its inverse for a `cost`."""
+
+    name: str
+    title: str
+    cases: Sequence[Case]
+    peers: Sequence[str]
+    targets: Sequence[Target] = ()
+    ours: str = "jseq"
+    metric: str = "seconds"  # a field of `Result`, or "peak_share", which needs no peer
+    cost: bool = False  # lower ratios are better
+    baseline: Mapping[str, Any] = field(default_factory=dict)  # how the peers' case differs
+    beside: Sequence[str] = ()  # shown, but in no ratio
+
+    def columns(self, case: Case, contenders: Mapping[str, Contender]) -> dict[str, Entry]:
+        """What is measured for one case, by column heading."""
+        columns = {name: Entry(name, case) for name in (self.ours, *self.beside)}
+        columns |= {
+            self.heading(name): Entry(name, replace(case, **self.baseline)) for name in self.peers
+        }
+        return {
+            heading: entry
+            for heading, entry in columns.items()
+            if entry.contender not in contenders or contenders[entry.contender].enters(entry.case)
+        }
+
+    def heading(self, peer: str) -> str:
+        return " ".join([peer, *(f"{key}={value}" for key, value in self.baseline.items())])
+
+
+def plan(suites: Iterable[Suite], contenders: Mapping[str, Contender]) -> list[list[Entry]]:
+    """The races for these suites. A measurement that several suites need is made once."""
+    races: dict[Case, dict[Entry, None]] = {}
+    for suite in suites:
+        for case in suite.cases:
+            entries = list(suite.columns(case, contenders).values())
+            if case.measure == "error":
+                entries.append(Entry("pytorch", replace(case, dtype="float64")))
+            for entry in entries:
+                if entry.contender in contenders:
+                    races.setdefault(entry.case.family, {})[entry] = None
+    return [list(entries) for entries in races.values()]
+
+
+def _cases(*shapes: tuple[int, ...], **options: Any) -> list[Case]:
+    return [Case(*shape, **options) for shape in shapes]
+
+
+def _vary(cases: Iterable[Case], **choices: Any) -> list[Case]:
+    """The cases with these fields changed. A tuple of values gives a case for each."""
+    values = [value if isinstance(value, tuple) else (value,) for value in choices.values()]
+    return [
+        replace(case, **dict(zip(choices, chosen, strict=True)))
+        for chosen in product(*values)
+        for case in cases
+    ]
+
+
+# Shapes are T, B, I, H, layers, directions.
+DENSE = _cases(
+    (1000, 1, 32, 64, 1, 1),
+    (200, 1, 128, 256, 1, 1),
+    (100, 1, 640, 256, 1, 2),
+    (150, 4, 256, 256, 1, 1),
+    (25, 4, 1024, 1024, 1, 1),
+    (100, 32, 64, 64, 1, 1),
+    (28, 256, 32, 64, 1, 2),
+    (50, 32, 128, 128, 1, 1),
+    (160, 16, 40, 256, 3, 1),
+    (25, 64, 512, 512, 1, 1),
+)
+RAGGED = _cases(
+    (100, 32, 128, 128, 1, 2), (28, 256, 32, 64, 1, 2), (200, 16, 256, 256, 1, 1), ragged=True
+)
+# With a state, or a one-step call could skip the recurrent product altogether.
+SHORT = [
+    Case(steps, batch, 256, 512, 1, directions, stateful=True)
+    for directions, steps, batch in product((1, 2), (1, 5, 8), (1, 8, 16))
+]
+# Sizes that fit no tile, and deep narrow stacks: they show whether rules were tuned, or shapes.
+ODD_DENSE = _cases(
+    (300, 3, 13, 24, 1, 1),
+    (80, 7, 50, 100, 1, 2),
+    (35, 50, 100, 100, 2, 1),
+    (35, 3, 650, 650, 1, 1),
+    (20, 50, 200, 650, 1, 1),
+    (60, 7, 24, 24, 8, 1),
+    (40, 50, 10, 24, 5, 2),
+)
+ODD_RAGGED = _cases(
+    (120, 7, 50, 100, 2, 2), (30, 50, 100, 650, 1, 1), (60, 50, 24, 24, 6, 1), ragged=True
+)
+ODD_SHORT = _cases(
+    (2, 1, 300, 650), (1, 3, 100, 100), (3, 7, 50, 100, 2, 2), (6, 50, 100, 300), stateful=True
+)
+ROLLOUT = Case(128, 64, 128, 128, resets=True)
+STREAM = Case(200, 1, 128, 128)
+LONG = Case(100_000, 1, 128, 128, task="training")
+DEMO = Case(28, 256, 32, 64, 1, 2, task="demo", measure="first call", ragged=True)
+
+CELLS = ("lstm", "gru")
+TASKS = ("inference", "training")
+PYTORCH = ("pytorch", "pytorch-padded", "pytorch-1thread")
+ONNX_RUNTIME = ("onnxruntime", "onnxruntime-padded", "onnxruntime-1thread")
+OPENVINO = ("openvino", "openvino-padded", "openvino-1thread")
+PEERS = (*ONNX_RUNTIME, *OPENVINO, *PYTORCH, "flax")
+
+# Where there are two, the first is the floor and the second the goal.
+TARGETS = {
+    "dense": {
+        "inference": [Target(1.3, 0.85), Target(1.6, 1.05)],
+        "training": [Target(1.8, 1.1), Target(2.2, 1.3)],
+    },
+    "ragged": {"inference": [Target(2, 1.5)], "training": [Target(4, 2.5)]},
+    "gru": {"inference": [Target(1.6, 1)], "training": [Target(3, 1.3)]},
+    "xla": {"inference": [Target(1.15, 0.75)], "training": [Target(1.25, 0.75)]},
+}
+
+
+def _both_tasks(
+    name: str, title: str, cases: Sequence[Case], peers: Sequence[str], goal: Any, **options: Any
+) -> list[Suite]:
+    """`name` and `name-training`. `goal` is a target for both, or a key of `TARGETS`."""
+    return [
+        Suite(
+            name if task == "inference" else f"{name}-training",
+            f"{title}, {task}",
+            _vary(cases, task=task),
+            peers,
+            TARGETS[goal][task] if isinstance(goal, str) else [goal],
+            **options,
+        )
+        for task in TASKS
+    ]
+
+
+def _by_shape(dense: list[Case], ragged: list[Case], short: list[Case]) -> list[Suite]:
+    """The suites whose targets must hold on any shapes."""
+
+    def large(cases: list[Case]) -> list[Case]:
+        return [case for case in cases if case.batch >= 16 and case.hidden >= 256]
+
+    near_peak, share = Target(worst=0.85), {"metric": "peak_share"}
+    suites = [
+        *_both_tasks("dense", "Dense LSTM", dense, PEERS, "dense"),
+        *_both_tasks("ragged", "Ragged LSTM", ragged, PEERS, "ragged"),
+        Suite("short", "Short sequences, inference", short, PEERS, [Target(0.9, 0.6)]),
+        *_both_tasks("gru", "Dense GRU", _vary(dense, cell="gru"), PEERS, "gru"),
+        *_both_tasks("peak", "Share of the FMA peak", large(dense), (), near_peak, **share),
+        Suite("peak-short", "Share of the FMA peak, short", large(short), (), [near_peak], **share),
+        *_both_tasks("xla", "The scan against Flax", dense, ["flax"], "xla", ours="jseq-xla"),
+        *_both_tasks(
+            "avx2", "Both forced to AVX2", dense, ["pytorch-avx2"], Target(1, 1), ours="jseq-avx2"
+        ),
+    ]
+    for dtype in ("bfloat16", "float16", "mixed"):
+        suites += _both_tasks(
+            *(dtype, f"Time in {dtype} over float32", _vary(dense, dtype=dtype), ["jseq"]),
+            Target(worst=1.2),
+            cost=True,
+            baseline={"dtype": "float32"},
+        )
+    return suites
+
+
+def for_cpu() -> list[Suite]:
+    at_least_level = Target(worst=1)
+    suites = _by_shape(DENSE, RAGGED, SHORT)
+    suites += [
+        replace(suite, name=f"odd-{suite.name}", title=f"{suite.title}, at other sizes")
+        for suite in _by_shape(ODD_DENSE, ODD_RAGGED, ODD_SHORT)
+    ]
+    with_resets = _vary([ROLLOUT, DENSE[0], DENSE[6], ODD_DENSE[1]], cell=CELLS, resets=True)
+    suites += _both_tasks(
+        *("resets", "Time with resets over without", with_resets, ["jseq"]),
+        Target(worst=1.1),
+        cost=True,
+        baseline={"resets": False},
+        beside=["flax"],
+    )
+    rollouts = _vary([ROLLOUT], cell=CELLS, task="training")
+    suites += [
+        Suite(
+            "rollout", "Training on a rollout with resets", rollouts, ["flax"], [Target(worst=2.5)]
+        ),
+        Suite(
+            "stream",
+            "One streamed step against our scan (ONNX Runtime always steps from Python)",
+            _vary([STREAM], cell=CELLS, task=("stream", "stream-in-scan")),
+            ["jseq-xla"],
+            [at_least_level],
+            beside=[*ONNX_RUNTIME, "flax"],
+        ),
+        Suite(
+            "reverse",
+            "reverse_sequence against flip_sequences",
+            _vary(RAGGED, task="reverse"),
+            ["flax"],
+            [at_least_level],
+        ),
+        Suite(
+            "denormal",
+            "Time of a backward pass with vanishing gradients over an ordinary one",
+            _vary(
+                [Case(300, 16, 64, 128)],
+                cell=CELLS,
+                task="backward",
+                cotangent=("last step", "tiny"),
+            ),
+            ["jseq"],
+            [Target(worst=1.1)],
+            cost=True,
+            baseline={"cotangent": "ordinary"},
+        ),
+        Suite(
+            "error",
+            "Error against float64 over PyTorch's",
+            _vary([Case(10_000, 2, 32, 64)], cell=CELLS, task=TASKS, measure="error"),
+            ["pytorch"],
+            [Target(worst=2)],
+            metric="error",
+            cost=True,
+        ),
+        Suite(
+            "compile",
+            "Time to compile the gradient of 8 bidirectional layers over Flax's",
+            [Case(50, 8, 64, 64, 8, 2, task="training", measure="compile")],
+            ["flax"],
+            [Target(worst=1 / 3)],
+            metric="compile_seconds",
+            cost=True,
+        ),
+        Suite(
+            "memory",
+            "Peak memory of a gradient over the smaller peer's",
+            _vary([LONG], steps=(10_000, 100_000), measure="memory"),
+            ["pytorch", "flax"],
+            [at_least_level],
+            metric="peak_bytes",
+            cost=True,
+        ),
+        *(
+            Suite(
+                f"growth-{what}",
+                f"Growth of a gradient's {what} from T=10,000 to 100,000 (linear is 10)",
+                _vary([LONG], measure=what),
+                ["jseq"],
+                [Target(worst=12.5)],
+                metric=metric,
+                cost=True,
+                baseline={"steps": 10_000},
+            )
+            for what, metric in (("time", "seconds"), ("memory", "peak_bytes"))
+        ),
+        Suite(
+            "demo", "The demo's training loop, compilation included", [DEMO], PYTORCH, [Target(3)]
+        ),
+    ]
+    return suites
+
+
+def for_accelerator(cases: Sequence[Case]) -> list[Suite]:
+    suites = []
+    for dtype in ("float32", "bfloat16"):
+        typed = _vary(cases, dtype=dtype)
+        suites += _both_tasks(
+            *(f"scan-{dtype}", f"The scan against Flax, {dtype}", typed, ["flax"], Target(1.5)),
+            ours="jseq-xla",
+            beside=[f"jseq-unroll{unroll}" for unroll in UNROLLS],
+        )
+        suites += _both_tasks(
+            *(f"cudnn-{dtype}", f"The default against PyTorch, {dtype}", typed, ["pytorch"]),
+            Target(1),
+            beside=["jax-cudnn"],
+        )
+    return suites
+
+
+# The most telling first, in case the deadline comes.
+ACCELERATOR_CASES = [
+    Case(128, batch, hidden, hidden) for batch in (16, 64, 1) for hidden in (256, 1024, 64)
+]
+REHEARSAL_CASES = [Case(32, 4, 32, 32)]
+
+
+def ad_hoc(cases: Sequence[Case], named: Iterable[str]) -> Suite:
+    """The user's own cases against the usual peers, beside any other contender that they named."""
+    beside = [name for name in named if name not in ("jseq", *PEERS)]
+    return Suite("ad-hoc", "Cases from the command line", cases, PEERS, beside=beside)

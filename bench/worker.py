@@ -1,0 +1,100 @@
+"""The process that one contender lives in. It answers the requests of `bench.pool`."""
+
+import ctypes
+import gc
+import importlib
+import re
+import sys
+import time
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench.cases import Arrays, Case
+from bench.contenders import Trial, Unavailable
+
+# A call this long does not gain from the warm caches that a second one would find.
+LONG_CALL_SECONDS = 0.05
+
+
+class Runner:
+    def __init__(self) -> None:
+        self.trials: dict[tuple[str, Case], Trial] = {}
+
+    def load(self, module: str) -> None:
+        importlib.import_module(module)
+        if jax := sys.modules.get("jax"):  # starting up the compiler is no part of a compile time
+            jax.jit(lambda x: x + 1)(0.0)
+        gc.freeze()  # so that collecting between cases is quick
+
+    def prepare(self, name: str, case: Case, module: str, options: dict) -> tuple[dict, Arrays]:
+        """Builds a trial and runs it once. Returns what that measured, and the outputs."""
+        trial = importlib.import_module(module).build(case, **options)
+        self.trials[name, case] = trial
+        figures = {"compile_seconds": trial.compile_seconds}
+        resident = _reset_peak_memory() if case.measure == "memory" else None
+        start = time.perf_counter()
+        result = trial.run()
+        if case.measure == "first call":
+            figures["seconds"] = time.perf_counter() - start
+        if resident is not None:
+            figures["peak_bytes"] = _memory("VmHWM") - resident
+        outputs = trial.read(result)
+        if case.ragged and "y" in outputs:  # the peers differ in what they leave in the padding
+            outputs["y"] = np.where(case.mask(), outputs["y"], 0)
+        if "accuracy" in outputs:
+            figures["accuracy"] = float(outputs["accuracy"])
+        return figures, outputs
+
+    def sample(self, name: str, case: Case, budget: float) -> float:
+        """The fastest of the calls that fit into `budget` seconds; per step, for a stream."""
+        run, times = self.trials[name, case].run, []
+        while sum(times) < (budget if len(times) > 1 else max(budget, LONG_CALL_SECONDS)):
+            start = time.perf_counter()
+            run()
+            times.append(time.perf_counter() - start)
+        return min(times) / (case.steps if case.streamed else 1)
+
+    def clear(self) -> None:
+        self.trials.clear()
+        gc.collect()
+
+
+def _memory(field: str) -> int:
+    status = Path("/proc/self/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) * 1024
+
+
+def _reset_peak_memory() -> int:
+    """Restarts the high-water mark from the bytes resident now, and returns them."""
+    try:
+        ctypes.CDLL(None).malloc_trim(0)  # or memory freed by the compiler would be used unseen
+        Path("/proc/self/clear_refs").write_text("5")
+    except (AttributeError, OSError) as error:
+        raise Unavailable("measuring peak memory needs Linux with glibc") from error
+    return _memory("VmRSS")
+
+
+def serve(connection: Connection) -> None:
+    runner = Runner()
+    while True:
+        try:
+            method, args = connection.recv()
+        except EOFError:
+            return
+        reply: tuple[str, Any]
+        try:
+            reply = "done", getattr(runner, method)(*args)
+        except (Unavailable, ModuleNotFoundError) as error:
+            reply = "skipped", str(error)
+        except Exception as error:
+            traceback.print_exc()
+            reply = "failed", f"{type(error).__name__}: {error}".splitlines()[0]
+        connection.send(reply)
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])))
