@@ -1,0 +1,52 @@
+"""Fast, correct recurrent sequence kernels for JAX.
+
+Axis letters used throughout: T time, B batch, I input width, H hidden width, L layers,
+D directions and G gates (4 in an LSTM, 3 in a GRU, 1 in a plain RNN).
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+from jseq._src.init import init_gru, init_lstm, init_rnn, init_stack, zero_state
+from jseq._src.recurrent import gru, lstm, rnn
+from jseq._src.sequence import reverse_sequence, sequence_mask
+from jseq._src.steps import gru_step, lstm_gates, lstm_step, rnn_step
+from jseq._src.unroll import unroll
+
+if _typing.TYPE_CHECKING:
+    from jseq import convert as convert
+    from jseq import linen as linen
+    from jseq import nnx as nnx
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "gru",
+    "gru_step",
+    "init_gru",
+    "init_lstm",
+    "init_rnn",
+    "init_stack",
+    "lstm",
+    "lstm_gates",
+    "lstm_step",
+    "reverse_sequence",
+    "rnn",
+    "rnn_step",
+    "sequence_mask",
+    "unroll",
+    "zero_state",
+]
+
+# Flax is slow to import, so these load on first use.
+_LAZY_MODULES = ("convert", "linen", "nnx")
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _LAZY_MODULES:
+        return _importlib.import_module(f"jseq.{name}")
+    raise AttributeError(f"module 'jseq' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY_MODULES})

@@ -1,0 +1,127 @@
+"""The scan of a built-in cell, with its products placed as a `Plan` says."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jseq._src import tracing
+from jseq._src.cells import Equations, State
+from jseq._src.params import Cell, arithmetic_dtype, cast
+from jseq._src.scan import Flags, directed_scan, hide_padding
+from jseq._src.scan_plan import Plan
+
+Named = dict[str, Array]
+
+
+class _Loop(NamedTuple):
+    equations: Equations
+    plan: Plan
+    reverse: bool
+
+
+def scan_cell(
+    equations: Equations,
+    plan: Plan,
+    cell: Cell,
+    x: Array,
+    state: State,
+    flags: Flags,
+    keep: Array | None,
+    reverse: bool,
+) -> tuple[Array, State]:
+    """Runs one cell over `x [T, *batch, I]`. The results are in the dtype of the arithmetic."""
+    # Cast before the loop, so that gradients too are summed over time in full precision.
+    cell, x, state, keep = cast((cell, x, state, keep), arithmetic_dtype(cell, x, state))
+    operands = tracing.vary_together((cell, hide_padding(x, flags.mask), state, flags, keep))
+    # A custom derivative cannot see what a function closes over.
+    activations = equations.activation, equations.gate_activation
+    hoist = plan.hoist_gradient and tracing.is_self_contained(activations)
+    return (_scan_with_hoisted_gradient if hoist else _plain_scan)(
+        _Loop(equations, plan, reverse), *operands
+    )
+
+
+def _plain_scan(
+    loop: _Loop, cell: Cell, x: Array, state: State, flags: Flags, keep: Array | None
+) -> tuple[Array, State]:
+    equations, hoist_input = loop.equations, loop.plan.hoist_input
+    matrices = equations.matrices(cell)
+
+    def step(x_t: Array, state: State) -> tuple[Array, State]:
+        from_input = x_t if hoist_input else equations.from_input(cell, x_t)
+        state = equations.update(
+            cell, from_input, state, lambda name, a: equations.dot(a, matrices[name]), keep
+        )
+        return state[0], state
+
+    return _run(loop, step, equations.from_input(cell, x) if hoist_input else x, state, flags)
+
+
+def _run(loop: _Loop, step: Any, x: Any, state: State, flags: Flags) -> tuple[Any, State]:
+    if loop.plan.recompute:
+        step = jax.checkpoint(step, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)
+    return directed_scan(step, x, state, flags, reverse=loop.reverse, unroll=loop.plan.unroll)
+
+
+_scan_with_hoisted_gradient = jax.custom_jvp(_plain_scan, nondiff_argnums=(0,))
+
+
+@_scan_with_hoisted_gradient.defjvp
+def _hoisted_jvp(loop: _Loop, primals: Any, tangents: Any) -> Any:
+    """The tangent of each step's `a @ M` has a term `a @ dM`. Here it enters from outside the loop.
+
+    Transposed, that makes the gradient of M one large product instead of a sum over the steps.
+    """
+    equations = loop.equations
+    (cell, x, state, flags, keep), (d_cell, d_x, d_state, _, _) = primals, tangents
+    matrices, d_matrices = equations.matrices(cell), equations.matrices(d_cell)
+    rows = _zeros_sharded_like_rows(x, state, flags)
+    from_input, d_from_input = jax.jvp(
+        lambda cell, x: equations.from_input(cell, x) + rows, (cell, x), (d_cell, d_x)
+    )
+    # The LSTM and the RNN just add their two products, so one inlet serves both.
+    shared = set() if equations.kind == "gru" else {"recurrent"}
+    inlets = {
+        name: jnp.zeros_like(from_input[..., : matrix.shape[1]])
+        for name, matrix in matrices.items()
+        if name not in shared
+    }
+
+    def scan(cell: Cell, from_input: Array, inlets: Named, state: State) -> Any:
+        def step(now: tuple[Array, Named], state: State) -> Any:
+            factors = {}
+
+            def times(name: str, a: Array) -> Array:
+                factors[name] = a
+                product = equations.dot(a, matrices[name])
+                return product if name in shared else _admit_tangent(product, now[1][name])
+
+            state = equations.update(cell, now[0], state, times, keep)
+            return (state[0], factors), state
+
+        (y, factors), state = _run(loop, step, (from_input, inlets), state, flags)
+        return (y, state), factors
+
+    outputs, linear, factors = jax.linearize(scan, cell, from_input, inlets, state, has_aux=True)
+    d_inlets = {name: equations.dot(factors[name], d_matrices[name]) for name in matrices}
+    d_from_input = functools.reduce(jnp.add, map(d_inlets.pop, shared), d_from_input)
+    return outputs, linear(d_cell, d_from_input, d_inlets, d_state)
+
+
+def _zeros_sharded_like_rows(x: Array, state: State, flags: Flags) -> Array:
+    """Zeros `[T, *batch, 1]`, explicitly sharded if any of the arguments' rows are."""
+    parts = [x[..., :1], *(leaf[None, ..., :1] for leaf in state)]
+    parts += [leaf[..., None] for leaf in jax.tree.leaves(flags)]
+    return functools.reduce(jnp.add, [jnp.zeros_like(part, x.dtype) for part in parts])
+
+
+@jax.custom_jvp
+def _admit_tangent(value: Array, inlet: Array) -> Array:
+    """`value + inlet` for an inlet of zeros, which therefore need not be read."""
+    return value
+
+
+_admit_tangent.defjvp(lambda primals, tangents: (primals[0], tangents[0] + tangents[1]))

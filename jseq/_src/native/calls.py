@@ -1,0 +1,164 @@
+"""The kernel's two FFI calls, and the same functions computed by the scan.
+
+A layer's arrays travel in dicts, where an absent key is an absent feature or a zero:
+
+    inputs     x [T, B, I], mask and resets [T, B], h and c [D, B, H], and each of the cells'
+               leaves under `weight_name`
+    outputs    y [T, B, D*H], h and c [D, B, H]
+    tape       [T, B, D, words], what the backward kernel needs of the forward pass
+
+All of them may have the same further axes in front, which hold an ensemble of separate layers.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jseq._src import scan_plan
+from jseq._src.cells import Equations
+from jseq._src.layer import Layer, planned_scan
+from jseq._src.native import library
+from jseq._src.params import GATES
+from jseq._src.scan import Flags
+
+Arrays = dict[str, Any]
+LEAVES = ("kernel", "recurrent_kernel", "bias", "candidate_bias")
+# These must agree with csrc/layer.h. The handlers check the tape's size.
+_BLOCK = 16
+_TAPE_SLOTS = {"lstm": 6, "gru": 5}
+_UNRECORDED = np.uint32(0xFFFFA5A5)
+
+
+class Spec(NamedTuple):
+    """What is static about a layer."""
+
+    equations: Equations
+    reversed: tuple[bool, ...]
+    # Whether to raise, rather than use the scan, in a program that cannot call the kernel.
+    required: bool
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return ("h", "c") if self.equations.kind == "lstm" else ("h",)
+
+    @property
+    def weight_names(self) -> list[str]:
+        return [weight_name(d, leaf) for d in range(len(self.reversed)) for leaf in LEAVES]
+
+
+def weight_name(direction: int, leaf: str) -> str:
+    return f"{direction}/{leaf}"
+
+
+def is_weight(name: str) -> bool:
+    return "/" in name
+
+
+def ensemble_rank(inputs: Arrays) -> int:
+    return inputs["x"].ndim - 3
+
+
+def output_types(spec: Spec, inputs: Arrays, record: bool) -> Arrays:
+    """The abstract values of the outputs, and of the tape if `record`, given the inputs'."""
+    x, directions = inputs["x"], len(spec.reversed)
+    *ensemble, steps, rows, _ = x.shape
+    hidden = inputs[weight_name(0, "recurrent_kernel")].shape[-2]
+
+    def like_x(*shape: int, dtype: Any = np.float32) -> Any:
+        sharding = x.sharding.update(spec=jax.P(*x.sharding.spec[: len(ensemble) + 2]))
+        return x.update(
+            shape=(*ensemble, *shape), dtype=np.dtype(dtype), weak_type=False, sharding=sharding
+        )
+
+    types = {"y": like_x(steps, rows, directions * hidden)}
+    types |= {name: like_x(directions, rows, hidden) for name in spec.state_names}
+    if record:
+        # Integers, so that JAX neither differentiates the tape nor looks for NaN in it.
+        words = _TAPE_SLOTS[spec.equations.kind] * -(-hidden // _BLOCK) * _BLOCK
+        types["tape"] = like_x(steps, rows, directions, words, dtype=np.uint32)
+    return types
+
+
+def kernel_forward(spec: Spec, inputs: Arrays, *, record: bool) -> Arrays:
+    types = output_types(spec, jax.tree.map(jax.typeof, inputs), record)
+    return _call(library.FORWARD, spec, inputs, [], ("y", "h", "c", "tape"), types)
+
+
+def kernel_backward(
+    spec: Spec, inputs: Arrays, tape: Array, cotangents: Arrays, *, wanted: tuple[str, ...]
+) -> Arrays:
+    shapes = {name: inputs[name].shape for name in wanted}
+    axis = ensemble_rank(inputs)
+    if "x" in shapes:  # The directions run side by side, so each writes its own part.
+        shapes["x"] = (*shapes["x"][:axis], len(spec.reversed), *shapes["x"][axis:])
+    types = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
+    more = [tape, *map(cotangents.get, ("y", "h", "c"))]
+    grads = _call(library.BACKWARD, spec, inputs, more, ("x", "h", "c", *spec.weight_names), types)
+    if "x" in grads:
+        parts = jnp.unstack(grads["x"], axis=axis)
+        grads["x"] = sum(parts[1:], parts[0])
+    return {name: grad.astype(inputs[name].dtype) for name, grad in grads.items()}
+
+
+def _call(
+    target: str,
+    spec: Spec,
+    inputs: Arrays,
+    more: list[Array | None],
+    results: Iterable[str],
+    types: Arrays,
+) -> Arrays:
+    """The handlers have fixed positions, with an empty array in those that are not used."""
+    nothing = np.zeros(0, np.float32)
+    named = map(inputs.get, ("x", "mask", "resets", "h", "c", *spec.weight_names))
+    operands = [nothing if array is None else array for array in (*named, *more)]
+    wanted = [types.get(name, nothing) for name in results]
+    call = jax.ffi.ffi_call(target, [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in wanted])
+    values = call(
+        *operands,
+        gates=np.int32(GATES[spec.equations.kind]),
+        directions=np.int32(len(spec.reversed)),
+        reverse=spec.reversed[0],
+    )
+    return {name: value for name, value in zip(results, values, strict=True) if name in types}
+
+
+def scan_forward(spec: Spec, inputs: Arrays, *, record: bool = False) -> Arrays:
+    def run(inputs: Arrays) -> Arrays:
+        cells = tuple(
+            {leaf: inputs[name] for leaf in LEAVES if (name := weight_name(d, leaf)) in inputs}
+            for d in range(len(spec.reversed))
+        )
+        state = tuple(inputs[name] for name in spec.state_names) if "h" in inputs else None
+        layer = Layer(cells, inputs["x"], state, Flags(inputs.get("mask"), inputs.get("resets")))
+        y, final = planned_scan(scan_plan.cpu_plan, spec.equations, spec.reversed, layer)
+        return {"y": y} | dict(zip(spec.state_names, final, strict=True))
+
+    function: Callable[[Arrays], Arrays] = run
+    for _ in range(ensemble_rank(inputs)):
+        function = jax.vmap(function)
+    outputs = function(inputs)
+    if record:
+        # `scan_backward` needs no tape. The backward kernel recognises this one and refuses it.
+        tape = output_types(spec, jax.tree.map(jax.typeof, inputs), record)["tape"]
+        outputs["tape"] = jnp.full(tape.shape, _UNRECORDED)
+    return outputs
+
+
+def scan_tangent(spec: Spec, inputs: Arrays, tape: Array, tangents: Arrays) -> Arrays:
+    moving = {name: inputs[name] for name in tangents}
+    return jax.jvp(lambda part: scan_forward(spec, inputs | part), (moving,), (tangents,))[1]
+
+
+def scan_backward(
+    spec: Spec, inputs: Arrays, tape: Array, cotangents: Arrays, *, wanted: tuple[str, ...]
+) -> Arrays:
+    def used_outputs(part: Arrays) -> Arrays:
+        outputs = scan_forward(spec, inputs | part)
+        return {name: outputs[name] for name in cotangents}
+
+    return jax.vjp(used_outputs, {name: inputs[name] for name in wanted})[1](cotangents)[0]

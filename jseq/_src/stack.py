@@ -1,0 +1,135 @@
+"""Layers, directions, `batch_first` and dropout, as transforms of one directed scan."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jseq._src import checks
+from jseq._src.checks import Shape
+from jseq._src.params import cell_name
+from jseq._src.scan import Flags, Tree
+from jseq._src.sequence import saturated, sequence_mask
+
+# (layer, its cells, x, its rows of the state, flags) -> (y, its rows of the final state)
+RunLayer = Callable[[int, tuple[Tree, ...], Tree, Tree, Flags], tuple[Tree, Tree]]
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Stack(NamedTuple):
+    """The static options of a call that are the same for every kind of cell."""
+
+    num_layers: int
+    # For each direction, whether it runs from the last step to the first.
+    reversed: tuple[bool, ...]
+    batch_first: bool
+    dropout: float
+
+
+class Timing(NamedTuple):
+    """The traced options that say which steps count, laid out as the caller gave them."""
+
+    lengths: Array | None
+    mask: Array | None
+    resets: Array | None
+
+
+def checked_stack(
+    num_layers: int, directions: int, batch_first: Any, reverse: Any, dropout: Any
+) -> Stack:
+    if checks.boolean("reverse", reverse) and directions == 2:
+        raise ValueError("reverse=True needs one direction, but params is bidirectional.")
+    return Stack(
+        num_layers,
+        (False, True) if directions == 2 else (bool(reverse),),
+        checks.boolean("batch_first", batch_first),
+        checks.dropout_rate("dropout", dropout),
+    )
+
+
+def checked_timing(timing: Timing, steps: int, batch: Shape, batch_first: bool) -> Timing:
+    lengths, mask, resets = timing
+    return Timing(
+        None if lengths is None else saturated(checks.lengths_within(lengths, batch, steps)),
+        None if mask is None else checks.step_flags("mask", mask, steps, batch, batch_first),
+        None if resets is None else checks.step_flags("resets", resets, steps, batch, batch_first),
+    )
+
+
+def checked_key(stack: Stack, key: Any, recurrent_dropout: float = 0.0) -> Array | None:
+    """The key, if anything will be drawn from it."""
+    for name, rate in (("dropout", stack.dropout), ("recurrent_dropout", recurrent_dropout)):
+        if rate and key is None:
+            raise ValueError(f"{name}={rate} needs a key. Pass key=..., or {name}=0.0 to evaluate.")
+    if key is not None:
+        checks.random_key(key)
+    if stack.dropout and stack.num_layers == 1:
+        warn("dropout acts between layers, so with a single layer it has no effect.")
+    return key if stack.dropout or recurrent_dropout else None
+
+
+def warn(message: str) -> None:
+    """Warns at the line of the user's code that called jseq."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def keep_mask(key: Any, stream: tuple[int, int], rate: float, shape: Shape) -> Array:
+    """Which elements dropout keeps. Each `stream` of a key is independent of the others."""
+    key = jax.random.fold_in(jax.random.fold_in(key, stream[0]), stream[1])
+    return jax.random.bernoulli(key, np.float32(1 - rate), shape)
+
+
+def run_stack(
+    stack: Stack,
+    run_layer: RunLayer,
+    params: Any,
+    x: Tree,
+    state: Tree,
+    timing: Timing,
+    key: Array | None,
+    batch_rank: int,
+) -> tuple[Tree, Tree]:
+    time_axis = batch_rank if stack.batch_first else 0
+    x, mask, resets = jax.tree.map(lambda a: jnp.moveaxis(a, time_axis, 0), (x, *timing[1:]))
+    if timing.lengths is not None:
+        steps = jax.tree.leaves(x)[0].shape[0]
+        within = jnp.moveaxis(sequence_mask(timing.lengths, steps), -1, 0)
+        mask = within if mask is None else mask & within
+
+    directions = len(stack.reversed)
+    finals = []
+    for layer in range(stack.num_layers):
+        if layer and stack.dropout:
+            kept = keep_mask(key, (0, layer), stack.dropout, x.shape)
+            x = jnp.where(kept, x / (1 - stack.dropout), 0)
+        cells = tuple(params[cell_name(layer, direction)] for direction in range(directions))
+        initial = _rows(state, slice(layer * directions, (layer + 1) * directions))
+        x, final = run_layer(layer, cells, x, initial, Flags(mask, resets))
+        finals.append(final)
+    y = jax.tree.map(lambda a: jnp.moveaxis(a, 0, time_axis), x)
+    return y, _join(jnp.concatenate, finals)
+
+
+def run_directions(
+    run: Callable[[int, Tree], tuple[Tree, Tree]], directions: int, state: Tree
+) -> tuple[Tree, Tree]:
+    """A layer out of `run(direction, state) -> (y, state)`."""
+    ys, finals = zip(*(run(d, _rows(state, d)) for d in range(directions)), strict=True)
+    return ys[0] if directions == 1 else jnp.concatenate(ys, -1), _join(jnp.stack, finals)
+
+
+def _rows(state: Tree, index: int | slice) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[index], state)
+
+
+def _join(join: Callable[..., Array], trees: Sequence[Tree]) -> Tree:
+    return jax.tree.map(lambda *leaves: join(leaves), *trees)

@@ -1,0 +1,145 @@
+"""`unroll`: layers, directions and the laws for a cell of the user's own."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from jax import Array
+
+from jseq._src import checks, tracing
+from jseq._src.params import arithmetic_dtype, cast, cast_like, read_stack
+from jseq._src.scan import Flags, Tree, directed_scan, hide_padding
+from jseq._src.stack import (
+    Stack,
+    Timing,
+    checked_key,
+    checked_stack,
+    checked_timing,
+    run_directions,
+    run_stack,
+)
+
+CellStep = Callable[[Any, Any, Any], tuple[Any, Any]]
+
+
+def unroll(
+    step: CellStep,
+    params: Mapping[str, Any],
+    x: Any,
+    state: Any,
+    *,
+    lengths: Any = None,
+    mask: Any = None,
+    resets: Any = None,
+    batch_first: bool = False,
+    reverse: bool = False,
+    dropout: float = 0.0,
+    key: Array | None = None,
+) -> tuple[Any, Any]:
+    """Runs a cell of your own over a sequence, with everything that `jseq.lstm` offers.
+
+    Args:
+        step: `step(cell, x, state) -> (y, state)` for one time, on arrays `[B, ...]`. As with
+            `jax.jit`, it must not read global variables that change.
+        params: `{"l0": cell, "l0_reverse": cell, "l1": ...}`, as from `jseq.init_stack`. A cell
+            is any tree.
+        x: `[T, B, ...]`, or `[B, T, ...]` with `batch_first`. With a single layer and direction,
+            `x` and `y` may be trees of such arrays.
+        state: any tree with leaves `[L*D, B, ...]`. A reset fills it with zeros. Half-precision
+            leaves are carried in float32 and rounded once at the end.
+        lengths, mask, resets, batch_first, reverse, dropout, key: as in `jseq.lstm`.
+
+    Returns:
+        `(y, state)`. The directions' outputs are joined along the last axis, forward first.
+
+    Example:
+        >>> import jax.numpy as jnp, jseq
+        >>> def running_sum(cell, x, total):
+        ...     total = total + cell["scale"] * x
+        ...     return total, total
+        >>> x, zeros = jnp.ones((4, 1, 1)), jnp.zeros((1, 1, 1))
+        >>> y, _ = jseq.unroll(running_sum, {"l0": {"scale": 2.0}}, x, zeros, lengths=[3])
+        >>> y.ravel().tolist()
+        [2.0, 4.0, 6.0, 0.0]
+    """
+    checks.function("step", step)
+    stack = checked_stack(*read_stack(params), batch_first, reverse, dropout)
+    steps, rows = _checked_input(stack, x)
+    _check_state(state, len(params), rows)
+    timing = checked_timing(Timing(lengths, mask, resets), steps, (rows,), stack.batch_first)
+    return _unroll((step, stack), dict(params), x, state, timing, checked_key(stack, key))
+
+
+def _is_single(stack: Stack) -> bool:
+    return stack.num_layers == len(stack.reversed) == 1
+
+
+def _checked_input(stack: Stack, x: Tree) -> tuple[int, int]:
+    if not (_is_single(stack) or checks.is_array(x)):
+        raise TypeError(
+            "x may be a tree only with a single layer and direction, got "
+            f"{checks.describe(x)} for {stack.num_layers} layers."
+        )
+    shapes = [checks.array("x", leaf).shape for leaf in jax.tree.leaves(x)]
+    leading = {shape[:2] for shape in shapes}
+    if len(leading) != 1 or len(shapes[0]) < 2:
+        axes = "[B, T, ...]" if stack.batch_first else "[T, B, ...]"
+        raise ValueError(f"Every array in x must be {axes} with the same T and B, got {shapes}.")
+    first, second = leading.pop()
+    return (second, first) if stack.batch_first else (first, second)
+
+
+def _check_state(state: Tree, cells: int, rows: int) -> None:
+    if state is None:
+        raise TypeError(
+            "unroll cannot know your cell's state: pass arrays [L*D, B, ...], or () for no state."
+        )
+    for leaf in jax.tree.leaves(state):
+        if checks.array("state", leaf).shape[:2] != (cells, rows):
+            raise ValueError(
+                f"Every array in state must be [L*D, B, ...] with (L*D, B) = {(cells, rows)}, "
+                f"got shape {leaf.shape}."
+            )
+
+
+def _check_output(stack: Stack, y: Tree, rows: int) -> None:
+    if not (_is_single(stack) or (checks.is_array(y) and y.ndim >= 2)):
+        raise TypeError(
+            "With several layers or directions, step's y must be one array [B, ..., width], "
+            f"got {checks.describe(y)}."
+        )
+    for leaf in filter(checks.is_array, jax.tree.leaves(y)):
+        if leaf.shape[:1] != (rows,):
+            raise ValueError(
+                f"Every array in step's y must be [B, ...] with B = {rows}, got shape {leaf.shape}."
+            )
+
+
+@tracing.jit_on_options
+def _unroll(
+    options: tuple[CellStep, Stack],
+    params: Tree,
+    x: Tree,
+    state: Tree,
+    timing: Timing,
+    key: Array | None,
+) -> tuple[Tree, Tree]:
+    step, stack = options
+
+    def run_layer(_: int, cells: tuple[Tree, ...], x: Tree, state: Tree, flags: Flags) -> Any:
+        x = hide_padding(x, flags.mask)
+
+        def run(direction: int, state: Tree) -> tuple[Tree, Tree]:
+            def bound_step(x_t: Tree, state: Tree) -> Any:
+                result = step(cells[direction], x_t, state)
+                if isinstance(result, tuple | list) and result:
+                    _check_output(stack, result[0], jax.tree.leaves(x_t)[0].shape[0])
+                return result
+
+            return directed_scan(bound_step, x, state, flags, reverse=stack.reversed[direction])
+
+        return run_directions(run, len(cells), state)
+
+    wide = jax.tree.map(lambda a: cast(a, arithmetic_dtype(a)) if checks.is_float(a) else a, state)
+    y, final = run_stack(stack, run_layer, params, x, wide, timing, key, batch_rank=1)
+    return y, cast_like(final, state)
