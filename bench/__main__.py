@@ -142,7 +142,7 @@ def main(argv: Sequence[str]) -> int:
             "rules": asdict(rules),
             "races": len(races),
         }
-        print(run["machine"]["jseq"], end="\n\n")  # says whether the kernel is in use
+        print("CPU kernel:", run["machine"]["kernel"])
         # With no monitor thread and no redraws of its own, the bar is still during a race.
         tqdm.monitor_interval = 0
         for done, entries in enumerate(tqdm(races, unit="race", leave=False, disable=None), 1):

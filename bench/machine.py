@@ -12,6 +12,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("jax", "jaxlib", "flax", "numpy", "torch", "onnxruntime", "openvino")
+_KERNEL_STATUS = """
+from jseq._src.native.library import status
+print(status().isa or f"none, since {status().reason}")
+"""
 
 
 def usable_cores() -> int:
@@ -63,7 +67,7 @@ def describe() -> dict:
         "versions": versions,
         "commit": _output("git", "describe", "--always", "--dirty"),
         "environment": {k: v for k, v in os.environ.items() if k.startswith(("JSEQ_", "XLA_FL"))},
-        "jseq": _output(sys.executable, "-m", "jseq", JAX_PLATFORMS="cpu"),
+        "kernel": _output(sys.executable, "-c", _KERNEL_STATUS) or "unknown",
     }
 
 

@@ -28,8 +28,6 @@ def markdown(run: dict) -> str:
         sections += ["## Skipped and failed", found]
     for suite in run["suites"]:
         sections += [f"## {suite['name']}", suite_table(suite)]
-    if run["machine"]["jseq"]:
-        sections += ["## python -m jseq", f"```\n{run['machine']['jseq']}\n```"]
     return "\n\n".join(sections)
 
 
@@ -74,6 +72,7 @@ def _conditions(run: dict) -> str:
         f"{run['races_done']} of {run['races']} races in {run['elapsed_seconds']:.0f} s; "
         f"the best of {rules['rounds']} rounds of {rules['budget'] * 1e3:g} ms",
         f"{machine['cpu']}, {machine['cores']} cores, {machine['system']}",
+        f"CPU kernel: {machine['kernel']}",
         ", ".join(f"{name} {version}" for name, version in machine["versions"].items()),
         *(f"{name}={value}" for name, value in machine["environment"].items()),
     ]

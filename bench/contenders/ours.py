@@ -16,7 +16,8 @@ def build(case: Case, implementation: str | None = None, unroll: int | None = No
     if case.task == "demo":
         return _demo_trial()
     if case.task == "reverse":
-        return jax_trials.reverse_trial(case, functools.partial(jseq.reverse_sequence, seq_axis=0))
+        reverse = functools.partial(jseq.reverse_sequence, seq_axis=0, batch_axis=1)
+        return jax_trials.reverse_trial(case, reverse)
 
     def forward(data: Data) -> tuple[jax.Array, Any]:
         options = {"lengths": data.lengths, "resets": data.resets, "implementation": implementation}

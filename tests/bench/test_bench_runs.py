@@ -1,0 +1,143 @@
+"""The benchmark's contenders and processes at toy sizes. No figure is compared with a bound."""
+
+import json
+import re
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import oracle
+import pytest
+from harness import assert_close
+
+from bench.__main__ import main
+from bench.cases import Case, make_data
+from bench.contenders import COMPARED_LEAVES, Contender, flax_nnx, jax_cudnn, jax_trials, ours
+from bench.pool import Pool
+from bench.race import Entry, Rules, race
+
+
+def expected_outputs(case):
+    data = make_data(case)
+    flags = {"lengths": data.lengths, "resets": data.resets}
+    state = oracle.zero_state(case.cell, data.params, (case.batch,))
+    if data.state:
+        state = data.state if case.cell == "lstm" else data.state[0]
+    y, _ = oracle.run(case.cell, data.params, data.x, state, **flags)
+    if case.task != "training":
+        return {"y": y}
+    cotangents = 2 * y, jax.tree.map(np.zeros_like, state)
+    grads, _, _ = oracle.gradients(case.cell, data.params, data.x, state, cotangents, **flags)
+    return {f"{name}/{leaf}": grads[name][leaf] for name in grads for leaf in COMPARED_LEAVES}
+
+
+@pytest.mark.parametrize(
+    "contender, case",
+    [
+        (ours, Case(5, 3, 4, 6, 1, 2, task="training", ragged=True)),
+        (ours, Case(5, 1, 4, 6, cell="gru", task="stream")),
+        (flax_nnx, Case(5, 3, 4, 6, 1, 2, task="training", ragged=True)),
+        (flax_nnx, Case(20, 3, 4, 6, 2, 2, cell="gru", resets=True)),
+        (flax_nnx, Case(5, 1, 4, 6, task="stream-in-scan")),
+        (jax_cudnn, Case(5, 3, 4, 6, task="training", stateful=True)),
+    ],
+    ids=lambda value: getattr(value, "label", None),
+)
+def test_contender_computes_the_case(contender, case):
+    if contender is jax_cudnn and jax.default_backend() == "tpu":
+        pytest.skip("no cuDNN on TPU")
+    trial = contender.build(case)
+    assert_close(trial.read(trial.run()), expected_outputs(case))
+
+
+@pytest.mark.parametrize("contender", [ours, flax_nnx])
+def test_contender_reverses_each_row(contender):
+    case = Case(7, 3, 2, 1, task="reverse", ragged=True)
+    trial, x = contender.build(case), make_data(case).x
+    y = trial.read(trial.run())["y"]
+    for row, length in enumerate(case.lengths()):
+        np.testing.assert_array_equal(y[:length, row], x[:length, row][::-1])
+
+
+def test_unroll_reaches_the_scan(monkeypatch):
+    def trace(function, *args, read):
+        jax.clear_caches()
+        return str(jax.make_jaxpr(function)(*args))
+
+    monkeypatch.setattr(jax_trials, "jitted_trial", trace)
+    program = ours.build(Case(16, 3, 4, 6), "xla", unroll=4)
+    jax.clear_caches()  # or later tests could meet this plan
+    assert set(re.findall(r"unroll=(\d+)", program)) == {"4"}
+
+
+def race_toys(tmp_path, modules_and_faults, **pool_options):
+    env = {"PYTHONPATH": str(Path(__file__).parent)}
+    field = {
+        name: Contender(name, module, {"fault": fault}, env)
+        for name, (module, fault) in modules_and_faults.items()
+    }
+    with Pool(field, tmp_path / "log", **pool_options) as pool:
+        results = race(pool, [Entry(name, Case(1, 1, 1, 1)) for name in field], Rules(2, 1e-4))
+    return {entry.contender: result for entry, result in results.items()}
+
+
+def test_race_goes_on_without_those_that_fail(tmp_path):
+    field = {fault: ("toy_contender", fault) for fault in ("wrong", "crash", "raise")}
+    field |= {"pytorch": ("toy_contender", None), "absent": ("no_such_framework", None)}
+    results = race_toys(tmp_path, field)
+    assert {name: (result.status, result.reason) for name, result in results.items()} == {
+        "wrong": ("failed", "disagrees with pytorch by 1.0e+00"),
+        "crash": ("failed", "exited with 3"),
+        "raise": ("failed", "RuntimeError: no such kernel"),
+        "pytorch": ("done", None),
+        "absent": ("skipped", "No module named 'no_such_framework'"),
+    }
+    assert [name for name, result in results.items() if result.seconds is not None] == ["pytorch"]
+
+
+def test_deadline_skips_what_is_left(tmp_path):
+    late = race_toys(tmp_path, {"late": ("toy_contender", None)}, deadline=time.monotonic())["late"]
+    assert (late.status, late.reason) == ("skipped", "out of time")
+
+
+def run_bench(tmp_path, arguments):
+    assert main([*arguments.split(), "--rounds=1", f"--out={tmp_path / 'run'}"]) == 0
+    return json.loads((tmp_path / "run.json").read_text()), (tmp_path / "run.md").read_text()
+
+
+def test_run_on_cpu_writes_json_and_a_table(tmp_path):
+    run, table = run_bench(tmp_path, "--case 5,3,4,6 --contenders jseq,flax")
+    (row,) = run["suites"][0]["rows"]
+    jseq, flax = row["results"]["jseq"], row["results"]["flax"]
+    assert row["ratio"] == flax["seconds"] / jseq["seconds"]
+    assert row["peak_share"] == row["gflops"] / run["peak"]["gflops"]
+    assert jseq["error"] < 1e-2 and "compile_seconds" in jseq
+    assert "| 5,3,4,6,1,1 lstm inference |" in table
+
+
+def test_accelerator_harness_runs(tmp_path):
+    arguments = "scan-bfloat16 --accelerator --case 9,3,4,6 --contenders jseq-xla,jseq-unroll4"
+    run, table = run_bench(tmp_path, arguments)
+    results = run["suites"][0]["rows"][0]["results"]
+    assert {name: result["status"] for name, result in results.items()} == {
+        "jseq-xla": "done",
+        "jseq-unroll4": "done",
+    }
+    assert ("A rehearsal on CPU" in table) == (jax.default_backend() == "cpu")
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ("dens", "no suite matches 'dens'"),
+        ("dense --contenders torch", "no contender matches 'torch'"),
+        ("dense-training --contenders openvino", "none of these contenders"),
+        ("dense --rounds 0", "invalid positive_integer"),
+        ("--case 5,3", "expected positive T,B,I,H"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        main(arguments.split())
+    assert message in capsys.readouterr().err
