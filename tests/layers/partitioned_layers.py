@@ -1,0 +1,56 @@
+"""Partitioned initialisers shard a layer's weights and leave its values alone. Needs 4 devices."""
+
+import jax
+import numpy as np
+import oracle
+from flax import linen, nnx
+from harness import assert_close, problem
+from jax.sharding import AxisType, PartitionSpec
+
+import jseq
+
+_, X, _ = problem("lstm", batch=4)
+COLUMNS = (None, "model")
+SPECS = {
+    "kernel": PartitionSpec(*COLUMNS),
+    "recurrent_kernel": PartitionSpec(*COLUMNS),
+    "bias": PartitionSpec(),
+}
+
+
+def options(framework):
+    init = framework.with_partitioning(jax.nn.initializers.normal(0.4), COLUMNS)
+    return {"kernel_init": init, "recurrent_kernel_init": init, "batch_first": False}
+
+
+def check(params, grads):
+    """`grads` is the gradient of half the sum of the squares of y."""
+    for leaf in ("kernel", "recurrent_kernel"):
+        assert params["l0"][leaf].addressable_shards[0].data.shape[1] == 24 // 2
+    y, last = oracle.run("lstm", params, X)
+    zeros = jax.tree.map(np.zeros_like, last)
+    assert_close(grads, oracle.gradients("lstm", params, X, zeros, (y, zeros))[0])
+
+
+def check_nnx():
+    layer = jseq.nnx.LSTM(4, 6, rngs=nnx.Rngs(0), **options(nnx))
+    state = nnx.state(layer, nnx.Param)
+    assert nnx.to_pure_dict(nnx.get_partition_spec(state)) == {"l0": SPECS}
+    grads = nnx.jit(nnx.grad(lambda layer: 0.5 * (layer(X)[0] ** 2).sum()))(layer)
+    check(nnx.to_pure_dict(state), nnx.to_pure_dict(grads))
+
+
+def check_linen(mesh):
+    layer, key = jseq.linen.LSTM(6, **options(linen)), jax.random.key(0)
+    shapes = jax.eval_shape(layer.init, key, X)
+    assert linen.get_partition_spec(shapes) == {"params": {"l0": SPECS}}
+    variables = jax.jit(layer.init, out_shardings=linen.get_sharding(shapes, mesh))(key, X)
+    grads = jax.jit(jax.grad(lambda v: 0.5 * (layer.apply(v, X)[0] ** 2).sum()))(variables)
+    check(linen.unbox(variables)["params"], linen.unbox(grads)["params"])
+
+
+if __name__ == "__main__":
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
+    with jax.set_mesh(mesh):
+        check_nnx()
+        check_linen(mesh)
