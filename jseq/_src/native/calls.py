@@ -28,8 +28,7 @@ from jseq._src.scan import Flags
 Arrays = dict[str, Any]
 LEAVES = ("kernel", "recurrent_kernel", "bias", "candidate_bias")
 # These must agree with csrc/layer.h. The handlers check the tape's size.
-_BLOCK = 16
-_TAPE_SLOTS = {"lstm": 6, "gru": 5}
+_TAPE_PLANES = {"lstm": 6, "gru": 5}
 _UNRECORDED = np.uint32(0xFFFFA5A5)
 
 
@@ -78,7 +77,7 @@ def output_types(spec: Spec, inputs: Arrays, record: bool) -> Arrays:
     types |= {name: like_x(directions, rows, hidden) for name in spec.state_names}
     if record:
         # Integers, so that JAX neither differentiates the tape nor looks for NaN in it.
-        words = _TAPE_SLOTS[spec.equations.kind] * -(-hidden // _BLOCK) * _BLOCK
+        words = _TAPE_PLANES[spec.equations.kind] * hidden
         types["tape"] = like_x(steps, rows, directions, words, dtype=np.uint32)
     return types
 

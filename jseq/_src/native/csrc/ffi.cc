@@ -1,0 +1,224 @@
+// The binding to XLA, and the only file that knows it. calls.py lists the operands.
+#include <algorithm>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+
+#include "dispatch.h"
+#include "xla/ffi/api/ffi.h"
+
+#define JSEQ_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace jseq {
+namespace {
+
+namespace ffi = xla::ffi;
+using ffi::DataType;
+using Shape = std::initializer_list<Index>;
+enum Presence { kOptional, kRequired, kForbidden };
+
+// Reads a call's operands and then its results in order, and checks each. They may all have the
+// same leading axes, which hold an ensemble. An empty array stands for one that is absent.
+class Buffers {
+ public:
+  Buffers(ffi::RemainingArgs operands, ffi::RemainingRets results)
+      : operands_(operands), results_(results) {
+    const auto shape = At(0).dimensions();
+    if (shape.size() < 3) throw std::invalid_argument("x must have at least three axes");
+    ensemble_rank_ = shape.size() - 3;
+  }
+
+  Index members() const {
+    Index count = 1;
+    for (size_t axis = 0; axis < ensemble_rank_; ++axis) count *= At(0).dimensions()[axis];
+    return count;
+  }
+
+  // The size of an axis of an operand, counted after the ensemble's. 0 if there is no such axis.
+  Index Size(size_t operand, size_t axis) const {
+    const auto shape = At(operand).dimensions();
+    return ensemble_rank_ + axis < shape.size() ? shape[ensemble_rank_ + axis] : 0;
+  }
+
+  void Rewind(Index member) {
+    member_ = member;
+    next_ = 0;
+  }
+
+  void ExpectEnd(size_t position) const {
+    if (next_ != position) throw std::invalid_argument("wrong number of operands or results");
+  }
+  void ExpectEndOfOperands() const { ExpectEnd(operands_.size()); }
+  void ExpectEndOfResults() const { ExpectEnd(operands_.size() + results_.size()); }
+
+  template <class T = float>
+  T* Next(const char* name, Shape shape, Presence presence, DataType type = DataType::F32) {
+    const ffi::AnyBuffer buffer = At(next_++);
+    if (buffer.element_count() == 0 && presence != kRequired) return nullptr;
+    const auto actual = buffer.dimensions(), x = At(0).dimensions();
+    if (presence == kForbidden || buffer.element_type() != type ||
+        actual.size() != ensemble_rank_ + shape.size() ||
+        !std::equal(x.begin(), x.begin() + ensemble_rank_, actual.begin()) ||
+        !std::equal(shape.begin(), shape.end(), actual.begin() + ensemble_rank_)) {
+      throw std::invalid_argument(std::string(name) + " has the wrong shape or dtype");
+    }
+    char* data = static_cast<char*>(buffer.untyped_data());
+    return reinterpret_cast<T*>(data + buffer.size_bytes() / members() * member_);
+  }
+
+  Weight NextWeight(const char* name, Shape shape, Presence presence) {
+    const DataType type = At(next_).element_type();
+    if (type == DataType::BF16) return {Next<char>(name, shape, presence, type), Dtype::kBfloat16};
+    if (type == DataType::F16) return {Next<char>(name, shape, presence, type), Dtype::kFloat16};
+    return {Next(name, shape, presence), Dtype::kFloat32};
+  }
+
+ private:
+  ffi::AnyBuffer At(size_t index) const {
+    if (index < operands_.size()) {
+      if (auto operand = operands_.get<ffi::AnyBuffer>(index); operand.has_value()) return *operand;
+    } else if (auto result = results_.get<ffi::AnyBuffer>(index - operands_.size());
+               result.has_value()) {
+      return **result;
+    }
+    throw std::invalid_argument("wrong number of operands or results");
+  }
+
+  ffi::RemainingArgs operands_;
+  ffi::RemainingRets results_;
+  size_t ensemble_rank_, next_ = 0;
+  Index member_ = 0;
+};
+
+Presence LstmOnly(const Layer& layer, Presence presence) {
+  return layer.cell == Cell::kLstm ? presence : kForbidden;
+}
+
+// `next(name, shape, presence)` reads one leaf.
+template <class T, class F>
+void ReadCells(const Layer& layer, Presence matrices, CellOf<T>* cells, const F& next) {
+  const Index hidden = layer.hidden, columns = Gates(layer.cell) * hidden;
+  for (CellOf<T>* cell = cells; cell < cells + layer.directions; ++cell) {
+    cell->kernel = next("kernel", Shape{layer.inputs, columns}, matrices);
+    cell->recurrent = next("recurrent_kernel", Shape{hidden, columns}, matrices);
+    cell->bias = next("bias", Shape{columns}, kOptional);
+    cell->candidate_bias =
+        next("candidate_bias", Shape{hidden}, layer.cell == Cell::kGru ? kOptional : kForbidden);
+  }
+}
+
+template <class T>
+void ReadState(Buffers& buffers, const Layer& layer, Presence presence, T*& h, T*& c) {
+  const Shape shape = {layer.directions, layer.rows, layer.hidden};
+  h = buffers.Next("h", shape, presence);
+  c = buffers.Next("c", shape, LstmOnly(layer, presence));
+}
+
+float* ReadOutput(Buffers& buffers, const Layer& layer, Presence presence) {
+  return buffers.Next("y", {layer.steps, layer.rows, layer.directions * layer.hidden}, presence);
+}
+
+float* ReadTape(Buffers& buffers, const Layer& layer, Presence presence) {
+  const Index words = TapePlanes(layer.cell) * layer.hidden;
+  return buffers.Next("the tape", {layer.steps, layer.rows, layer.directions, words}, presence,
+                      DataType::U32);
+}
+
+Layer ReadLayer(Buffers& buffers, int gates, int directions, bool reverse) {
+  constexpr size_t kRecurrentKernel = 6;  // its position among the operands
+  if ((gates != 3 && gates != 4) || (directions != 1 && (directions != 2 || reverse))) {
+    throw std::invalid_argument("gates must be 3 or 4, and directions 1, or 2 without reverse");
+  }
+  Layer layer;
+  layer.cell = gates == 4 ? Cell::kLstm : Cell::kGru;
+  layer.directions = directions;
+  layer.reverse = reverse;
+  layer.steps = buffers.Size(0, 0);
+  layer.rows = buffers.Size(0, 1);
+  layer.inputs = buffers.Size(0, 2);
+  layer.hidden = buffers.Size(kRecurrentKernel, 0);
+  if (std::min({layer.steps, layer.rows, layer.inputs, layer.hidden}) < 1) {
+    throw std::invalid_argument("x and recurrent_kernel must not be empty");
+  }
+  layer.x = buffers.Next("x", {layer.steps, layer.rows, layer.inputs}, kRequired);
+  const Shape flags = {layer.steps, layer.rows};
+  layer.mask = buffers.Next<uint8_t>("mask", flags, kOptional, DataType::PRED);
+  layer.resets = buffers.Next<uint8_t>("resets", flags, kOptional, DataType::PRED);
+  ReadState(buffers, layer, kOptional, layer.h, layer.c);
+  ReadCells(layer, kRequired, layer.weights, [&](auto... leaf) { return buffers.NextWeight(leaf...); });
+  return layer;
+}
+
+void CallForward(Buffers& buffers, const Layer& layer, const Threads& threads) {
+  buffers.ExpectEndOfOperands();
+  Outputs outputs;
+  outputs.y = ReadOutput(buffers, layer, kRequired);
+  ReadState(buffers, layer, kRequired, outputs.h, outputs.c);
+  outputs.tape = ReadTape(buffers, layer, kOptional);
+  buffers.ExpectEndOfResults();
+  Forward(layer, outputs, threads);
+}
+
+void CallBackward(Buffers& buffers, const Layer& layer, const Threads& threads) {
+  Cotangents cotangents;
+  cotangents.tape = ReadTape(buffers, layer, kRequired);
+  cotangents.y = ReadOutput(buffers, layer, kOptional);
+  ReadState(buffers, layer, kOptional, cotangents.h, cotangents.c);
+  buffers.ExpectEndOfOperands();
+  Gradients gradients;
+  gradients.x =
+      buffers.Next("x's gradient", {layer.directions, layer.steps, layer.rows, layer.inputs}, kOptional);
+  ReadState(buffers, layer, kOptional, gradients.h, gradients.c);
+  ReadCells(layer, kOptional, gradients.weights, [&](auto... leaf) { return buffers.Next(leaf...); });
+  buffers.ExpectEndOfResults();
+  Backward(layer, cotangents, gradients, threads);
+}
+
+template <void (*kCall)(Buffers&, const Layer&, const Threads&)>
+ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  int32_t gates, int32_t directions, bool reverse) {
+  try {
+    Threads threads;
+    const int chosen = GetSettings().threads;
+    threads.count = chosen ? chosen : static_cast<int>(std::max<int64_t>(pool.num_threads(), 1));
+    threads.spawn = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
+    Buffers buffers(operands, results);
+    for (Index member = 0; member < buffers.members(); ++member) {
+      buffers.Rewind(member);
+      kCall(buffers, ReadLayer(buffers, gates, directions, reverse), threads);
+    }
+    return ffi::Error::Success();
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted, "jseq: out of memory for the kernel's workspace"};
+  } catch (const std::exception& error) {
+    return ffi::Error::InvalidArgument(std::string("jseq: ") + error.what());
+  }
+}
+
+auto Binding() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attr<int32_t>("gates")
+      .Attr<int32_t>("directions")
+      .Attr<bool>("reverse");
+}
+
+}  // namespace
+}  // namespace jseq
+
+JSEQ_EXPORT XLA_FFI_Error* jseq_forward(XLA_FFI_CallFrame* frame) {
+  static auto* handler = jseq::Binding().To(jseq::Handle<jseq::CallForward>).release();
+  return handler->Call(frame);
+}
+
+JSEQ_EXPORT XLA_FFI_Error* jseq_backward(XLA_FFI_CallFrame* frame) {
+  static auto* handler = jseq::Binding().To(jseq::Handle<jseq::CallBackward>).release();
+  return handler->Call(frame);
+}
+
+JSEQ_EXPORT const char* jseq_isa() { return jseq::GetSettings().routines->isa; }
+
+// Empty if the environment's settings are valid.
+JSEQ_EXPORT const char* jseq_settings_error() { return jseq::GetSettings().error.c_str(); }

@@ -1,0 +1,43 @@
+// How a call's work is divided between threads and cut to fit the caches.
+#pragma once
+
+#include "routines.h"
+
+namespace jseq {
+
+struct Range {
+  Index begin, end;
+
+  Index size() const { return end - begin; }
+};
+
+// Part `index` of `count` near-equal parts of 0..total, cut at multiples of `grain`.
+Range Share(Index total, Index count, Index index, Index grain = 1);
+
+constexpr Index CeilDiv(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index RoundUp(Index a, Index unit) { return CeilDiv(a, unit) * unit; }
+// A row stride of an odd number of cache lines, which spreads a column over all the cache's sets.
+constexpr Index StaggeredStride(Index floats) { return (CeilDiv(floats, kStrip) | 1) * kStrip; }
+
+// Any plan gives the right result, as long as parts <= CeilDiv(H, kStrip) and
+// chunk_slots >= pass_rows.
+struct Plan {
+  int row_groups;     // each direction's rows are dealt to this many lanes
+  int parts;          // a lane's team, whose members share out the hidden units
+  Index pass_rows;    // the most rows that a lane takes through time together
+  Index chunk_slots;  // the most steps of single rows in a product outside the recurrence
+  bool pack_input, pack_recurrent;  // whether the forward pass packs these weights
+
+  Range Units(Index hidden, int part) const { return Share(hidden, parts, part, kStrip); }
+};
+
+Plan PlanForward(const Layer& layer, int threads);
+Plan PlanBackward(const Layer& layer, int threads);
+
+// `Forward` and `Backward` with every choice made.
+void RunForward(const Routines& routines, const Plan& plan, const Layer& layer,
+                const Outputs& outputs, const Threads& threads);
+void RunBackward(const Routines& routines, const Plan& plan, const Layer& layer,
+                 const Cotangents& cotangents, const Gradients& gradients, const Threads& threads);
+
+}  // namespace jseq

@@ -1,0 +1,179 @@
+// The matrix product, in tiles that stay in registers. Part of kernel.cc.
+#pragma once
+
+#include "simd.h"
+
+namespace jseq::JSEQ_ISA {
+
+constexpr int kStripVectors = kStrip / kLanes;
+// A quarter of the registers are left for the operands. SSE, with no FMA, needs half.
+constexpr int kAccumulators = kLanes == 4 && kRegisters == 16 ? 8 : kRegisters * 3 / 4;
+// More than six rows would run out of general registers on x86.
+constexpr int kTileRows = kAccumulators / kStripVectors < 6 ? kAccumulators / kStripVectors : 6;
+
+// Few rows take several strips at once: eight independent sums hide the latency of an FMA.
+constexpr int TileStrips(int rows) {
+  int strips = 1;
+  while (2 * strips * kStripVectors <= 8 && 2 * strips * kStripVectors * rows <= kAccumulators) {
+    strips *= 2;
+  }
+  return strips;
+}
+
+// Some rows of a product, over part of its depth.
+template <int kRows>
+struct Band {
+  const float* a[kRows];
+  float* c[kRows];
+  Strips b;
+  Index depth;
+  bool accumulate;
+  const float* bias;
+};
+
+template <class V, int kVectors, int kRows>
+JSEQ_INLINE void Tile(const Band<kRows>& band, Index column) {
+  constexpr int kWidth = kWidthOf<V>, kPerStrip = kStrip / kWidth;
+  const Index row_stride = band.b.row_stride, strip_stride = band.b.strip_stride;
+  const float* b = band.b.data + column / kStrip * strip_stride + column % kStrip;
+  const auto b_vector = [&](int j) JSEQ_LAMBDA {
+    return Load<V>(b + j / kPerStrip * strip_stride + j % kPerStrip * kWidth);
+  };
+
+  V sums[kRows][kVectors];
+  JSEQ_UNROLL
+  for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = V{};
+  const Index depth = band.depth;
+  if (depth < 1) __builtin_unreachable();
+#pragma GCC unroll 2
+  for (Index k = 0; k < depth; ++k) {
+    // Whichever operand has fewer vectors is the one held in registers.
+    if constexpr (kRows < kVectors) {
+      V a[kRows];
+      JSEQ_UNROLL
+      for (int i = 0; i < kRows; ++i) a[i] = Splat<V>(band.a[i][k]);
+      JSEQ_UNROLL
+      for (int j = 0; j < kVectors; ++j) {
+        const V weights = b_vector(j);
+        JSEQ_UNROLL
+        for (int i = 0; i < kRows; ++i) sums[i][j] += a[i] * weights;
+      }
+    } else {
+      V weights[kVectors];
+      JSEQ_UNROLL
+      for (int j = 0; j < kVectors; ++j) weights[j] = b_vector(j);
+      JSEQ_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        const V a = Splat<V>(band.a[i][k]);
+        JSEQ_UNROLL
+        for (int j = 0; j < kVectors; ++j) sums[i][j] += a * weights[j];
+      }
+    }
+    b += row_stride;
+  }
+
+  const auto finish = [&](auto addend) JSEQ_LAMBDA {
+    JSEQ_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      float* c = band.c[i] + column;
+      JSEQ_UNROLL
+      for (int j = 0; j < kVectors; ++j) Store(c + j * kWidth, addend(sums[i][j], c, j * kWidth));
+    }
+  };
+  if (band.accumulate) {
+    finish([](V sum, float* c, int j) JSEQ_LAMBDA { return sum + Load<V>(c + j); });
+  } else if (const float* bias = band.bias) {
+    finish([&](V sum, float*, int j) JSEQ_LAMBDA { return sum + Load<V>(bias + column + j); });
+  } else {
+    finish([](V sum, float*, int) JSEQ_LAMBDA { return sum; });
+  }
+}
+
+template <int kStrips, int kRows>
+JSEQ_INLINE void Tiles(const Band<kRows>& band, Index begin, Index end) {
+  for (; begin + kStrips * kStrip <= end; begin += kStrips * kStrip) {
+    Tile<Floats<kLanes>, kStrips * kStripVectors>(band, begin);
+  }
+  if (begin == end) return;
+  if constexpr (kStrips > 1) {
+    Tiles<kStrips / 2>(band, begin, end);
+  } else {
+    ForVectors(begin, end, [&](auto v, Index j) JSEQ_LAMBDA { Tile<decltype(v), 1>(band, j); });
+  }
+}
+
+// A block of a product: rows from `row`, depth k..k_end and columns begin..end.
+struct Block {
+  Index row, k, k_end, begin, end;
+};
+
+template <int kRows>
+__attribute__((noinline)) void MultiplyBand(const Product& p, const Block& block) {
+  Band<kRows> band;
+  JSEQ_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    band.a[i] = p.a[block.row + i] + block.k;
+    band.c[i] = p.c[block.row + i];
+  }
+  band.b = {p.b.data + block.k * p.b.row_stride, p.b.row_stride, p.b.strip_stride};
+  band.depth = block.k_end - block.k;
+  band.accumulate = p.accumulate || block.k > 0;
+  band.bias = p.bias;
+  Tiles<TileStrips(kRows)>(band, block.begin, block.end);
+}
+
+template <int kRows = kTileRows>
+JSEQ_INLINE void MultiplyRows(Index rows, const Product& p, const Block& block) {
+  if (rows == kRows) return MultiplyBand<kRows>(p, block);
+  if constexpr (kRows > 1) MultiplyRows<kRows - 1>(rows, p, block);
+}
+
+JSEQ_INLINE Index Least(Index a, Index b) { return a < b ? a : b; }
+
+inline void Multiply(const Product& p) {
+  // Bands of nearly equal height: 4 + 4 rows are faster than 6 + 2.
+  const Index bands = (p.rows + kTileRows - 1) / kTileRows;
+  const Index height = bands == 1 ? p.rows : p.rows / bands, taller = p.rows - height * bands;
+  // A streamed matrix is read along this many rows at once: no more than L1 has ways.
+  const Index slab = p.streamed ? TUNE(slab, 8) : p.depth;
+  // Every band passes over a group of strips while the group is in cache.
+  const Index group_floats = p.b.row_stride == kStrip ? TUNE(group, 4096) : TUNE(group2, 32768);
+  Index group = TileStrips(height) * kStrip;
+  while (2 * group * slab <= group_floats) group *= 2;
+  const Index groups = (p.columns + group - 1) >> __builtin_ctzll(group);
+
+  for (Index k = 0; k < p.depth; k += slab) {
+    for (Index n = 0; n < groups; ++n) {
+      const Index begin = (p.backwards ? groups - 1 - n : n) * group;
+      Block block = {0, k, Least(k + slab, p.depth), begin, Least(begin + group, p.columns)};
+      for (Index band = 0; band < bands; ++band) {
+        const Index rows = height + (band < taller);
+        MultiplyRows(rows, p, block);
+        block.row += rows;
+      }
+    }
+  }
+}
+
+inline void AddRows(Rows<const float> addends, Index rows, Index columns, float* total) {
+  constexpr int kAtOnce = 4;  // independent sums
+  Index j = 0;
+  for (; j + kAtOnce * kLanes <= columns; j += kAtOnce * kLanes) {
+    using V = Floats<kLanes>;
+    V sums[kAtOnce] = {};
+    for (Index i = 0; i < rows; ++i) {
+      JSEQ_UNROLL
+      for (int n = 0; n < kAtOnce; ++n) sums[n] += Load<V>(addends[i] + j + n * kLanes);
+    }
+    JSEQ_UNROLL
+    for (int n = 0; n < kAtOnce; ++n) {
+      Store(total + j + n * kLanes, Load<V>(total + j + n * kLanes) + sums[n]);
+    }
+  }
+  ForVectors(j, columns, [&](auto sum, Index j) JSEQ_LAMBDA {
+    for (Index i = 0; i < rows; ++i) sum += Load<decltype(sum)>(addends[i] + j);
+    Store(total + j, Load<decltype(sum)>(total + j) + sum);
+  });
+}
+
+}  // namespace jseq::JSEQ_ISA

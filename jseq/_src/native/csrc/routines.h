@@ -1,0 +1,101 @@
+// The arithmetic that is compiled once for each instruction set. All the rest is compiled once.
+#pragma once
+
+#include "layer.h"
+
+namespace jseq {
+
+// Products work on strips of this many columns: one cache line of floats.
+constexpr Index kStrip = 16;
+
+// The rows of a matrix, evenly spaced or listed in a table.
+template <class T>
+struct Rows {
+  T* first = nullptr;
+  Index stride = 0;
+  T* const* table = nullptr;
+  Index column = 0;  // added to each entry of `table`
+
+  static Rows Listed(T* const* table, Index column = 0) { return {nullptr, 0, table, column}; }
+  __attribute__((always_inline)) T* operator[](Index row) const {
+    return table ? table[row] + column : first + row * stride;
+  }
+};
+
+// A matrix whose element (k, j) is data[k * row_stride + j / kStrip * strip_stride + j % kStrip].
+struct Strips {
+  const float* data;
+  Index row_stride, strip_stride;
+
+  static Strips Packed(const float* data, Index depth) { return {data, kStrip, depth * kStrip}; }
+  static Strips Plain(const float* data, Index row_stride) { return {data, row_stride, kStrip}; }
+};
+
+// c = addend + a b, for a [rows, depth] and b [depth, columns].
+struct Product {
+  Index rows, depth, columns;
+  Rows<const float> a;
+  Strips b;
+  Rows<float> c;
+  bool accumulate = false;      // the addend is c itself
+  const float* bias = nullptr;  // or else this row, if there is one
+  // Take b's strips last to first. A caller that alternates finds the end of b still in cache.
+  bool backwards = false;
+  // b is a caller's matrix, to be read once and in the order of its rows.
+  bool streamed = false;
+};
+
+// `count` columns of a weight matrix, from `first` on.
+struct Columns {
+  Index first, count;
+};
+
+// One row's step, over some of the hidden units. Every pointer is to the first of those units.
+struct ForwardStep {
+  Index units, hidden;
+  float* sums;  // four planes of `units` pre-activations, which are overwritten
+  const float *h_before, *c_before;
+  float *h, *c;
+  float* tape;  // planes of `hidden`; may be null
+};
+
+struct BackwardStep {
+  Index units, hidden;
+  const float *tape, *dy;
+  float *dh, *dc;  // in: of the state after the step; out: before it, less the recurrent product's
+  float* d_sums;   // four planes of `hidden`
+};
+
+// Both cells have four planes of pre-activations. The GRU's are x W_n, r, z and h U_n, so that
+// the input's product fills the first three and the recurrent product the last three.
+struct CellRoutines {
+  int input_gates[4];  // the gate of the input weights that feeds each plane
+  int first_recurrent_plane;
+  int taped_h_plane;  // where the tape has the state before the step
+  void (*forward)(const ForwardStep&);
+  void (*backward)(const BackwardStep&);
+};
+
+struct Routines {
+  const char* isa;
+  void (*multiply)(const Product&);
+  // Lays `ranges` of the columns of `matrix [depth, width]` side by side as packed strips.
+  void (*pack)(Weight matrix, Index depth, Index width, const Columns* ranges, int count,
+               float* packed);
+  // out[j * out_stride + i] = source[i][j], in floats, for i < rows and j < columns.
+  void (*transpose)(const void* const* source, Dtype dtype, Index rows, Index columns, float* out,
+                    Index out_stride);
+  // total[j] += the sum over i of addends[i][j]
+  void (*add_rows)(Rows<const float> addends, Index rows, Index columns, float* total);
+  CellRoutines lstm, gru;
+
+  const CellRoutines& For(Cell cell) const { return cell == Cell::kLstm ? lstm : gru; }
+};
+
+}  // namespace jseq
+#ifdef JSEQ_TUNING
+#include <cstdlib>
+#define TUNE(name, value) ([] { static const long v = getenv(#name) ? atol(getenv(#name)) : (value); return v; }())
+#else
+#define TUNE(name, value) (value)
+#endif

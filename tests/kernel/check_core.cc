@@ -1,0 +1,304 @@
+// Tests the core against reference.h on every instruction set that this CPU has.
+//
+//   check_core random COUNT   random sizes, flags, plans and threads, forward and backward
+//   check_core grids          MegEngine's grids of LSTM cells and stacks
+//
+// Every array has exactly its size and starts as NaN, so the sanitizers see any overrun and the
+// comparisons see anything left unwritten.
+#include <chrono>
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <thread>
+
+#include "dispatch.h"
+#include "plan.h"
+#include "reference.h"
+
+namespace jseq::widest {
+extern const Routines kRoutines;
+}
+
+namespace {
+
+using namespace jseq;
+using Floats = std::vector<float>;
+using Arrays = std::map<std::string, Floats>;
+
+std::mt19937 generator;
+std::string current_case;
+
+Index Between(Index low, Index high) { return low + generator() % (high - low + 1); }
+bool Chance(int percent) { return Between(0, 99) < percent; }
+
+void Require(bool condition, const std::string& what) {
+  if (condition) return;
+  std::fprintf(stderr, "FAILED: %s in %s\n", what.c_str(), current_case.c_str());
+  std::exit(1);
+}
+
+// Eight significant bits, which every dtype holds exactly.
+Floats Random(Index size, double scale = 1) {
+  const int exponent = std::ilogb(scale) - 7;
+  Floats values(size);
+  for (float& value : values) value = std::ldexp(static_cast<float>(Between(-255, 255)), exponent);
+  return values;
+}
+
+float* Find(Arrays& arrays, const std::string& name) {
+  return arrays.count(name) ? arrays[name].data() : nullptr;
+}
+
+reference::Arrays Widen(const Arrays& arrays) {
+  reference::Arrays wide;
+  for (const auto& [name, values] : arrays) {
+    for (float value : values) wide[name].push_back({value});
+  }
+  return wide;
+}
+
+uint16_t Narrow(float value, Dtype dtype) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof(bits));
+  if (dtype == Dtype::kBfloat16) return bits >> 16;
+  const uint32_t sign = bits >> 16 & 0x8000;
+  if (std::fabs(value) < 0x1p-14f) return sign | static_cast<uint32_t>(std::fabs(value) * 0x1p24f);
+  return sign | (((bits & 0x7FFFFFFF) >> 13) - (112 << 10));
+}
+
+// Starts tasks on time, late, on the caller's thread, or only after the call is over.
+class UnreliablePool {
+ public:
+  explicit UnreliablePool(int count) {
+    threads.count = count;
+    threads.spawn = [this](std::function<void()> task) {
+      if (Chance(5)) return task();
+      if (Chance(10)) return postponed_.push_back(task);
+      const std::chrono::microseconds delay(Chance(30) ? Between(0, 500) : 0);
+      running_.emplace_back([=] {
+        std::this_thread::sleep_for(delay);
+        task();
+      });
+    };
+  }
+  ~UnreliablePool() {
+    for (auto& task : postponed_) task();
+    for (auto& thread : running_) thread.join();
+  }
+
+  Threads threads;
+
+ private:
+  std::vector<std::function<void()>> postponed_;
+  std::vector<std::thread> running_;
+};
+
+// A layer with random weights. It owns what `layer` points to.
+struct Problem {
+  Layer layer;
+  Arrays inputs;
+  std::vector<uint8_t> mask, resets;
+  std::map<std::string, std::vector<uint16_t>> narrowed;
+
+  Problem(const Layer& sizes, Floats x, bool bias, bool state, Dtype dtype) : layer(sizes) {
+    const Index H = layer.hidden, columns = Gates(layer.cell) * H;
+    layer.x = (inputs["x"] = std::move(x)).data();
+    if (state) layer.h = (inputs["h"] = Random(StateSize())).data();
+    if (state && IsLstm()) layer.c = (inputs["c"] = Random(StateSize())).data();
+    for (int d = 0; d < layer.directions; ++d) {
+      const auto weight = [&](const char* leaf, Index depth, Index width) -> Weight {
+        const std::string name = leaf + std::to_string(d);
+        inputs[name] = Random(depth * width, 0.7 / std::sqrt(depth));
+        if (dtype == Dtype::kFloat32) return {inputs[name].data(), dtype};
+        narrowed[name].reserve(depth * width);
+        for (float value : inputs[name]) narrowed[name].push_back(Narrow(value, dtype));
+        return {narrowed[name].data(), dtype};
+      };
+      layer.weights[d].kernel = weight("kernel", layer.inputs, columns);
+      layer.weights[d].recurrent = weight("recurrent", H, columns);
+      if (bias) layer.weights[d].bias = weight("bias", 1, columns);
+      if (bias && !IsLstm()) layer.weights[d].candidate_bias = weight("candidate_bias", 1, H);
+    }
+  }
+
+  bool IsLstm() const { return layer.cell == Cell::kLstm; }
+  Index StateSize() const { return layer.directions * layer.rows * layer.hidden; }
+
+  void AddRandomFlags() {
+    const Index positions = layer.steps * layer.rows;
+    const auto draw = [&](std::vector<uint8_t>& flags, Index percent) {
+      flags.resize(positions);
+      for (uint8_t& flag : flags) flag = Chance(percent);
+      return flags.data();
+    };
+    if (Chance(50)) layer.resets = draw(resets, Between(0, 60));
+    if (Chance(40)) return;
+    layer.mask = draw(mask, Chance(5) ? 0 : Between(10, 100));
+    for (Index at = 0; at < positions; ++at) {
+      if (!mask[at]) std::fill_n(&inputs["x"][at * layer.inputs], layer.inputs, NAN);
+    }
+  }
+
+  Arrays Forward(const Routines& routines, const Plan& plan, int threads, bool record) const {
+    const Index size = layer.steps * StateSize();
+    Arrays out = {{"y", Floats(size, NAN)}, {"h", Floats(StateSize(), NAN)}};
+    if (IsLstm()) out["c"] = out["h"];
+    if (record) out["tape"] = Floats(size * TapePlanes(layer.cell), NAN);
+    RunForward(routines, plan, layer, {Find(out, "y"), Find(out, "h"), Find(out, "c"), Find(out, "tape")},
+               UnreliablePool(threads).threads);
+    return out;
+  }
+};
+
+void RequireClose(const Arrays& actual, const reference::Arrays& expected) {
+  for (const auto& [name, values] : expected) {
+    const Floats& got = actual.at(name);
+    for (size_t n = 0; n < values.size(); ++n) {
+      if (!(std::fabs(got[n] - values[n].value) < 1e-5)) Require(false, "output " + name);
+    }
+  }
+}
+
+// Either what the planner chooses, or any other plan.
+Plan SomePlan(Plan chosen, const Layer& layer) {
+  if (Chance(30)) return chosen;
+  Plan plan{};
+  plan.row_groups = Between(1, std::min<Index>(layer.rows, 4));
+  plan.parts = Between(1, CeilDiv(layer.hidden, kStrip));
+  plan.pass_rows = Between(1, layer.rows);
+  plan.chunk_slots = plan.pass_rows + Between(0, 40);
+  plan.pack_input = Chance(50);
+  plan.pack_recurrent = Chance(50);
+  return plan;
+}
+
+// Checks each wanted gradient along a random direction, against the reference's slope.
+void CheckBackward(const Routines& routines, const Problem& problem, Arrays outputs, int threads) {
+  const Layer& layer = problem.layer;
+  Arrays given, grads;
+  for (const auto& [name, values] : outputs) {
+    if (name != "tape" && Chance(80)) given[name] = Random(values.size());
+  }
+  for (const auto& [name, values] : problem.inputs) {
+    const Index copies = name == "x" ? layer.directions : 1;
+    if (Chance(75)) grads[name] = Floats(copies * values.size(), NAN);
+  }
+  const Plan plan = SomePlan(PlanBackward(layer, threads), layer);
+  const auto run = [&](Arrays grads) {
+    Gradients wanted{Find(grads, "x"), Find(grads, "h"), Find(grads, "c"), {}};
+    for (int d = 0; d < layer.directions; ++d) {
+      const auto leaf = [&](const char* name) { return Find(grads, name + std::to_string(d)); };
+      wanted.weights[d] = {leaf("kernel"), leaf("recurrent"), leaf("bias"), leaf("candidate_bias")};
+    }
+    const Cotangents cotangents{Find(given, "y"), Find(given, "h"), Find(given, "c"),
+                                Find(outputs, "tape")};
+    RunBackward(routines, plan, layer, cotangents, wanted, UnreliablePool(threads).threads);
+    return grads;
+  };
+  const Arrays results = run(grads);
+  Require(results == run(grads), "repeated gradients differ, or hold NaN");
+
+  for (const auto& [name, gradient] : results) {
+    reference::Arrays inputs = Widen(problem.inputs);
+    const Floats direction = Random(inputs[name].size());
+    for (size_t n = 0; n < direction.size(); ++n) inputs[name][n].slope = direction[n];
+    reference::Arrays pushed = reference::Run(layer, inputs);
+    double difference = 0, squares = 0;
+    for (const auto& [output, cotangent] : given) {
+      for (size_t n = 0; n < cotangent.size(); ++n) {
+        difference += cotangent[n] * pushed[output][n].slope;
+      }
+    }
+    for (size_t n = 0; n < gradient.size(); ++n) {
+      difference -= double{gradient[n]} * direction[n % direction.size()];
+      squares += double{gradient[n]} * gradient[n];
+    }
+    Require(std::fabs(difference) < 2e-5 * (1 + std::sqrt(squares)), "gradient of " + name);
+  }
+}
+
+void CheckRandomCase(const Routines& routines) {
+  Layer sizes;
+  sizes.cell = Chance(50) ? Cell::kLstm : Cell::kGru;
+  sizes.steps = Between(1, 9);
+  sizes.rows = Between(1, 7);
+  sizes.inputs = Between(1, 20);
+  sizes.hidden = Between(1, 40);
+  Index* const large[] = {&sizes.steps, &sizes.rows, &sizes.inputs, &sizes.hidden};
+  *large[Between(0, 3)] *= Between(1, 4);
+  sizes.directions = Between(1, 2);
+  sizes.reverse = sizes.directions == 1 && Chance(40);
+  const Dtype dtype = Chance(60) ? Dtype::kFloat32 : Chance(50) ? Dtype::kBfloat16 : Dtype::kFloat16;
+  const bool bias = Chance(75), state = Chance(70);
+  Problem problem(sizes, Random(sizes.steps * sizes.rows * sizes.inputs), bias, state, dtype);
+  problem.AddRandomFlags();
+
+  const int threads = Between(1, 12);
+  const Plan plan = SomePlan(PlanForward(problem.layer, threads), problem.layer);
+  Arrays inference = problem.Forward(routines, plan, threads, false);
+  RequireClose(inference, reference::Run(problem.layer, Widen(problem.inputs)));
+  Arrays training = problem.Forward(routines, plan, threads, true);
+  for (const auto& [name, values] : inference) Require(values == training[name], "repeated " + name);
+  CheckBackward(routines, problem, training, threads);
+}
+
+// Kernel and reference each feed their own output to the next layer.
+void CheckStack(const Routines& routines, Layer sizes, int layers, bool bias) {
+  Floats x = Random(sizes.steps * sizes.rows * sizes.inputs);
+  reference::Vector exact_x = Widen({{"x", x}})["x"];
+  for (int n = 0; n < layers; ++n) {
+    const Problem problem(sizes, x, bias, true, Dtype::kFloat32);
+    reference::Arrays inputs = Widen(problem.inputs);
+    inputs["x"] = exact_x;
+    reference::Arrays expected = reference::Run(problem.layer, inputs);
+    Arrays outputs = problem.Forward(routines, PlanForward(problem.layer, 2), 2, false);
+    RequireClose(outputs, expected);
+    x = outputs["y"];
+    exact_x = expected["y"];
+    sizes.inputs = sizes.directions * sizes.hidden;
+  }
+}
+
+int CheckGrids(const Routines& routines) {
+  int cases = 0;
+  Layer sizes;
+  const auto check = [&](Index steps, Index inputs, Index hidden, int layers, int directions, bool bias) {
+    for (Index rows : {1, 2, 4}) {
+      current_case = std::string(routines.isa) + ", grid case " + std::to_string(cases++);
+      sizes.steps = steps, sizes.rows = rows, sizes.inputs = inputs, sizes.hidden = hidden;
+      sizes.directions = directions;
+      CheckStack(routines, sizes, layers, bias);
+    }
+  };
+  for (Index inputs : {3, 4, 5, 10, 23, 100})
+    for (Index hidden : {3, 6, 10, 25, 100}) check(1, inputs, hidden, 1, 1, true);
+  for (Index inputs : {2, 8, 13})
+    for (Index hidden : {1, 4, 17})
+      for (Index steps : {1, 3, 5})
+        for (int layers : {1, 2, 4, 5, 8})
+          for (int directions : {1, 2})
+            for (bool bias : {false, true}) check(steps, inputs, hidden, layers, directions, bias);
+  return cases;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const bool grids = argc == 2 && std::string(argv[1]) == "grids";
+  if (!grids && (argc != 3 || std::string(argv[1]) != "random")) {
+    std::fprintf(stderr, "usage: check_core random COUNT | check_core grids\n");
+    return 2;
+  }
+  std::vector<const Routines*> sets = SupportedRoutines();
+  sets.push_back(&widest::kRoutines);
+  unsigned seed = 0;
+  for (const Routines* routines : sets) {
+    const int cases = grids ? CheckGrids(*routines) : std::atoi(argv[2]);
+    for (int n = 0; !grids && n < cases; ++n) {
+      current_case = std::string(routines->isa) + ", seed " + std::to_string(seed);
+      generator.seed(seed++);
+      CheckRandomCase(*routines);
+    }
+    std::printf("%s: %d cases passed\n", routines->isa, cases);
+  }
+}
