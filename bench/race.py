@@ -49,7 +49,7 @@ class Result:
 @dataclass(frozen=True)
 class Rules:
     rounds: int = 4
-    budget: float = 0.025  # seconds of calls, for each entry in each round
+    budget: float = 0.02  # seconds of calls, for each entry in each round
     accelerator: bool = False
 
 

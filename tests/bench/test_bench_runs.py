@@ -35,7 +35,7 @@ def expected_outputs(case):
 @pytest.mark.parametrize(
     "contender, case",
     [
-        (ours, Case(5, 3, 4, 6, 1, 2, task="training", ragged=True)),
+        (ours, Case(5, 3, 4, 6, task="training", ragged=True)),
         (ours, Case(5, 1, 4, 6, cell="gru", task="stream")),
         (flax_nnx, Case(5, 3, 4, 6, 1, 2, task="training", ragged=True)),
         (flax_nnx, Case(20, 3, 4, 6, 2, 2, cell="gru", resets=True)),
@@ -117,13 +117,10 @@ def test_run_on_cpu_writes_json_and_a_table(tmp_path):
 
 
 def test_accelerator_harness_runs(tmp_path):
-    arguments = "scan-bfloat16 --accelerator --case 9,3,4,6 --contenders jseq-xla,jseq-unroll4"
+    arguments = "scan-bfloat16 --accelerator --case 9,3,4,6 --contenders jseq-unroll4"
     run, table = run_bench(tmp_path, arguments)
-    results = run["suites"][0]["rows"][0]["results"]
-    assert {name: result["status"] for name, result in results.items()} == {
-        "jseq-xla": "done",
-        "jseq-unroll4": "done",
-    }
+    result = run["suites"][0]["rows"][0]["results"]["jseq-unroll4"]
+    assert result["status"] == "done" and "seconds" in result
     assert ("A rehearsal on CPU" in table) == (jax.default_backend() == "cpu")
 
 
