@@ -1,0 +1,171 @@
+"""Named arrays from any framework, and the cell that importers assemble from them."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jseq.convert._guards import MAX_REPEATS, check_depth
+
+Cell = dict[str, np.ndarray]
+GATE_ORDER = {"lstm": "ifgo", "gru": "rzn", "rnn": "h"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """An array that is read from its file only if a recurrent layer needs it."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], Any]
+
+
+def as_weight(value: Any, name: str, ndim: int | None = None) -> np.ndarray:
+    """A float32 or float64 copy. Half precision is widened, so that biases add up exactly."""
+    if isinstance(value, Stored):
+        value = value.read()
+    if hasattr(value, "asnumpy"):  # MindSpore
+        value = value.asnumpy()
+    elif hasattr(value, "is_floating_point"):  # PyTorch
+        if getattr(value, "is_meta", False):
+            raise ValueError(f"{name} is on the meta device, so it has no values")
+        if not value.is_floating_point() or value.element_size() < 2:
+            raise not_float(name, value.dtype)
+        value = value.detach().cpu().to_dense()
+        value = (value if value.element_size() == 8 else value.float()).numpy()
+    array = np.asarray(value)
+    if array.dtype == object:
+        raise ValueError(f"{name} must be an array, got {type(value).__name__}")
+    if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize < 2:
+        raise not_float(name, array.dtype)
+    if ndim is not None and array.ndim != ndim:
+        raise ValueError(f"{name} must have {ndim} axes, got shape {list(array.shape)}")
+    with np.errstate(invalid="ignore"):  # Signalling NaNs stay NaNs.
+        return array.astype(np.float64 if array.dtype.itemsize >= 8 else np.float32)
+
+
+def not_float(name: str, dtype: object) -> ValueError:
+    return ValueError(
+        f"{name} has dtype {dtype}, expected floats of 16 bits or more: "
+        "dequantise quantised weights first"
+    )
+
+
+def flatten(tree: Any, separator: str) -> dict[str, Any]:
+    """The leaves of nested mappings, and of lists of them, by path."""
+    leaves: dict[str, Any] = {}
+    seen: dict[int, Any] = {}  # Holds each container, so that its id is not reused.
+    repeats = 0
+
+    def visit(node: Any, path: tuple[str, ...]) -> None:
+        nonlocal repeats
+        check_depth(len(path), "the tree of weights")
+        if isinstance(node, Mapping | list | tuple):
+            # A pickle can refer to one container any number of times, at every level.
+            repeats += len(node) * (id(node) in seen)
+            seen[id(node)] = node
+            if repeats > MAX_REPEATS:
+                raise ValueError(f"the tree of weights repeats over {MAX_REPEATS:,} entries")
+        if isinstance(node, Mapping):
+            children: Any = node.items()
+        elif isinstance(node, list | tuple) and any(map(_has_structure, node)):
+            children = enumerate(node)
+        else:
+            name = separator.join(path)
+            if leaves.setdefault(name, node) is not node and hasattr(node, "shape"):
+                raise ValueError(f"two entries are both named {name!r}")
+            return
+        for key, child in children:
+            visit(child, (*path, *map(str, key if isinstance(key, tuple) else (key,))))
+
+    visit(tree, ())
+    return leaves
+
+
+def _has_structure(node: Any) -> bool:
+    if isinstance(node, list | tuple):
+        return any(isinstance(child, Mapping) for child in node)
+    return isinstance(node, Mapping)
+
+
+def group_by_module(arrays: Mapping[str, Any], leaf: str) -> dict[str, dict[str, Any]]:
+    """Groups the arrays whose path ends with the pattern `leaf`, where "/" also matches "."."""
+    pattern = re.compile(f"(?:^|/)({leaf})$")
+    modules: dict[str, dict[str, Any]] = {}
+    for key, value in arrays.items():
+        if match := pattern.search(key.replace(".", "/")):
+            modules.setdefault(key[: match.start()], {})[match[1]] = value
+    return modules
+
+
+def others_within(arrays: Mapping[str, Any], module: str, leaves: Mapping[str, Any]) -> list[str]:
+    """The arrays under a named module that are not among its `leaves`."""
+    inside = [key for key in arrays if module and key.startswith((f"{module}/", f"{module}."))]
+    return [key for key in inside if key[len(module) + 1 :].replace(".", "/") not in leaves]
+
+
+def take(arrays: Mapping[str, Any], name: str, ndim: int | None = None) -> np.ndarray:
+    if name not in arrays:
+        raise ValueError(f"{name} is missing")
+    return as_weight(arrays[name], name, ndim)
+
+
+def kind_of(recurrent_kernel: np.ndarray) -> str:
+    """Tells the cell from the number of gates in its [H, G*H] matrix."""
+    hidden, width = recurrent_kernel.shape
+    for kind, gates in GATE_ORDER.items():
+        if hidden and width == len(gates) * hidden:
+            return kind
+    raise ValueError(
+        f"the recurrent weights map {hidden} units to {width}, "
+        "not to 4 (LSTM), 3 (GRU) or 1 (RNN) times as many"
+    )
+
+
+def reorder(array: np.ndarray, source: str, target: str) -> np.ndarray:
+    """Permutes the gate blocks along the last axis."""
+    blocks = dict(zip(source, np.split(array, len(source), axis=-1), strict=True))
+    return np.concatenate([blocks[gate] for gate in target], axis=-1)
+
+
+def make_cell(
+    kind: str,
+    kernel: np.ndarray,
+    recurrent_kernel: np.ndarray,
+    bias: np.ndarray | None = None,
+    recurrent_bias: np.ndarray | None = None,
+    *,
+    order: str | None = None,
+) -> Cell:
+    """A jseq cell from [in, G*H] matrices and up to two biases, their gates in `order`."""
+    gates = GATE_ORDER[kind]
+    width = recurrent_kernel.shape[-1]
+    cell = {"kernel": kernel, "recurrent_kernel": recurrent_kernel}
+    biases = {"bias": bias, "recurrent_bias": recurrent_bias}
+    given = [value for value in biases.values() if value is not None]
+    if given:
+        cell |= {k: np.zeros_like(given[0]) if v is None else v for k, v in biases.items()}
+    for name, array in cell.items():
+        if array.shape[-1:] != (width,) or width % len(gates):
+            raise ValueError(
+                f"the {name.replace('_', ' ')} has shape {list(array.shape)}, which does not "
+                f"fit {len(gates)} gates over the recurrent weights' {width} outputs"
+            )
+    cell = {name: reorder(array, order or gates, gates) for name, array in cell.items()}
+    if given:
+        second = cell.pop("recurrent_bias")
+        if kind == "gru":  # The candidate's recurrent bias may lie inside the reset.
+            cell["candidate_bias"] = second[..., 2 * width // 3 :].copy()
+            second[..., 2 * width // 3 :] = 0
+        cell["bias"] = cell["bias"] + second
+    return cell
+
+
+def split_bias(cell: Cell) -> tuple[np.ndarray, np.ndarray]:
+    """The input and recurrent biases of the frameworks that keep two."""
+    recurrent = np.zeros_like(cell["bias"])
+    if "candidate_bias" in cell:
+        recurrent[-len(cell["candidate_bias"]) :] = cell["candidate_bias"]
+    return cell["bias"], recurrent

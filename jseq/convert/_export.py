@@ -1,0 +1,37 @@
+"""What the exporters check first."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jseq._src.params import cell_name, read_layout
+from jseq.convert._activations import describe
+from jseq.convert._arrays import Cell, as_weight
+from jseq.convert._imported import DEFAULTS
+
+
+def prepare(
+    params: Mapping[str, Any], options: Mapping[str, Any], target: str
+) -> tuple[str, list[list[Cell]], dict[str, Any]]:
+    """The kind, the NumPy cells by layer and direction, and every option with its value."""
+    layout = read_layout(params)
+    defaults = DEFAULTS[layout.kind]
+    for key, value in options.items():
+        if key not in defaults:
+            raise ValueError(
+                f"cannot export {key}={describe(value)} to {target}: "
+                f"the options of this {layout.kind.upper()} are {', '.join(defaults)}"
+            )
+        if not (isinstance(value, bool) if isinstance(defaults[key], bool) else callable(value)):
+            expected = "True or False" if isinstance(defaults[key], bool) else "a function"
+            raise TypeError(f"{key} must be {expected}, got {value!r}")
+    directions = range(layout.directions)
+    if options.get("reverse") and len(directions) == 2:
+        raise ValueError("reverse=True needs parameters of one direction, got bidirectional ones")
+    layers = [
+        [
+            {key: as_weight(leaf, key) for key, leaf in params[cell_name(layer, d)].items()}
+            for d in directions
+        ]
+        for layer in range(layout.num_layers)
+    ]
+    return layout.kind, layers, defaults | dict(options)

@@ -1,0 +1,31 @@
+"""jseq's own parameter tree, saved flat. Its names resemble Keras's, but its GRU gates differ."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from jseq._src.params import read_layout
+from jseq.convert._arrays import Cell, group_by_module, take
+from jseq.convert._imported import DEFAULTS, Draft, Found
+
+CELL_NAME = r"l\d+(?:_reverse)?"
+
+
+def find_jseq(arrays: Mapping[str, Any]) -> Found:
+    return {
+        name: functools.partial(_read, leaves)
+        for name, leaves in group_by_module(arrays, CELL_NAME + r"/\w+").items()
+        if any(key.endswith("/recurrent_kernel") for key in leaves)
+    }
+
+
+def _read(leaves: Mapping[str, Any]) -> Draft:
+    params: dict[str, Cell] = {}
+    for key in leaves:
+        cell, leaf = key.split("/")
+        params.setdefault(cell, {})[leaf] = take(leaves, key)
+    kind = read_layout(params).kind
+    draft = Draft(kind, params, assumed=list(DEFAULTS[kind]))
+    if kind == "rnn":
+        draft.unknown["activation"] = "a plain RNN's weights do not record its activation: give it"
+    return draft
