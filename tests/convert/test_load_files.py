@@ -1,0 +1,275 @@
+"""`load` and the command line: telling formats apart, picking layers, and bad files."""
+
+import gzip
+import io
+import pickle
+import re
+import shutil
+import sys
+import zipfile
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+from harness import assert_same, problem, run_python
+from onnx import helper
+from saved_models import (
+    VECTORS,
+    Vector,
+    mindspore_checkpoint,
+    mindspore_entry,
+    onnx_model,
+    torch_weights,
+    write_keras2,
+)
+
+from jseq import convert
+from jseq.convert.__main__ import main
+
+FILES = [
+    "mindspore/ckpt_lstm.ckpt",
+    "mindspore/ckpt_lstm_crc_extras.ckpt",
+    "mindspore/ckpt_lstm.safetensors",
+    "mindspore/ckpt_lstm.npz",
+    "torch/lstm_bi.onnx",
+    "keras/stack.keras",
+]
+MIXED = torch_weights("z.") | torch_weights("plain.", gates=1) | torch_weights("a.", gates=3)
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Writes bytes, or named arrays as npz, to a file with no suffix."""
+
+    def write(content):
+        path = tmp_path / "model"
+        with path.open("wb") as file:
+            file.write(content) if isinstance(content, bytes) else np.savez(file, **content)
+        return path
+
+    return write
+
+
+def zipped(members, compression=zipfile.ZIP_DEFLATED):
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w", compression) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize("name", FILES[:4])
+def test_mindspore_model(name):
+    (layer,) = convert.load(VECTORS / name).values()
+    Vector("mindspore/ckpt_lstm").check(layer)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_suffix_is_ignored(name, tmp_path):
+    renamed = shutil.copy(VECTORS / name, tmp_path / "model.pt")
+    assert repr(convert.load(renamed)) == repr(convert.load(str(VECTORS / name)))
+
+
+def test_safetensors_header_of_any_length(save):
+    # The length's first byte comes to equal the one that opens ONNX, a pickle and so on.
+    for padding in range(0, 256, 8):
+        content = safetensors.numpy.save(torch_weights(), {"pad": "x" * padding})
+        assert convert.load(save(content))[""].kind == "lstm"
+
+
+def test_mindspore_entry_of_any_length(save):
+    for size in range(300):
+        content = mindspore_entry("n", [size], bytes(size), "Int8")
+        assert list(convert.load(save(content + mindspore_checkpoint(torch_weights("a."))))) == [
+            "a"
+        ]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16, np.float64])
+def test_other_float_types(save, dtype):
+    weights = {key: array.astype(dtype) for key, array in torch_weights().items()}
+    name = np.dtype(dtype).name.title().replace("Bf", "BF")
+    entries = [mindspore_entry(k, a.shape, a.tobytes(), name) for k, a in weights.items()]
+    for content in (safetensors.numpy.save(weights), b"".join(entries)):
+        assert_same(convert.load(save(content))[""].params, convert.from_torch(weights).params)
+
+
+def test_mindspore_tensor_split_over_entries(save):
+    entries = [
+        mindspore_entry(key, array.shape, part.tobytes())
+        for key, array in torch_weights().items()
+        for part in np.split(array, 3)
+    ]
+    wanted = convert.from_torch(torch_weights()).params
+    assert_same(convert.load(save(b"".join(entries)))[""].params, wanted)
+
+
+def test_mindspore_optimiser_state_is_no_layer(save):
+    weights = torch_weights("net.") | torch_weights("moment1.net.") | torch_weights("moment2.net.")
+    assert list(convert.load(save(mindspore_checkpoint(weights)))) == ["net"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("keras/lstm_bi", "keras/gru_reset_after", "keras/gru_reset_before", "equinox/gru"),
+        *("flax_linen/GRUCell", "flax_nnx/LSTMCell", "haiku/gru", "haiku/lstm", "haiku/rnn"),
+    ],
+)
+def test_arrays_under_other_frameworks_names(name, recwarn):
+    vector = Vector(name)
+    (layer,) = convert.load(vector.path).values()
+    vector.check(layer)
+
+
+def test_jseqs_own_tree_is_not_mistaken_for_keras(save):
+    params, _, _ = problem("gru", layers=2, bidirectional=True, bias=False)
+    arrays = {f"net/{name}/{k}": v for name, cell in params.items() for k, v in cell.items()}
+    with pytest.warns(UserWarning, match="reset_after=True"):
+        (layer,) = convert.load(save(arrays)).values()
+    assert_same(layer.params, params)
+
+
+def test_short_names_state_the_assumed_layout(save):
+    weights = torch_weights(gates=3)
+    arrays = {re.sub(r"(.)[a-z]+(_..)_l0", r"enc_\1\2", key): v for key, v in weights.items()}
+    with pytest.warns(UserWarning, match="assumed PyTorch's layout and gate order for enc_w_ih"):
+        layer = convert.load(save(arrays))["enc"]
+    assert_same(layer.params, convert.from_torch(weights).params)
+    assert_same(convert.from_torch(arrays, prefix="enc").params, layer.params)
+
+
+def test_megengines_unused_cells_are_no_layer(save):
+    arrays = {"rnn._flatten_weights": np.ones((12, 12))} | torch_weights("rnn.cells.0.0.")
+    with pytest.raises(ValueError, match=r"(?s)1 of 1 .*from_megengine"):
+        convert.load(save(arrays))
+
+
+def test_ambiguous_layer_lists_the_others(save):
+    with pytest.raises(ValueError, match=r"(?s)'plain': .*nonlinearity.*others are \['z', 'a'\]"):
+        convert.load(save(MIXED))
+
+
+def test_names_and_options(save):
+    assert list(convert.load(save(MIXED), names=["a", "z"])) == ["z", "a"]
+    layers = convert.load(save(MIXED), options={"plain": {"nonlinearity": "tanh"}})
+    assert [layer.kind for layer in layers.values()] == ["lstm", "rnn", "gru"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "cause"),
+    [
+        ({"names": ["b"]}, ValueError, r"names has \['b'\]"),
+        ({"options": {"b": {}}}, ValueError, r"options has \['b'\]"),
+        ({"options": {"activation": "relu"}}, TypeError, "each layer's name"),
+        ({"options": {"z": {"batch_first": True}}}, ValueError, "'batch_first' is not an option"),
+        ({"options": {"a": {"reset_after": "no"}}}, ValueError, "True or False"),
+    ],
+)
+def test_bad_names_and_options(save, arguments, error, cause):
+    with pytest.raises(error, match=cause):
+        convert.load(save(MIXED), **arguments)
+
+
+def npy_header(shape):
+    stream = io.BytesIO()
+    header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(stream, header)
+    return stream.getvalue()
+
+
+def with_declared_size(archive, size):
+    """Sets the size that a zip's directory declares for its last member."""
+    at = archive.rindex(b"PK\x01\x02") + 24
+    return archive[:at] + size.to_bytes(4, "little") + archive[at + 4 :]
+
+
+LEGACY_HEAD = b"".join(pickle.dumps(value, 2) for value in (0x1950A86A20F9469CFC6C, 1001, {}))
+PICKLED_MODULE = b"\x80\x02ctorch.nn.modules.rnn\nLSTM\n)\x81."
+CHECKSUMMED = mindspore_checkpoint(torch_weights(), checksum=True)
+BAD_FILES = {
+    "is empty": b"",
+    "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
+    "web page": b"\n<!DOCTYPE html><html>Not found</html>",
+    "is not a safetensors, npz": b"\n\nJust some words.\n",
+    "Python pickle": pickle.dumps(torch_weights()),
+    "is compressed": gzip.compress(b"model"),
+    "single .npy": npy_header((0,)),
+    "zip archive of \\['notes.txt'\\]": zipped({"notes.txt": "hello"}),
+    "no recurrent layer in the zip": {"fc.weight": np.ones((2, 2))},
+    "no recurrent layer in the safetensors": safetensors.numpy.save({"fc.weight": np.ones(2)}),
+    "no recurrent layer in the MindSpore": (VECTORS / "mindspore/dtypes.ckpt").read_bytes(),
+    "no recurrent layer in the ONNX": onnx_model(
+        [helper.make_node("Relu", ["x"], ["y"])]
+    ).SerializeToString(),
+    "TorchScript .*torch.jit.load": zipped({"m/data.pkl": "", "m/constants.pkl": ""}),
+    "pickled module .*state_dict": zipped({"m/data.pkl": PICKLED_MODULE}),
+    "pickled module \\(torch.nn.modules.rnn.LSTM": LEGACY_HEAD + PICKLED_MODULE,
+    "declares a tensor of 2,147,483,647": LEGACY_HEAD + b"\x80\x02(J\xff\xff\xff\x7ftQ.",
+    "bytearray declares": LEGACY_HEAD + b"\x80\x02c__builtin__\nbytearray\nJ\xff\xff\xff\x7f\x85R.",
+    "the archive declares": with_declared_size(zipped({"m/data.pkl": "."}), 2**31),
+    "model.weights.h5 declares": with_declared_size(zipped({"model.weights.h5": ""}), 2**31),
+    "no model.weights.h5": zipped({"config.json": "{}", "metadata.json": "{}"}),
+    "other than deflate": zipped({"a.npy": npy_header((0,))}, zipfile.ZIP_BZIP2),
+    "weight_ih.npy declares": zipped({"weight_ih.npy": npy_header((2**20, 2**20))}),
+    "pickled objects": torch_weights() | {"weight_ih_l0": np.array([{}])},
+    "dtype I8": safetensors.numpy.save({"weight_ih": np.ones((12, 7), np.int8)}),
+    "safetensors file .* damaged": (2**31).to_bytes(8, "little") + b"{}",
+    "checksum does not match": CHECKSUMMED[:99] + b"?" + CHECKSUMMED[100:],
+    "but holds 4 bytes": mindspore_entry("weight_ih", [2**40, 2**20], bytes(4)),
+    "limit of 32 axes": mindspore_entry("weight_ih", [1] * 99, bytes(4)),
+    "before 2021": mindspore_checkpoint({"lstm.weight": np.ones((192, 1, 1), "f4")}),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_FILES)
+def test_bad_file(save, cause):
+    with pytest.raises(ValueError, match=cause):
+        convert.load(save(BAD_FILES[cause]))
+
+
+@pytest.mark.parametrize("name", [*FILES, "HDF5"])
+def test_truncated_file(save, tmp_path, name):
+    path = write_keras2(tmp_path / "h5", {"dense": {}}) if name == "HDF5" else VECTORS / name
+    content = path.read_bytes()
+    for size in (21, len(content) // 2, len(content) - 1):
+        with pytest.raises(ValueError, match="truncated or damaged"):
+            convert.load(save(content[:size]))
+
+
+def test_not_a_file(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        convert.load(tmp_path / "absent")
+    with pytest.raises(ValueError, match="a folder"):
+        convert.load(tmp_path)
+    with pytest.raises(TypeError, match="got dict"):
+        convert.load(torch_weights())
+
+
+@pytest.mark.parametrize(
+    ("library", "name"),
+    [("safetensors", FILES[2]), ("onnx", FILES[4]), ("h5py", FILES[5]), ("torch", None)],
+)
+def test_missing_library_says_what_to_install(save, monkeypatch, library, name):
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(ImportError, match=f"pip install {library}"):
+        convert.load(VECTORS / name if name else save(zipped({"m/data.pkl": pickle.dumps({}, 2)})))
+
+
+def test_command_lists_every_layer(save):
+    lines = run_python("-m", "jseq.convert", save(MIXED)).splitlines()
+    assert lines[0] == "'z': lstm 7 -> 3"
+    assert re.match("'plain': not imported: .*nonlinearity", lines[1])
+    assert lines[2:] == ["'a': gru 7 -> 3, reset_after=True"]
+
+
+def test_command_shows_assumptions(capsys):
+    main([str(VECTORS / "keras/lstm.npz")])
+    assert "\n    assumed activation=tanh" in capsys.readouterr().out
+
+
+def test_command_fails_in_one_line(save, tmp_path):
+    for path, cause in ((save(b""), "is empty"), (tmp_path / "absent", "No such file")):
+        with pytest.raises(SystemExit, match=f"^error: .*{cause}"):
+            main([str(path)])

@@ -1,0 +1,108 @@
+"""Real Flax, Haiku and Equinox objects, with every weight and bias random."""
+
+import equinox
+import haiku
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+from harness import assert_close, normal, random_like
+
+import jseq
+from jseq import convert
+
+RNG = np.random.default_rng(0)
+X = normal(RNG, 5, 3, 7)
+KEY = jax.random.key(0)
+FLAX_CELLS = ["LSTMCell", "OptimizedLSTMCell", "GRUCell", "SimpleCell"]
+
+
+def randomised(tree):
+    return jax.tree.map(lambda a: jnp.asarray(0.5 * a), random_like(np.random.default_rng(1), tree))
+
+
+@pytest.mark.parametrize("cell", FLAX_CELLS)
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_linen(cell, bidirectional):
+    def rnn():
+        return linen.RNN(getattr(linen, cell)(4), time_major=True)
+
+    model = linen.Bidirectional(rnn(), rnn(), time_major=True) if bidirectional else rnn()
+    variables = randomised(jax.eval_shape(model.init, KEY, X))
+    layer = convert.from_flax(linen.FrozenDict(variables), activation=jnp.tanh)
+    assert_close(layer(X)[0], model.apply(variables, X))
+
+
+def test_linen_model_with_inline_cells_and_partitioned_weights():
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            init = linen.with_partitioning(linen.initializers.normal(0.5), (None, None))
+            x = linen.RNN(linen.GRUCell(4, kernel_init=init), time_major=True)(x)
+            return linen.RNN(linen.LSTMCell(4), time_major=True)(x)
+
+    variables = randomised(jax.eval_shape(Model().init, KEY, X))
+    with pytest.raises(ValueError, match=r"\['GRUCell_0', 'LSTMCell_0'\]"):
+        convert.from_flax(variables)
+    first, second = (convert.from_flax(variables, prefix=p) for p in ("GRUCell_0", "LSTMCell_0"))
+    assert_close(second(first(X)[0])[0], Model().apply(variables, X))
+
+
+def nnx_rnn(cell, **options):
+    cell = getattr(nnx, cell)(7, 4, activation_fn=jax.nn.soft_sign, rngs=nnx.Rngs(0))
+    return nnx.RNN(cell, time_major=True, **options)
+
+
+@pytest.mark.parametrize("cell", FLAX_CELLS)
+@pytest.mark.parametrize("form", ["forward", "reverse", "bidirectional"])
+def test_nnx(cell, form):
+    if form == "bidirectional":
+        model = nnx.Bidirectional(nnx_rnn(cell), nnx_rnn(cell), time_major=True)
+    else:
+        model = nnx_rnn(cell, reverse=form == "reverse", keep_order=True)
+    nnx.update(model, randomised(nnx.state(model, nnx.Param)))
+    layer = convert.from_flax(nnx.Sequential(nnx.Linear(7, 7, rngs=nnx.Rngs(0)), model))
+    assert_close(layer(X)[0], model(X))
+    bare = convert.from_flax(nnx.state(model), activation=jax.nn.soft_sign)
+    assert_close(bare.params, layer.params)
+
+
+def test_nnx_features_that_jseq_lacks_are_refused():
+    with pytest.raises(ValueError, match="residual"):
+        convert.from_flax(nnx.SimpleCell(4, 4, residual=True, rngs=nnx.Rngs(0)))
+    merged = nnx.Bidirectional(nnx_rnn("GRUCell"), nnx_rnn("GRUCell"), merge_fn=jnp.add)
+    with pytest.warns(UserWarning, match="merge_fn"):
+        convert.from_flax(merged)
+
+
+@pytest.mark.parametrize(
+    ("core", "prefix"),
+    [
+        (lambda: haiku.LSTM(4), ""),
+        (lambda: haiku.LSTM(4, name="memory"), "memory"),
+        (lambda: haiku.GRU(4), ""),
+        (lambda: haiku.VanillaRNN(4), ""),
+        (lambda: haiku.VanillaRNN(4, double_bias=False), ""),
+    ],
+)
+def test_haiku(core, prefix):
+    @haiku.transform
+    def model(x):
+        module = core()
+        y, _ = haiku.dynamic_unroll(module, x, module.initial_state(3))
+        return y, haiku.Linear(2)(y)
+
+    params = randomised(jax.eval_shape(model.init, KEY, X))
+    assert_close(convert.from_haiku(params, prefix=prefix)(X)[0], model.apply(params, KEY, X)[0])
+
+
+@pytest.mark.parametrize("use_bias", [True, False])
+@pytest.mark.parametrize("cell", [equinox.nn.LSTMCell, equinox.nn.GRUCell])
+def test_equinox(cell, use_bias):
+    module = cell(7, 4, use_bias=use_bias, key=KEY)
+    layer = convert.from_equinox(module)
+    state = jax.tree.map(lambda a: a[0], jseq.zero_state(layer.params))
+    for x in X[:, 0]:
+        state = module(x, state)
+    assert_close(jax.tree.map(lambda a: a[0], layer(X[:, 0])[1]), state)
