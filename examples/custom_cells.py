@@ -1,0 +1,111 @@
+"""Three cells of your own, run by `jseq.unroll`.
+
+    python examples/custom_cells.py
+
+A cell is a function `step(cell, x, state) -> (y, state)` for one time step. `unroll` adds layers,
+directions, lengths, masks and resets to it.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jseq
+
+Cell = dict[str, jax.Array]
+State = tuple[jax.Array, jax.Array]
+
+
+# 1. A layer-normalised LSTM: parameters of your own, in any number of layers and directions.
+
+
+def init_layer_norm_cell(key: jax.Array, input_size: int, hidden_size: int) -> Cell:
+    return {
+        **jseq.init_lstm(key, input_size, hidden_size)["l0"],
+        "input_gain": jnp.ones(4 * hidden_size),
+        "recurrent_gain": jnp.ones(4 * hidden_size),
+        "cell_gain": jnp.ones(hidden_size),
+        "cell_bias": jnp.zeros(hidden_size),
+    }
+
+
+def layer_norm_step(cell: Cell, x: jax.Array, state: State) -> tuple[jax.Array, State]:
+    """Normalises the two products, and `c` on its way to the output."""
+    h, c = state
+    normalise = functools.partial(jax.nn.standardize, epsilon=1e-5)
+    gates = (
+        cell["input_gain"] * normalise(x @ cell["kernel"])
+        + cell["recurrent_gain"] * normalise(h @ cell["recurrent_kernel"])
+        + cell["bias"]
+    )
+    i, f, g, o = jnp.split(gates, 4, axis=-1)
+    c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+    h = jax.nn.sigmoid(o) * jnp.tanh(cell["cell_gain"] * normalise(c) + cell["cell_bias"])
+    return h, (h, c)
+
+
+# 2. Zoneout: `x` is a tree, which brings fresh noise to every step.
+
+
+def zoneout_step(
+    cell: Cell, inputs: tuple[jax.Array, State], state: State
+) -> tuple[jax.Array, State]:
+    """An LSTM step after which each unit keeps the share `keep` of its old value."""
+    x, keep = inputs
+    _, new_state = jseq.lstm_step(cell, x, state)
+    h, c = jax.tree.map(lambda k, old, new: k * old + (1 - k) * new, keep, state, new_state)
+    return h, (h, c)
+
+
+def zoneout(
+    params: dict[str, Cell], x: jax.Array, rate: float, key: jax.Array | None = None, **options: Any
+) -> tuple[jax.Array, State]:
+    """One zoneout layer over `x [T, B, I]`. Without `key` it uses the mask's expected value."""
+    state = jseq.zero_state(params, x.shape[1:2])
+    shape = (2, *x.shape[:2], state[0].shape[-1])
+    keep = jnp.full(shape, rate) if key is None else jax.random.bernoulli(key, rate, shape)
+    keep_h, keep_c = keep.astype(x.dtype)
+    return jseq.unroll(zoneout_step, params, (x, (keep_h, keep_c)), state, **options)
+
+
+# 3. A look inside an LSTM: `y` is a tree, so it can hold `c` and the gates of every step.
+
+
+def inspecting_step(cell: Cell, x: jax.Array, state: State) -> tuple[dict[str, jax.Array], State]:
+    i, f, g, o = jseq.lstm_gates(cell, x, state[0])
+    _, (h, c) = jseq.lstm_step(cell, x, state)
+    gates = {"i": jax.nn.sigmoid(i), "f": jax.nn.sigmoid(f), "g": jnp.tanh(g)}
+    return {**gates, "o": jax.nn.sigmoid(o), "c": c, "h": h}, (h, c)
+
+
+def main() -> None:
+    steps, batch, width, hidden = 6, 2, 3, 8
+    x_key, init_key, noise_key = jax.random.split(jax.random.key(0), 3)
+    x = jax.random.normal(x_key, (steps, batch, width))
+    lengths = [6, 4]
+
+    init_cell = functools.partial(init_layer_norm_cell, hidden_size=hidden)
+    params = jseq.init_stack(init_cell, init_key, width, hidden, num_layers=2, bidirectional=True)
+    zeros = jnp.zeros((len(params), batch, hidden))
+    y, louder = (
+        jseq.unroll(layer_norm_step, params, gain * x, (zeros, zeros), lengths=lengths)[0]
+        for gain in (1, 100)
+    )
+    print(f"Layer normalisation, cells {', '.join(params)}: y is {y.shape}.")
+    print(f"  An input 100 times larger moves y by {jnp.abs(louder - y).max():.4f} at most.")
+
+    params = jseq.init_lstm(init_key, width, hidden)
+    y, _ = zoneout(params, x, 0.25, noise_key)
+    print(f"Zoneout at 25%: {jnp.mean(y[1:] == y[:-1]):.0%} of the units kept their value.")
+
+    state = jseq.zero_state(params, (batch,))
+    trace, _ = jseq.unroll(inspecting_step, params, x, state, lengths=lengths)
+    print("One unit of an LSTM, on a row of 4 steps padded to 6:")
+    for name in "ifgoch":
+        print(f"  {name}", *(f"{value:6.2f}" for value in trace[name][:, 1, 0].tolist()))
+
+
+if __name__ == "__main__":
+    main()

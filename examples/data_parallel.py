@@ -1,0 +1,172 @@
+"""Data-parallel training over two processes on this machine, through `jax.distributed`.
+
+    python examples/data_parallel.py [--cell lstm|gru] [--save FOLDER]
+
+Each process holds half of every batch and a copy of the parameters. `shard_map` runs the network
+on each half, and the gradients are summed across processes. Every socket stays on loopback. On a
+cluster, replace `join` and `launch` by a plain `jax.distributed.initialize()`.
+"""
+
+import argparse
+import functools
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxlib import _jax
+
+import jseq
+
+LOOPBACK = "127.0.0.1"
+NUM_PROCESSES = 2
+STEPS, BATCH_SIZE, HIDDEN_SIZE = 12, 32, 16
+UPDATES = 100
+
+Params = dict[str, Any]
+Batch = tuple[Any, Any, Any]  # x [B, T, 1], lengths [B], targets [B]
+
+optimizer = optax.adam(2e-2)
+
+
+def make_batch(seed: int) -> Batch:
+    """Rows of different lengths, whose target is the sum of their real steps."""
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(-0.5, 0.5, (BATCH_SIZE, STEPS, 1)).astype(np.float32)
+    lengths = rng.integers(1, STEPS + 1, BATCH_SIZE, np.int32)
+    return x, lengths, np.sum(x[..., 0], axis=1, where=np.arange(STEPS) < lengths[:, None])
+
+
+def init_model(cell: str) -> Params:
+    """The same key in every process, so that all start from the same parameters."""
+    cell_key, head_key = jax.random.split(jax.random.key(0))
+    init = {"lstm": jseq.init_lstm, "gru": jseq.init_gru}[cell]
+    return {
+        "cells": init(cell_key, 1, HIDDEN_SIZE),
+        "head": jax.random.normal(head_key, (HIDDEN_SIZE,)) / HIDDEN_SIZE**0.5,
+    }
+
+
+def loss_fn(params: Params, batch: Batch, cell: str) -> jax.Array:
+    x, lengths, targets = batch
+    run = {"lstm": jseq.lstm, "gru": jseq.gru}[cell]
+    _, state = run(params["cells"], x, lengths=lengths, batch_first=True)
+    h = state[0] if cell == "lstm" else state
+    return jnp.mean((h[0] @ params["head"] - targets) ** 2)
+
+
+def make_update(mesh: Mesh, cell: str) -> Callable:
+    # Under `shard_map` each shard is a whole problem, so the native kernel can run it.
+    @jax.shard_map(
+        mesh=mesh, in_specs=(PartitionSpec(), PartitionSpec("batch")), out_specs=PartitionSpec()
+    )
+    def mean_loss(params: Params, batch: Batch) -> jax.Array:
+        return jax.lax.pmean(loss_fn(params, batch, cell), "batch")
+
+    @jax.jit
+    def update(params: Params, opt_state: optax.OptState, batch: Batch) -> tuple:
+        loss, grads = jax.value_and_grad(mean_loss)(params, batch)
+        updates, opt_state = optimizer.update(grads, opt_state)
+        return optax.apply_updates(params, updates), opt_state, loss, grads
+
+    return update
+
+
+def train(cell: str, save: Path | None) -> None:
+    """What each process runs."""
+    process = jax.process_index()
+    mesh = Mesh(jax.devices(), ("batch",))
+
+    def distribute(local: Any, *axes: str) -> Any:
+        sharding = NamedSharding(mesh, PartitionSpec(*axes))
+        return jax.make_array_from_process_local_data(sharding, local)
+
+    initial = init_model(cell)
+    params, opt_state = distribute(jax.device_get((initial, optimizer.init(initial))))
+    update = make_update(mesh, cell)
+    for step in range(UPDATES):
+        own_rows = tuple(np.split(a, NUM_PROCESSES)[process] for a in make_batch(step))
+        params, opt_state, loss, grads = update(params, opt_state, distribute(own_rows, "batch"))
+        loss = float(loss)
+        if step == 0:
+            first_grads = jax.device_get(grads)
+        if process == 0 and step % 20 == 0:
+            print(f"  update {step:3}  loss {loss:.4f}", flush=True)
+
+    alone = jax.jit(jax.grad(loss_fn), static_argnums=2)(initial, make_batch(0), cell)
+    gaps = jax.tree.map(lambda a, b: np.abs(a - b).max(), first_grads, jax.device_get(alone))
+    gap = max(jax.tree.leaves(gaps))
+    print(f"Process {process}: the first gradient is within {gap:.0e} of one device's.", flush=True)
+    if save:
+        save.mkdir(parents=True, exist_ok=True)
+        for name, tree in (("first_grads", first_grads), ("params", params)):
+            np.savez(save / f"{name}_{process}.npz", *jax.tree.leaves(tree))
+
+
+def join(process_id: int, port: int) -> None:
+    """Joins the other processes, listening on loopback only."""
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 1)
+    # Gloo, which carries the collectives, listens on the address of the host's name, and JAX has no
+    # setting for it. So give it the address at the place where JAX creates it.
+    _jax.make_gloo_tcp_collectives = functools.partial(
+        _jax.make_gloo_tcp_collectives, hostname=LOOPBACK
+    )
+    jax.distributed.initialize(
+        coordinator_address=f"{LOOPBACK}:{port}",
+        coordinator_bind_address=f"{LOOPBACK}:{port}",  # the default is every address
+        num_processes=NUM_PROCESSES,
+        process_id=process_id,
+        cluster_detection_method="deactivate",  # it may ask a cloud's metadata server
+        initialization_timeout=120,
+    )
+
+
+def launch() -> int:
+    """Runs this script once per process. If one fails, the others are stopped."""
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        port = probe.getsockname()[1]
+    # gRPC would send even loopback traffic through a proxy.
+    env = {name: value for name, value in os.environ.items() if "_proxy" not in name.lower()}
+    command = [sys.executable, *sys.argv, f"--port={port}"]
+    workers = [
+        subprocess.Popen([*command, f"--process-id={index}"], env=env)
+        for index in range(NUM_PROCESSES)
+    ]
+    try:
+        while None in (codes := [worker.poll() for worker in workers]) and not any(codes):
+            time.sleep(0.1)
+        return int(any(codes))
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.wait()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--cell", choices=("lstm", "gru"), default="lstm")
+    parser.add_argument("--save", type=Path, help="a folder for each process's results")
+    parser.add_argument("--process-id", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--port", type=int, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.process_id is None:
+        print(f"Training one {args.cell.upper()} over {NUM_PROCESSES} processes.", flush=True)
+        sys.exit(launch())
+    join(args.process_id, args.port)
+    train(args.cell, args.save)
+    jax.distributed.shutdown()
+
+
+if __name__ == "__main__":
+    main()
