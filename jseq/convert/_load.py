@@ -127,6 +127,8 @@ def _find(file_format: str, path: Path, file: IO[bytes], resources: contextlib.E
         return find_torch(_torch_file.read_zip(file, archive, budget))
     if "model.weights.h5" in members or {"config.json", "metadata.json"} <= set(members):
         return _keras_file.find_in_zip(archive, budget, resources)
+    if any(name.partition("/")[2] == "archive_format" for name in members):
+        raise ValueError(f"{path} is from torch.export, which is unsupported: save a state_dict")
     if all(name.endswith(".npy") for name in members):
         return find_in_arrays(read_npz(archive, budget))
     raise ValueError(f"{path} {_UNKNOWN}, but a zip archive of {members[:5]}: unpack it first")

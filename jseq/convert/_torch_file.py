@@ -87,6 +87,16 @@ def _inspect(stream: IO[bytes], size: int, budget: Budget) -> None:
                 f"this is a pickled module ({value.replace(' ', '.')}), and loading one runs its "
                 "code. " + _IF_TRUSTED.format("torch.load(path, weights_only=False)")
             )
+        if opcode.name == "GLOBAL" and value == "torch ScriptObject":
+            raise ValueError(
+                "the checkpoint holds TorchScript objects, as dynamically quantised layers do, "
+                "which are unsupported: save the model before quantising it"
+            )
+        if opcode.name == "PROTO" and value > 3:
+            raise ValueError(
+                f"the checkpoint has pickle protocol {value}, which PyTorch can read only by "
+                "running its code. If you trust it, load it and save it with the default protocol"
+            )
         if opcode.name in ("BININT", "BININT1", "BININT2", "LONG1"):
             number = value
             if after_bytearray:
