@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -52,7 +53,7 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
     """An integer, or a symbolic dimension of `jax.export`."""
     value = static(name, value)
     if jax.export.is_symbolic_dim(value):
-        return value
+        return typing.cast(int, value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {describe(value)}.")
     if minimum is not None and value < minimum:

@@ -1,5 +1,6 @@
 """New parameters and states."""
 
+import functools
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,12 +30,14 @@ def orthogonal_per_gate(key: Array, shape: Shape, dtype: DTypeLike = jnp.float32
     return _orthogonal_blocks(key, shape, dtype, shape[1] // shape[0])
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _orthogonal_blocks(key: Array, shape: Shape, dtype: DTypeLike, blocks: int) -> Array:
     wide = jnp.promote_types(dtype, jnp.float32)  # QR has no half-precision form.
-    draw = jax.nn.initializers.orthogonal()
-    block_shape = shape[0], shape[1] // blocks
-    columns = [draw(part, block_shape, wide) for part in jax.random.split(key, blocks)]
-    return jnp.concatenate(columns, axis=1).astype(dtype)
+    draw = functools.partial(
+        jax.nn.initializers.orthogonal(), shape=(shape[0], shape[1] // blocks), dtype=wide
+    )
+    stacked = jax.lax.map(draw, jax.random.split(key, blocks))
+    return stacked.swapaxes(0, 1).reshape(shape).astype(dtype)
 
 
 def init_stack(
@@ -109,7 +112,7 @@ def init_lstm(
         proj_size: P, to give each cell a `projection [H, P]`. Then `h` and `y` are P wide.
         use_peepholes: whether the cells have a `peephole [3, H]`, which starts at zero.
         forget_bias: the forget gate's part of `bias`. The rest starts at zero.
-        kernel_init: `(key, shape, dtype) -> array`, for `kernel` and `projection`.
+        kernel_init: `(key, shape, dtype) -> array`, for `kernel`.
         recurrent_kernel_init: the same for `recurrent_kernel`, called with its whole shape.
         dtype: of the parameters.
 
@@ -214,7 +217,7 @@ def _init(
     initializers = {
         "kernel": checks.function("kernel_init", kernel_init),
         "recurrent_kernel": checks.function("recurrent_kernel_init", recurrent_kernel_init),
-        "projection": kernel_init,
+        "projection": glorot_uniform,
     }
 
     def init_cell(key: Array, input_size: int) -> dict[str, Array]:

@@ -71,13 +71,13 @@ def _first_step(a: Array) -> Array:
 
 def _with_final_types(body: Step, carry: Tree, now: Tree) -> Tree:
     """A scan's carry must start out sharded, and varying, as the steps will leave it."""
-    leaves, structure = jax.tree.flatten(carry)
     while True:
-        results = jax.make_jaxpr(body)(structure.unflatten(leaves), now).out_avals
+        leaves, structure = jax.tree.flatten(carry)
+        results = jax.make_jaxpr(body)(carry, now).out_avals
         retyped = list(map(tracing.sharded_like, leaves, results))
         if all(new is old for new, old in zip(retyped, leaves, strict=True)):
-            return structure.unflatten(leaves)
-        leaves = retyped
+            return carry
+        carry = jax.tree.unflatten(structure, retyped)
 
 
 def _checked(result: Any, state: Tree) -> tuple[Tree, Tree]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jseq._src.tracing import is_symbolic
 
 # Accelerators pay for every trip round a loop, and XLA does not capture loops in CUDA graphs.
-ACCELERATOR_UNROLL = 8
+ACCELERATOR_UNROLL = 4
 
 
 class Sizes(NamedTuple):

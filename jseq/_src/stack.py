@@ -35,9 +35,9 @@ class Stack(NamedTuple):
 class Timing(NamedTuple):
     """The traced options that say which steps count, laid out as the caller gave them."""
 
-    lengths: Array | None
-    mask: Array | None
-    resets: Array | None
+    lengths: Any
+    mask: Any
+    resets: Any
 
 
 def checked_stack(

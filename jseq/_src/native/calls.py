@@ -2,10 +2,10 @@
 
 A layer's arrays travel in dicts, where an absent key is an absent feature or a zero:
 
-    inputs     x [T, B, I], mask and resets [T, B], h and c [D, B, H], and each of the cells'
-               leaves under `weight_name`
-    outputs    y [T, B, D*H], h and c [D, B, H]
-    tape       [T, B, D, words], what the backward kernel needs of the forward pass
+    inputs     x [T, *batch, I], mask and resets [T, *batch], h and c [D, *batch, H], and each
+               of the cells' leaves under `weight_name`
+    outputs    y [T, *batch, D*H], h and c [D, *batch, H]
+    tape       [T, *batch, D, words], what the backward kernel needs of the forward pass
 
 All of them may have the same further axes in front, which hold an ensemble of separate layers.
 """
@@ -58,27 +58,28 @@ def is_weight(name: str) -> bool:
 
 
 def ensemble_rank(inputs: Arrays) -> int:
-    return inputs["x"].ndim - 3
+    return inputs[weight_name(0, "kernel")].ndim - 2
 
 
 def output_types(spec: Spec, inputs: Arrays, record: bool) -> Arrays:
     """The abstract values of the outputs, and of the tape if `record`, given the inputs'."""
     x, directions = inputs["x"], len(spec.reversed)
-    *ensemble, steps, rows, _ = x.shape
+    rank = ensemble_rank(inputs)
+    ensemble, (steps, *batch, _) = x.shape[:rank], x.shape[rank:]
     hidden = inputs[weight_name(0, "recurrent_kernel")].shape[-2]
 
     def like_x(*shape: int, dtype: Any = np.float32) -> Any:
-        sharding = x.sharding.update(spec=jax.P(*x.sharding.spec[: len(ensemble) + 2]))
+        sharding = x.sharding.update(spec=jax.P(*x.sharding.spec[: x.ndim - 1]))
         return x.update(
             shape=(*ensemble, *shape), dtype=np.dtype(dtype), weak_type=False, sharding=sharding
         )
 
-    types = {"y": like_x(steps, rows, directions * hidden)}
-    types |= {name: like_x(directions, rows, hidden) for name in spec.state_names}
+    types = {"y": like_x(steps, *batch, directions * hidden)}
+    types |= {name: like_x(directions, *batch, hidden) for name in spec.state_names}
     if record:
         # Integers, so that JAX neither differentiates the tape nor looks for NaN in it.
         words = _TAPE_PLANES[spec.equations.kind] * hidden
-        types["tape"] = like_x(steps, rows, directions, words, dtype=np.uint32)
+        types["tape"] = like_x(steps, *batch, directions, words, dtype=np.uint32)
     return types
 
 

@@ -9,13 +9,12 @@ of `tangent` and `backward` are the scan's, which gives every higher order.
 """
 
 import functools
-import math
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -35,20 +34,13 @@ def native_layer(
 ) -> tuple[Array, State]:
     """`layer.scan_layer`, on the kernel."""
     spec = Spec(equations, reversed, required)
-    batch = layer.x.shape[1:-1]
-    rows = {"x": layer.x, **layer.flags._asdict()}
-    rows |= dict(zip(spec.state_names, layer.state or (), strict=False))
-    inputs = {
-        name: a.reshape(a.shape[0], math.prod(batch), *a.shape[1 + len(batch) :])
-        for name, a in rows.items()
-        if a is not None
-    }
+    inputs = {"x": layer.x} | {k: a for k, a in layer.flags._asdict().items() if a is not None}
+    inputs |= dict(zip(spec.state_names, layer.state or (), strict=False))
     for direction, cell in enumerate(layer.cells):
         for leaf, a in cell.items():
             readable = a if a.dtype in _WEIGHT_DTYPES else a.astype(jnp.float32)
             inputs[calls.weight_name(direction, leaf)] = readable
     outputs = _forward(spec, tracing.vary_together(inputs), record=False)
-    outputs = {name: a.reshape(a.shape[0], *batch, a.shape[-1]) for name, a in outputs.items()}
     return outputs["y"], tuple(outputs[name] for name in spec.state_names)
 
 
@@ -84,10 +76,12 @@ class _Operation:
     def _lower(self, context: mlir.LoweringRuleContext, *leaves: Any, **params: Any) -> Any:
         function = self.on_scan
         if self.on_kernel:
-            if not (reason := support.unsupported_lowering(context)):
-                function = self.on_kernel
-            elif params["spec"].required:
+            reason = support.unsupported_lowering(context)
+            if reason and params["spec"].required:
                 raise support.refusal(reason)
+            # With no steps or no rows there is nothing to compute, and the scan knows the shapes.
+            if not reason and all(aval.size for aval in context.avals_in):
+                function = self.on_kernel
         flat = functools.partial(_on_leaves, function, **params)
         return mlir.lower_fun(flat, multiple_results=True)(context, *leaves)
 
@@ -108,26 +102,15 @@ class _Operation:
         paths = jax.tree.leaves_with_path(tree.unflatten(leaves))
         weights = [calls.is_weight(str(getattr(path[-1], "key", ""))) for path, _ in paths]
         shared = not any(w and axis is not None for w, axis in zip(weights, axes, strict=True))
-        if not shared or any(map(calls.is_weight, static.get("wanted", ()))):
-            mapped = [_mapped_axis_at(0, *pair, size) for pair in zip(leaves, axes, strict=True)]
-            results = self.primitive.bind(*mapped, tree=tree, spec=spec, **static)
-            return results, [0] * len(results)
-
-        # Every array but the weights has its rows on this axis.
-        rows = tree.unflatten(leaves)[0][calls.weight_name(0, "kernel")].ndim - 1
-
-        def fold(a: Array, axis: int | None) -> Array:
-            a = _mapped_axis_at(rows, a, axis, size)
-            return jax.lax.collapse(a, rows, rows + 2)
-
-        folded = [
-            a if w else fold(a, axis) for a, axis, w in zip(leaves, axes, weights, strict=True)
+        shared = shared and not any(map(calls.is_weight, static.get("wanted", ())))
+        # Shared weights show how many axes the ensemble has. The batch starts one axis later.
+        position = 1 + calls.ensemble_rank(tree.unflatten(leaves)[0]) if shared else 0
+        mapped = [
+            a if shared and is_weight else _mapped_axis_at(position, a, axis, size)
+            for a, axis, is_weight in zip(leaves, axes, weights, strict=True)
         ]
-        results = self.primitive.bind(*folded, tree=tree, spec=spec, **static)
-        x, x_axis = (tree.unflatten(values)[0]["x"] for values in (leaves, axes))
-        batch = _mapped_axis_at(rows, x, x_axis, size).shape[rows : rows + 2]
-        results = [a.reshape(*a.shape[:rows], *batch, *a.shape[rows + 1 :]) for a in results]
-        return results, [rows] * len(results)
+        results = self.primitive.bind(*mapped, tree=tree, spec=spec, **static)
+        return results, [position] * len(results)
 
 
 def _on_leaves(
@@ -184,29 +167,32 @@ def _tangent_transpose(cotangents: Sequence[Any], *leaves: Any, tree: Any, spec:
     return [None] * (len(inputs) + 1) + [grads.get(name) for name in sorted(tangents)]
 
 
-def _prune(used: list[bool], equation: Any, keep: list[bool], **params: Any) -> Any:
-    """`equation` with only the results in `keep`, or nothing if none is used."""
-    if not any(used):
-        return [False] * len(equation.invars), None
-    results = [var for var, kept in zip(equation.outvars, keep, strict=True) if kept]
-    pruned = equation.replace(outvars=results, params=equation.params | params)
-    return [True] * len(equation.invars), pruned
+def _prune_with(choose: Callable[..., tuple[list[bool], dict[str, Any]]]) -> Callable[..., Any]:
+    """A rule for dead-code elimination. `choose` gives the results to keep, and new parameters."""
+
+    def rule(used: list[bool], *context: Any) -> Any:
+        equation = context[-1]  # What comes before it depends on JAX's version.
+        if not any(used):
+            return [False] * len(equation.invars), None
+        keep, params = choose(used, **equation.params)
+        results = list(itertools.compress(equation.outvars, keep))
+        pruned = equation.replace(outvars=results, params=equation.params | params)
+        return [True] * len(equation.invars), pruned
+
+    return rule
 
 
-def _drop_unused_tape(used: list[bool], equation: Any) -> Any:
-    keep = [
-        np.dtype(v.aval.dtype) != np.uint32 or u
-        for v, u in zip(equation.outvars, used, strict=True)
-    ]
-    return _prune(used, equation, keep, record=equation.params["record"] and all(keep))
+def _without_unused_tape(used: list[bool], *, tree: Any, spec: Spec, record: bool) -> Any:
+    names = sorted(["y", *spec.state_names] + ["tape"] * record)
+    keep = [is_used or name != "tape" for name, is_used in zip(names, used, strict=True)]
+    return keep, {"record": record and all(keep)}
 
 
-def _drop_unused_gradients(used: list[bool], equation: Any) -> Any:
-    wanted = tuple(n for n, u in zip(equation.params["wanted"], used, strict=True) if u)
-    return _prune(used, equation, used, wanted=wanted)
+def _without_unused_gradients(used: list[bool], *, wanted: tuple[str, ...], **_: Any) -> Any:
+    return used, {"wanted": tuple(itertools.compress(wanted, used))}
 
 
 ad.primitive_jvps[_forward.primitive] = _forward_jvp
 ad.primitive_transposes[_tangent.primitive] = _tangent_transpose
-pe.dce_rules[_forward.primitive] = _drop_unused_tape
-pe.dce_rules[_backward.primitive] = _drop_unused_gradients
+pe.dce_rules[_forward.primitive] = _prune_with(_without_unused_tape)
+pe.dce_rules[_backward.primitive] = _prune_with(_without_unused_gradients)

@@ -48,7 +48,7 @@ def wants_kernel(
             _warn_once(missing)
     if reason and implementation == "native":
         raise refusal(reason)
-    return not reason and x.size != 0
+    return not reason
 
 
 @functools.cache

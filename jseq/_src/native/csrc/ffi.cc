@@ -1,6 +1,7 @@
 // The binding to XLA, and the only file that knows it. calls.py lists the operands.
 #include <algorithm>
 #include <initializer_list>
+#include <numeric>
 #include <stdexcept>
 #include <string>
 
@@ -15,30 +16,30 @@ namespace {
 namespace ffi = xla::ffi;
 using ffi::DataType;
 using Shape = std::initializer_list<Index>;
+constexpr Index kBatch = -1;  // in a shape: all the batch axes of x
+constexpr size_t kX = 0, kRecurrentKernel = 6;  // positions among the operands
 enum Presence { kOptional, kRequired, kForbidden };
 
 // Reads a call's operands and then its results in order, and checks each. They may all have the
-// same leading axes, which hold an ensemble. An empty array stands for one that is absent.
+// same leading axes, which hold an ensemble, and any number of batch axes, which count as one.
+// An empty array stands for one that is absent.
 class Buffers {
  public:
   Buffers(ffi::RemainingArgs operands, ffi::RemainingRets results)
-      : operands_(operands), results_(results) {
-    const auto shape = At(0).dimensions();
-    if (shape.size() < 3) throw std::invalid_argument("x must have at least three axes");
-    ensemble_rank_ = shape.size() - 3;
+      : operands_(operands), results_(results), x_(At(kX).dimensions()) {
+    const auto matrix = At(kRecurrentKernel).dimensions();
+    if (matrix.size() < 2 || x_.size() < matrix.size()) {
+      throw std::invalid_argument("x or recurrent_kernel has too few axes");
+    }
+    time_axis_ = matrix.size() - 2;
+    hidden_ = matrix[time_axis_];
   }
 
-  Index members() const {
-    Index count = 1;
-    for (size_t axis = 0; axis < ensemble_rank_; ++axis) count *= At(0).dimensions()[axis];
-    return count;
-  }
-
-  // The size of an axis of an operand, counted after the ensemble's. 0 if there is no such axis.
-  Index Size(size_t operand, size_t axis) const {
-    const auto shape = At(operand).dimensions();
-    return ensemble_rank_ + axis < shape.size() ? shape[ensemble_rank_ + axis] : 0;
-  }
+  Index members() const { return SizeOfAxes(0, time_axis_); }
+  Index steps() const { return x_[time_axis_]; }
+  Index rows() const { return SizeOfAxes(time_axis_ + 1, x_.size() - 1); }
+  Index inputs() const { return x_.back(); }
+  Index hidden() const { return hidden_; }
 
   void Rewind(Index member) {
     member_ = member;
@@ -55,11 +56,7 @@ class Buffers {
   T* Next(const char* name, Shape shape, Presence presence, DataType type = DataType::F32) {
     const ffi::AnyBuffer buffer = At(next_++);
     if (buffer.element_count() == 0 && presence != kRequired) return nullptr;
-    const auto actual = buffer.dimensions(), x = At(0).dimensions();
-    if (presence == kForbidden || buffer.element_type() != type ||
-        actual.size() != ensemble_rank_ + shape.size() ||
-        !std::equal(x.begin(), x.begin() + ensemble_rank_, actual.begin()) ||
-        !std::equal(shape.begin(), shape.end(), actual.begin() + ensemble_rank_)) {
+    if (presence == kForbidden || buffer.element_type() != type || !HasShape(buffer, shape)) {
       throw std::invalid_argument(std::string(name) + " has the wrong shape or dtype");
     }
     char* data = static_cast<char*>(buffer.untyped_data());
@@ -74,6 +71,26 @@ class Buffers {
   }
 
  private:
+  Index SizeOfAxes(size_t begin, size_t end) const {
+    return std::accumulate(x_.begin() + begin, x_.begin() + end, Index{1}, std::multiplies<>());
+  }
+
+  bool HasShape(const ffi::AnyBuffer& buffer, Shape shape) const {
+    const auto actual = buffer.dimensions();
+    size_t axis = 0;
+    bool same = true;
+    const auto expect = [&](Index size) { same &= axis < actual.size() && actual[axis++] == size; };
+    std::for_each(x_.begin(), x_.begin() + time_axis_, expect);
+    for (const Index size : shape) {
+      if (size == kBatch) {
+        std::for_each(x_.begin() + time_axis_ + 1, x_.end() - 1, expect);
+      } else {
+        expect(size);
+      }
+    }
+    return same && axis == actual.size();
+  }
+
   ffi::AnyBuffer At(size_t index) const {
     if (index < operands_.size()) {
       if (auto operand = operands_.get<ffi::AnyBuffer>(index); operand.has_value()) return *operand;
@@ -86,8 +103,9 @@ class Buffers {
 
   ffi::RemainingArgs operands_;
   ffi::RemainingRets results_;
-  size_t ensemble_rank_, next_ = 0;
-  Index member_ = 0;
+  ffi::AnyBuffer::Dimensions x_;
+  size_t time_axis_, next_ = 0;
+  Index hidden_, member_ = 0;
 };
 
 Presence LstmOnly(const Layer& layer, Presence presence) {
@@ -109,23 +127,22 @@ void ReadCells(const Layer& layer, Presence matrices, CellOf<T>* cells, const F&
 
 template <class T>
 void ReadState(Buffers& buffers, const Layer& layer, Presence presence, T*& h, T*& c) {
-  const Shape shape = {layer.directions, layer.rows, layer.hidden};
+  const Shape shape = {layer.directions, kBatch, layer.hidden};
   h = buffers.Next("h", shape, presence);
   c = buffers.Next("c", shape, LstmOnly(layer, presence));
 }
 
 float* ReadOutput(Buffers& buffers, const Layer& layer, Presence presence) {
-  return buffers.Next("y", {layer.steps, layer.rows, layer.directions * layer.hidden}, presence);
+  return buffers.Next("y", {layer.steps, kBatch, layer.directions * layer.hidden}, presence);
 }
 
 float* ReadTape(Buffers& buffers, const Layer& layer, Presence presence) {
   const Index words = TapePlanes(layer.cell) * layer.hidden;
-  return buffers.Next("the tape", {layer.steps, layer.rows, layer.directions, words}, presence,
+  return buffers.Next("the tape", {layer.steps, kBatch, layer.directions, words}, presence,
                       DataType::U32);
 }
 
 Layer ReadLayer(Buffers& buffers, int gates, int directions, bool reverse) {
-  constexpr size_t kRecurrentKernel = 6;  // its position among the operands
   if ((gates != 3 && gates != 4) || (directions != 1 && (directions != 2 || reverse))) {
     throw std::invalid_argument("gates must be 3 or 4, and directions 1, or 2 without reverse");
   }
@@ -133,15 +150,15 @@ Layer ReadLayer(Buffers& buffers, int gates, int directions, bool reverse) {
   layer.cell = gates == 4 ? Cell::kLstm : Cell::kGru;
   layer.directions = directions;
   layer.reverse = reverse;
-  layer.steps = buffers.Size(0, 0);
-  layer.rows = buffers.Size(0, 1);
-  layer.inputs = buffers.Size(0, 2);
-  layer.hidden = buffers.Size(kRecurrentKernel, 0);
+  layer.steps = buffers.steps();
+  layer.rows = buffers.rows();
+  layer.inputs = buffers.inputs();
+  layer.hidden = buffers.hidden();
   if (std::min({layer.steps, layer.rows, layer.inputs, layer.hidden}) < 1) {
     throw std::invalid_argument("x and recurrent_kernel must not be empty");
   }
-  layer.x = buffers.Next("x", {layer.steps, layer.rows, layer.inputs}, kRequired);
-  const Shape flags = {layer.steps, layer.rows};
+  layer.x = buffers.Next("x", {layer.steps, kBatch, layer.inputs}, kRequired);
+  const Shape flags = {layer.steps, kBatch};
   layer.mask = buffers.Next<uint8_t>("mask", flags, kOptional, DataType::PRED);
   layer.resets = buffers.Next<uint8_t>("resets", flags, kOptional, DataType::PRED);
   ReadState(buffers, layer, kOptional, layer.h, layer.c);
@@ -167,7 +184,7 @@ void CallBackward(Buffers& buffers, const Layer& layer, const Threads& threads) 
   buffers.ExpectEndOfOperands();
   Gradients gradients;
   gradients.x =
-      buffers.Next("x's gradient", {layer.directions, layer.steps, layer.rows, layer.inputs}, kOptional);
+      buffers.Next("x's gradient", {layer.directions, layer.steps, kBatch, layer.inputs}, kOptional);
   ReadState(buffers, layer, kOptional, gradients.h, gradients.c);
   ReadCells(layer, kOptional, gradients.weights, [&](auto... leaf) { return buffers.Next(leaf...); });
   buffers.ExpectEndOfResults();

@@ -31,6 +31,11 @@ template <class T, int kWidth>
 struct VectorType {
   typedef T type __attribute__((vector_size(kWidth * sizeof(T))));
 };
+// GCC would keep a vector of one in memory.
+template <class T>
+struct VectorType<T, 1> {
+  using type = T;
+};
 template <int kWidth>
 using Floats = typename VectorType<float, kWidth>::type;
 template <int kWidth>
@@ -41,7 +46,9 @@ constexpr int kWidthOf = sizeof(V) / sizeof(float);
 template <class To, class From>
 JSEQ_INLINE To BitCast(From from) {
   static_assert(sizeof(To) == sizeof(From));
-  return (To)from;
+  To to;
+  __builtin_memcpy(&to, &from, sizeof(To));
+  return to;
 }
 
 template <class V>
@@ -75,7 +82,11 @@ JSEQ_INLINE Words<kWidthOf<V>> LoadHalfWords(const void* from) {
 #if defined(__AVX2__)
   if constexpr (kWidthOf<V> == 8) return (Words<8>)_mm256_cvtepu16_epi32((__m128i)halves);
 #endif
-  return __builtin_convertvector(halves, Words<kWidthOf<V>>);
+  if constexpr (kWidthOf<V> == 1) {
+    return halves;
+  } else {
+    return __builtin_convertvector(halves, Words<kWidthOf<V>>);
+  }
 }
 
 template <class V>
@@ -91,10 +102,9 @@ JSEQ_INLINE V Load(const Float16* from) {
   using W = Words<kWidthOf<V>>;
   const W half = LoadHalfWords<V>(from), exponent = half & 0x7C00;
   const W rebiased = ((half & 0x7FFF) << 13) + (112u << 23);
-  const W infinite = (W)(exponent == 0x7C00), subnormal = (W)(exponent == 0);
   // A subnormal is given the least exponent and a leading one, which is then subtracted.
   const W small = BitCast<W>(BitCast<V>(rebiased + (1u << 23)) - 0x1p-14f);
-  const W magnitude = (small & subnormal) | ((rebiased + (infinite & (112u << 23))) & ~subnormal);
+  const W magnitude = exponent == 0 ? small : exponent == 0x7C00 ? rebiased + (112u << 23) : rebiased;
   return BitCast<V>(magnitude | (half & 0x8000) << 16);
 }
 

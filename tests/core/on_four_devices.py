@@ -1,0 +1,232 @@
+"""Sharding, `shard_map` and `pmap`. `test_many_devices.py` runs this on four virtual devices."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from harness import (
+    FUSED_KINDS,
+    assert_close,
+    kernels_in,
+    problem,
+    random_flags,
+    sequence_function,
+)
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jseq
+
+ROWS = P(None, "data")
+SPECS = P(), ROWS, ROWS, {"mask": ROWS, "resets": ROWS, "lengths": P("data")}
+both_kinds = pytest.mark.parametrize("kind", FUSED_KINDS)
+both_meshes = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+
+
+def mesh_of(axis_type, **sizes):
+    sizes = sizes or {"data": 4}
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (axis_type,) * len(sizes))
+
+
+def place(arrays, mesh, specs=SPECS):
+    return jax.device_put(arrays, jax.tree.map(partial(NamedSharding, mesh), specs))
+
+
+def sharded_problem(kind, *, pass_state=True, seed=0, **structure):
+    """`(params, x, state, flags)`, and the oracle's outputs and gradients of `sum(outputs**2)`."""
+    params, x, state = problem(kind, 5, 8, seed=seed, **structure)
+    flags = random_flags(x) | {"lengths": np.array([5, 0, 2, 4, 5, 1, 3, 5])}
+    state = state if pass_state else jax.tree.map(np.zeros_like, state)
+    outputs = oracle.run(kind, params, x, state, **flags)
+    cotangents = jax.tree.map(lambda a: 2 * a, outputs)
+    gradients = oracle.gradients(kind, params, x, state, cotangents, **flags)[:2]
+    return (params, x, state if pass_state else None, flags), (gradients, outputs)
+
+
+def forward(kind, implementation=None, **options):
+    function = sequence_function(kind, implementation, **options)
+    return lambda params, x, state, flags: function(params, x, state, **flags)
+
+
+def training(function):
+    def loss(*args):
+        outputs = function(*args)
+        return oracle.dot(outputs, outputs), outputs
+
+    return jax.grad(loss, (0, 1), has_aux=True)
+
+
+def assert_rows_stay_put(function, args, expected):
+    compiled = jax.jit(function).lower(*args).compile()
+    results = compiled(*args)
+    assert_close(results, expected)
+    for collective in ("all-gather", "all-to-all", "collective-permute"):
+        assert collective not in compiled.as_text()
+    return results, compiled.as_text()
+
+
+@both_kinds
+@both_meshes
+@pytest.mark.parametrize("pass_state", [False, True])
+def test_a_sharded_batch(kind, axis_type, pass_state):
+    args, expected = sharded_problem(kind, pass_state=pass_state, bidirectional=pass_state)
+    with jax.set_mesh(mesh := mesh_of(axis_type)):
+        args = place(args, mesh)
+        (_, (y, _)), _ = assert_rows_stay_put(training(forward(kind)), args, expected)
+        assert_rows_stay_put(forward(kind), args, expected[1])
+    assert y.sharding.shard_shape(y.shape)[:2] == (5, 2)
+
+
+@both_meshes
+def test_only_x_is_sharded_in_an_eager_batch_first_call(axis_type):
+    params, x, state = problem("lstm", 5, 8, layers=2)
+    x, lengths = x.swapaxes(0, 1), [5, 0, 2, 4, 5, 1, 3, 5]
+    expected = oracle.run("lstm", params, x, state, batch_first=True, lengths=lengths)
+    x = place(x, mesh_of(axis_type), P("data"))
+    assert_close(jseq.lstm(params, x, state, batch_first=True, lengths=lengths), expected)
+
+
+@both_meshes
+def test_two_sharded_batch_axes(axis_type):
+    params, x, _ = problem("gru", 5, (4, 2))
+    with jax.set_mesh(mesh := mesh_of(axis_type, data=2, more=2)):
+        args = params, place(x, mesh, P(None, "data", "more"))
+        assert_rows_stay_put(jseq.gru, args, oracle.run("gru", params, x))
+
+
+@both_meshes
+def test_dropout_masks_do_not_depend_on_the_sharding(axis_type):
+    args, _ = sharded_problem("gru", layers=2)
+    function = forward("gru", dropout=0.3, recurrent_dropout=0.3, key=jax.random.key(0))
+    expected = function(*args)
+    with jax.set_mesh(mesh := mesh_of(axis_type)):
+        assert_rows_stay_put(function, place(args, mesh), expected)
+
+
+@both_meshes
+def test_unroll_and_the_sequence_utilities(axis_type):
+    (params, x, state, flags), (_, outputs) = sharded_problem("lstm")
+
+    def function(params, x, state, flags):
+        return (
+            jseq.unroll(jseq.lstm_step, params, x, state, **flags),
+            jseq.reverse_sequence(x, flags["lengths"], seq_axis=0, batch_axis=1),
+            jseq.sequence_mask(flags["lengths"], 5),
+        )
+
+    expected = outputs, *function(params, x, state, flags)[1:]
+    with jax.set_mesh(mesh := mesh_of(axis_type)):
+        assert_rows_stay_put(function, place((params, x, state, flags), mesh), expected)
+
+
+def test_sharded_weights_on_an_automatic_mesh():
+    (params, *rest), expected = sharded_problem("lstm")
+    mesh = mesh_of(AxisType.Auto, data=2, model=2)
+    columns = jax.tree.map(lambda a: P(*[None] * (a.ndim - 1), "model"), params)
+    args = place((params, *rest), mesh, (columns, *SPECS[1:]))
+    assert_close(jax.jit(training(forward("lstm")))(*args), expected)
+
+
+@both_meshes
+def test_the_named_kernel_refuses_a_sharded_batch(axis_type):
+    args, _ = sharded_problem("lstm")
+    with (
+        jax.set_mesh(mesh := mesh_of(axis_type)),
+        pytest.raises(NotImplementedError, match="shard"),
+    ):
+        jax.jit(forward("lstm", "native"))(*place(args, mesh))
+
+
+def test_one_device_of_several_runs_the_kernel():
+    args, expected = sharded_problem("lstm")
+    args = jax.device_put(args, jax.devices()[2])
+    _, text = assert_rows_stay_put(training(forward("lstm")), args, expected)
+    assert kernels_in(text) == {"forward", "backward"}
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    "implementation, pass_state, check_vma",
+    [(None, False, True), (None, True, False), ("native", True, True), ("xla", False, True)],
+)
+def test_shard_map_with_replicated_parameters(kind, implementation, pass_state, check_vma):
+    args, expected = sharded_problem(kind, pass_state=pass_state, bidirectional=True)
+    mesh = mesh_of(AxisType.Explicit if pass_state else AxisType.Auto)
+    function = jax.shard_map(
+        forward(kind, implementation),
+        mesh=mesh,
+        in_specs=SPECS,
+        out_specs=ROWS,
+        check_vma=check_vma,
+    )
+    with jax.set_mesh(mesh):
+        _, text = assert_rows_stay_put(training(function), place(args, mesh), expected)
+    assert kernels_in(text) == (set() if implementation == "xla" else {"forward", "backward"})
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_grad_inside_shard_map_sums_over_the_shards(implementation):
+    args, expected = sharded_problem("gru")
+    mesh, out_specs = mesh_of(AxisType.Auto), ((P(), ROWS), ROWS)
+    step = training(forward("gru", implementation))
+    function = jax.shard_map(step, mesh=mesh, in_specs=SPECS, out_specs=out_specs)
+    assert_rows_stay_put(function, place(args, mesh), expected)
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_shard_map_over_an_ensemble_with_shared_input(implementation):
+    members = [problem("lstm", seed=seed)[0] for seed in range(4)]
+    _, x, _ = problem("lstm")
+
+    @partial(jax.shard_map, mesh=mesh_of(AxisType.Auto), in_specs=(P("data"), P()), out_specs=P())
+    def loss(stacked, x):
+        y, _ = jseq.lstm(jax.tree.map(lambda a: a[0], stacked), x, implementation=implementation)
+        return jax.lax.psum(y.sum(), "data")
+
+    zeros = oracle.zero_state("lstm", members[0], (3,))
+    cotangents = np.ones((5, 3, 6)), zeros
+    expected = sum(oracle.gradients("lstm", params, x, zeros, cotangents)[1] for params in members)
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *members)
+    assert_close(jax.jit(jax.grad(loss, 1))(stacked, x), expected)
+
+
+def test_second_order_under_shard_map():
+    (params, *rest), _ = sharded_problem("lstm")
+    direction = jax.device_put(problem("lstm", seed=1)[0])
+
+    def curvature(function):
+        return jax.jvp(lambda p: training(function)(p, *rest)[0], (params,), (direction,))[1]
+
+    mesh = mesh_of(AxisType.Auto)
+    sharded = jax.shard_map(forward("lstm"), mesh=mesh, in_specs=SPECS, out_specs=ROWS)
+    expected = jax.jit(partial(curvature, forward("lstm", "xla")))()
+    assert_close(jax.jit(partial(curvature, sharded))(), expected)
+
+
+def test_shard_map_over_some_axes_leaves_the_rest_sharded():
+    args, expected = sharded_problem("lstm")
+    mesh = mesh_of(AxisType.Auto, data=2, more=2)
+    function = jax.shard_map(
+        forward("lstm"), mesh=mesh, in_specs=SPECS, out_specs=ROWS, axis_names={"data"}
+    )
+    rows = P(None, ("data", "more"))
+    specs = P(), rows, rows, {"mask": rows, "resets": rows, "lengths": P(("data", "more"))}
+    assert_rows_stay_put(training(function), place(args, mesh, specs), expected)
+
+
+@both_kinds
+def test_pmap(kind):
+    (params, x, state, flags), ((dparams, _), outputs) = sharded_problem(kind)
+
+    def step(*args):
+        (dparams, _), outputs = training(forward(kind))(*args)
+        return jax.lax.psum(dparams, "data"), outputs
+
+    def split(arrays):
+        return jax.tree.map(lambda a: np.stack(np.split(a, 4, min(1, a.ndim - 1))), arrays)
+
+    results = jax.pmap(step, "data", in_axes=(None, 0, 0, 0))(params, *split((x, state, flags)))
+    assert_close(results, (jax.tree.map(lambda a: jnp.stack([a] * 4), dparams), split(outputs)))

@@ -1,0 +1,166 @@
+"""The scan as CUDA and TPU get it: the lowered program's structure, and its arithmetic run here."""
+
+from collections import Counter
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+import test_transforms
+from harness import (
+    KINDS,
+    assert_close,
+    assert_conforms,
+    cotangents_for,
+    kernels_in,
+    problem,
+    random_flags,
+    random_like,
+    sequence_function,
+    with_gradients,
+)
+from jax.extend.mlir import ir
+
+from jseq._src import scan_plan
+
+T, B, INPUTS, H = 64, 5, 7, 11
+
+
+def lower_for(platform, function, *args):
+    return jax.jit(function).trace(*args).lower(lowering_platforms=(platform,))
+
+
+def products(lowered):
+    """The matrix products that run: inside loops, counted by result shape, and outside them."""
+    module = lowered.compiler_ir()
+    functions = {
+        op.attributes["sym_name"].value: op for op in module.body if "sym_name" in op.attributes
+    }
+    counts = Counter()
+
+    def trip_count(loop):
+        comparison = list(loop.regions[0].blocks[0])[-2]
+        limit = comparison.operands[1].owner.attributes["value"]
+        return ir.DenseIntElementsAttr(limit)[0]
+
+    def visit(op, times, looping):
+        name = op.operation.name
+        if name == "stablehlo.dot_general":
+            counts[looping, tuple(op.results[0].type.shape)] += times
+        elif name == "func.call":
+            visit(functions[op.attributes["callee"].value], times, looping)
+        elif name == "stablehlo.while":
+            times, looping = times * trip_count(op), True
+        for region in op.regions:
+            for block in region:
+                for inner in block:
+                    visit(inner, times, looping)
+
+    visit(functions["main"], 1, False)
+    inside = {shape: n for (looping, shape), n in counts.items() if looping}
+    return inside, sum(n for (looping, _), n in counts.items() if not looping)
+
+
+def gradient_of(function):
+    return jax.grad(lambda *args: jnp.sum(function(*args)[0] ** 2), (0, 1, 2))
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_only_the_recurrent_product_is_in_the_loop(kind, platform):
+    args = problem(kind, T, B, INPUTS, H)
+    function = sequence_function(kind, **random_flags(args[1]))
+    gates = B, oracle.GATES[kind] * H
+
+    inference = lower_for(platform, function, *args)
+    assert products(inference) == ({gates: T}, 1)
+
+    training = lower_for(platform, gradient_of(function), *args)
+    inside, outside = products(training)
+    assert Counter(inside) == Counter({gates: T}) + Counter({(B, H): T})
+    assert 4 <= outside <= 5  # The input product, its two gradients, and the recurrent weights'.
+    assert not kernels_in(inference.as_text() + training.as_text())
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+@pytest.mark.parametrize(
+    "kind, structure, options",
+    [("lstm", {"projection": 3}, {}), ("gru", {}, {}), ("gru", {}, {"reset_after": False})],
+)
+def test_precision_reaches_every_product(kind, structure, options, platform):
+    function = sequence_function(kind, "xla", precision="high", **options)
+    text = lower_for(platform, gradient_of(function), *problem(kind, **structure)).as_text()
+    lines = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert lines
+    assert all("precision = [HIGH, HIGH]" in line for line in lines)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_named_kernel_refuses_an_accelerator(platform):
+    with pytest.raises(NotImplementedError, match=r"CPU|cpu"):
+        lower_for(platform, sequence_function("lstm", "native"), *problem("lstm"))
+
+
+@pytest.fixture(scope="class")
+def _accelerator_plan_on_cpu():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scan_plan, "cpu_plan", scan_plan.accelerator_plan)
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("_accelerator_plan_on_cpu")
+class TestArithmetic:
+    def test_the_cpu_now_runs_the_accelerators_products(self):
+        args, function = problem("lstm", T, 64), gradient_of(sequence_function("lstm", "xla"))
+        on_cpu, on_cuda = (products(lower_for(name, function, *args)) for name in ("cpu", "cuda"))
+        assert on_cpu == on_cuda
+
+    # Two trips round the unrolled loop and a remainder, or less than one trip.
+    @pytest.mark.parametrize(
+        "kind, steps, reverse",
+        [
+            ("lstm", 2 * scan_plan.ACCELERATOR_UNROLL + 1, True),
+            pytest.param(
+                "gru", 2 * scan_plan.ACCELERATOR_UNROLL + 1, False, marks=pytest.mark.full
+            ),
+            ("gru", 1, True),
+        ],
+    )
+    def test_values_and_gradients_with_nan_padding(self, kind, steps, reverse):
+        _, x, _ = args = problem(kind, steps, 6)
+        flags = random_flags(x)
+        x[~flags["mask"]] = np.nan
+        assert_conforms(kind, "xla", args, reverse=reverse, **flags)
+
+    @pytest.mark.parametrize(
+        "kind, structure, options",
+        [
+            ("lstm", {"projection": 3, "peepholes": True}, {}),
+            ("gru", {}, {"reset_after": False}),
+            ("rnn", {"bias": False}, {"reverse": True}),
+        ],
+    )
+    def test_the_other_cells(self, kind, structure, options):
+        args = problem(kind, 3, **structure)
+        options = options | random_flags(args[1])
+
+        def expected(*args):
+            return oracle.run(kind, *args, **options)
+
+        cotangents = cotangents_for(expected(*args))
+        outputs, gradients = with_gradients(sequence_function(kind, **options))(args, cotangents)
+        assert_close(outputs, expected(*args))
+        tangents = random_like(np.random.default_rng(1), args)
+        slope = oracle.dot(oracle.derivative(expected, args, tangents), cotangents)
+        assert oracle.dot(oracle.widen(gradients), tangents) == pytest.approx(slope, abs=2e-4)
+
+    @pytest.mark.full
+    @pytest.mark.parametrize(
+        "name", ["hessian_vector_product", "gradient_penalty", "per_example_gradients"]
+    )
+    def test_transforms(self, name):
+        test_transforms.check(name, "lstm", "xla")
