@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jseq._src import checks, layers
 from jseq._src.init import Initializer, glorot_uniform, orthogonal_per_gate
+from jseq._src.params import _CELL_NAME
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
@@ -44,11 +45,17 @@ class _Layer(layers.Recurrent, linen.Module, kw_only=True):
         """
         # Not `self.param`, which would trace the initialisers again on every call, and would let
         # spare layers and missing leaves pass unnoticed.
-        if not self.variables.get("params"):
+        if not self._cells():
             self._create_params(checks.array("x", x).shape)
-        params = linen.unbox(self.variables["params"])
+        params = linen.unbox(self._cells())
         timing = {"lengths": lengths, "mask": mask, "resets": resets}
         return self._run(params, x, state, self._next_dropout_key, key, deterministic, **timing)
+
+    @linen.nowrap
+    def _cells(self) -> dict[str, Any]:
+        """The stored cells, less whatever a subclass keeps beside them."""
+        stored = self.variables.get("params", {})
+        return {name: cell for name, cell in stored.items() if _CELL_NAME.fullmatch(name)}
 
     @linen.nowrap
     def _create_params(self, x_shape: checks.Shape) -> None:

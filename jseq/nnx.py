@@ -74,7 +74,7 @@ class _Layer(layers.Recurrent, nnx.Module):
         if rngs is not None:
             _check_rngs(rngs)
         params = as_dicts(params)
-        if "param_dtype" in options:
+        if options.get("param_dtype") is not None:
             params = cast(params, checks.float_dtype("param_dtype", options["param_dtype"]))
         keep_rngs = options.get("keep_rngs", True)
         options |= structure | {"param_dtype": common_dtype(params), "keep_rngs": False}
@@ -100,11 +100,7 @@ class _Layer(layers.Recurrent, nnx.Module):
         if there is one, and otherwise draws from the layer's stream. `deterministic` overrides
         the layer's own flag for this call.
         """
-        params = {
-            name: {leaf: param[...] for leaf, param in cell.items()}
-            for name, cell in vars(self).items()
-            if isinstance(cell, _Cell)
-        }
+        params = {name: c._arrays() for name, c in vars(self).items() if isinstance(c, _Cell)}
         timing = {"lengths": lengths, "mask": mask, "resets": resets}
         return self._run(params, x, state, self._next_dropout_key, key, deterministic, **timing)
 
@@ -135,6 +131,10 @@ class _Layer(layers.Recurrent, nnx.Module):
 
 class _Cell(nnx.Dict):
     """The parameters of one layer in one direction."""
+
+    def _arrays(self) -> dict[str, jax.Array]:
+        # `nnx.tabulate` adds a private attribute, and breaks public methods such as `items`.
+        return {leaf: self[leaf][...] for leaf in self if not leaf.startswith("_")}
 
 
 def _check_rngs(rngs: object) -> None:

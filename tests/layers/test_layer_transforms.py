@@ -131,6 +131,23 @@ def test_a_nested_linen_layer_keeps_its_tree_under_its_name():
     assert_close(Model().apply(variables, X), oracle.run("lstm", PARAMS, X, EXPECTED[1]))
 
 
+def test_a_linen_subclass_may_add_parameters_of_its_own():
+    class Scaled(jseq.linen.LSTM):
+        @linen.compact
+        def __call__(self, x):
+            return self.param("scale", linen.initializers.ones, ()) * super().__call__(x, STATE)[0]
+
+    layer = Scaled(**STRUCTURE, batch_first=False)
+    shapes = jax.eval_shape(layer.init, jax.random.key(0), X)
+    assert sorted(shapes["params"]) == ["l0", "l1", "scale"]
+    assert_close(layer.apply({"params": {**PARAMS, "scale": 2.0}}, X), 2 * EXPECTED[0])
+
+
+def test_nnx_tabulate_counts_the_parameters():
+    count = sum(leaf.size for leaf in jax.tree.leaves(PARAMS))
+    assert f"Total Parameters: {count} " in nnx.tabulate(nnx_layer(), X)
+
+
 def test_nnx_layers_built_alike_share_a_graph_definition():
     def build():
         init = jax.nn.initializers.normal()
