@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from fresh_python import run_python
+from harness import run_python
 
 PROBE = """
 import json, sys
@@ -26,8 +26,8 @@ print(json.dumps({"added": added, "devices": devices, "with_convert": with_conve
 
 
 @pytest.fixture(scope="module")
-def imported(tmp_path_factory):
-    return json.loads(run_python("-c", PROBE, cwd=tmp_path_factory.mktemp("import")).stdout)
+def imported():
+    return json.loads(run_python("-c", PROBE).splitlines()[-1])
 
 
 def packages(modules):

@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere.
+"""The examples in the manual and in docstrings run, and the manual's links lead somewhere.
 
 A page's ```python blocks run in order, as one script. The line before a block may say
 `<!-- not run -->`, or `<!-- needs MODULE -->` to leave it out where that module is missing.
@@ -8,10 +8,42 @@ import importlib.util
 import re
 
 import pytest
-from fresh_python import ROOT, run_python
+from harness import TESTS, run_python
 
+ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("bench/*.md")]
 BLOCK = re.compile(r"^(?:<!-- (?P<note>.*?) -->\n+)?```python\n(?P<code>(?s:.*?))^```$", re.M)
+RUN_IN_ITS_FOLDER = """
+import os, runpy, sys
+script = sys.argv.pop()
+os.chdir(os.path.dirname(script))
+runpy.run_path(script, run_name="__main__")
+"""
+RUN_DOCSTRINGS = """
+from doctest import ELLIPSIS, NORMALIZE_WHITESPACE, testmod
+from importlib import import_module
+flags = ELLIPSIS | NORMALIZE_WHITESPACE
+results = {name: testmod(import_module(name), optionflags=flags) for name in NAMES}
+assert all(result.attempted and not result.failed for result in results.values()), results
+"""
+
+
+@pytest.fixture(scope="module")
+def run_script(tmp_path_factory):
+    """Runs code as a user's script, in a new interpreter and an empty folder."""
+    # The programs are tiny, so compiling them is nearly all of the time.
+    quick_compilation = {
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("compiled")),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+
+    def run(name, code):
+        script = tmp_path_factory.mktemp(name) / f"{name}.py"
+        script.write_text(code, "utf-8")
+        run_python("-c", RUN_IN_ITS_FOLDER, script, **quick_compilation)
+
+    return run
 
 
 def can_run(note):
@@ -32,6 +64,13 @@ def script_of(markdown):
             line = markdown.count("\n", 0, block.start("code"))
             script += "\n" * (line - script.count("\n")) + block["code"]
     return script
+
+
+def modules_with_examples(folder, import_root):
+    for file in sorted(folder.rglob("*.py")):
+        if ">>> " in file.read_text("utf-8"):
+            name = ".".join(file.relative_to(import_root).with_suffix("").parts)
+            yield name.removesuffix(".__init__")
 
 
 def page_name(page):
@@ -57,14 +96,21 @@ def test_script_holds_the_runnable_blocks_at_their_lines():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=page_name)
-def test_examples_run(page, tmp_path):
+def test_examples_run(page, run_script):
     code = script_of(page.read_text("utf-8"))
     if not code:
         pytest.skip("no example to run")
-    script = tmp_path / f"{page.stem}_md.py"
-    script.write_text(code, "utf-8")
-    # The pages compare results in float32, which accelerators keep only when told to.
-    run_python(script, cwd=tmp_path, JAX_DEFAULT_MATMUL_PRECISION="highest")
+    run_script(f"{page.stem}_md", code)
+
+
+def test_docstring_examples_print_what_they_show(run_script):
+    names = [
+        *modules_with_examples(ROOT / "jseq", ROOT),
+        *modules_with_examples(ROOT / "examples", ROOT / "examples"),
+    ]
+    assert "jseq.nnx" in names
+    setup = f"import sys; sys.path.append({str(ROOT / 'examples')!r}); NAMES = {names}"
+    run_script("docstrings", setup + RUN_DOCSTRINGS)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=page_name)

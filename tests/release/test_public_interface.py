@@ -10,9 +10,11 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from fresh_python import ROOT
+from harness import TESTS
 
 import jseq
+
+ROOT = TESTS.parent
 
 STACK = "num_layers=1, bidirectional=False"
 KERNEL_INITS = "kernel_init=..., recurrent_kernel_init=..."
