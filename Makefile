@@ -57,7 +57,7 @@ notebooks: kernel $(call needs,demo notebooks g2p-en)
 	$(python) -m jupyter execute $(ARGS) notebooks/*.ipynb
 
 kernel: $(call needs,kernel)
-	@cmake -S . -B build/library --log-level=WARNING \
+	@cmake -S . -B build/library --log-level=WARNING -DCMAKE_TARGET_MESSAGES=OFF \
 		-DPython_EXECUTABLE="$$($(python) -c 'import sys; print(sys.executable)')" >/dev/null
 	@MAKEFLAGS=--silent cmake --build build/library --parallel 4
 	@cmake --install build/library --prefix . >/dev/null
