@@ -1,20 +1,21 @@
 """`LSTM`, `GRU` and `RNN` as Flax linen modules."""
 
 import dataclasses
+import re
 from typing import Any
 
 import jax
 from flax import errors, linen
 from jax.typing import ArrayLike
 
-from jseq._src import checks, layers
+from jseq._src import checks, layer_options
 from jseq._src.init import Initializer, glorot_uniform, orthogonal_per_gate
-from jseq._src.params import _CELL_NAME
+from jseq._src.params import CELL_NAME
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
 
-class _Layer(layers.Recurrent, linen.Module, kw_only=True):
+class _Layer(layer_options.Recurrent, linen.Module, kw_only=True):
     """Stores each cell as one variable, so that the "params" collection is the functional tree."""
 
     hidden_size: int = dataclasses.field(kw_only=False)
@@ -55,7 +56,7 @@ class _Layer(layers.Recurrent, linen.Module, kw_only=True):
     def _cells(self) -> dict[str, Any]:
         """The stored cells, less whatever a subclass keeps beside them."""
         stored = self.variables.get("params", {})
-        return {name: cell for name, cell in stored.items() if _CELL_NAME.fullmatch(name)}
+        return {name: cell for name, cell in stored.items() if re.fullmatch(CELL_NAME, name)}
 
     @linen.nowrap
     def _create_params(self, x_shape: checks.Shape) -> None:
@@ -73,10 +74,12 @@ class _Layer(layers.Recurrent, linen.Module, kw_only=True):
         try:
             return self.make_rng("dropout")
         except errors.InvalidRngError as error:
-            raise layers.no_key_error('`apply` was given no rngs={"dropout": ...}') from error
+            raise layer_options.no_key_error(
+                '`apply` was given no rngs={"dropout": ...}'
+            ) from error
 
 
-class LSTM(layers.LSTM, _Layer, kw_only=True):
+class LSTM(layer_options.LSTM, _Layer, kw_only=True):
     """`jseq.lstm` as a module, which infers its input width. Calling it returns `y, (h, c)`.
 
     `x` is `[T, *batch, I]` and `y` is `[T, *batch, D*H]`, or time comes after the batch axes with
@@ -102,7 +105,7 @@ class LSTM(layers.LSTM, _Layer, kw_only=True):
     """
 
 
-class GRU(layers.GRU, _Layer, kw_only=True):
+class GRU(layer_options.GRU, _Layer, kw_only=True):
     """`jseq.gru` as a module, which infers its input width. Calling it returns `y, h`.
 
     `x` is `[T, *batch, I]` and `y` is `[T, *batch, D*H]`, or time comes after the batch axes with
@@ -119,7 +122,7 @@ class GRU(layers.GRU, _Layer, kw_only=True):
     """
 
 
-class RNN(layers.RNN, _Layer, kw_only=True):
+class RNN(layer_options.RNN, _Layer, kw_only=True):
     """`jseq.rnn` as a module, which infers its input width. Calling it returns `y, h`.
 
     `x` is `[T, *batch, I]` and `y` is `[T, *batch, D*H]`, or time comes after the batch axes with

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import errors, nnx
 from jax.typing import ArrayLike
 
-from jseq._src import checks, layers
+from jseq._src import checks, layer_options
 from jseq._src.init import Initializer, glorot_uniform, orthogonal_per_gate
 from jseq._src.params import Params, as_dicts, cast, common_dtype
 
@@ -18,7 +18,7 @@ _INITIAL_VALUE_OPTIONS = ("kernel_init", "recurrent_kernel_init", "forget_bias")
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class _Layer(layers.Recurrent, nnx.Module):
+class _Layer(layer_options.Recurrent, nnx.Module):
     """Holds each cell as an attribute, so that the layer's state is the functional tree."""
 
     input_size: int
@@ -120,11 +120,11 @@ class _Layer(layers.Recurrent, nnx.Module):
 
     def _next_dropout_key(self) -> jax.Array:
         if self.dropout_rngs is None:
-            raise layers.no_key_error("the layer holds no RNG stream")
+            raise layer_options.no_key_error("the layer holds no RNG stream")
         try:
             return self.dropout_rngs()
         except errors.TraceContextError as error:
-            raise layers.no_key_error(
+            raise layer_options.no_key_error(
                 "a JAX transform has closed over the layer, so its RNG stream cannot advance"
             ) from error
 
@@ -143,7 +143,7 @@ def _check_rngs(rngs: object) -> None:
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class LSTM(layers.LSTM, _Layer):
+class LSTM(layer_options.LSTM, _Layer):
     """`jseq.lstm` with its parameters. Calling it returns `y, (h, c)`.
 
     `x` is `[T, *batch, I]` and `y` is `[T, *batch, D*H]`, or time comes after the batch axes with
@@ -172,7 +172,7 @@ class LSTM(layers.LSTM, _Layer):
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class GRU(layers.GRU, _Layer):
+class GRU(layer_options.GRU, _Layer):
     """`jseq.gru` with its parameters. Calling it returns `y, h`.
 
     `x` is `[T, *batch, I]` and `y` is `[T, *batch, D*H]`, or time comes after the batch axes with
@@ -189,7 +189,7 @@ class GRU(layers.GRU, _Layer):
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class RNN(layers.RNN, _Layer):
+class RNN(layer_options.RNN, _Layer):
     """`jseq.rnn` with its parameters. Calling it returns `y, h`.
 
     `x` is `[T, *batch, I]` and `y` is `[T, *batch, D*H]`, or time comes after the batch axes with

@@ -15,7 +15,7 @@ Cell = Mapping[str, Any]
 Params = Mapping[str, Cell]
 
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
-_CELL_NAME = re.compile(r"l(0|[1-9][0-9]{0,8})(_reverse)?")
+CELL_NAME = r"l(?:0|[1-9][0-9]{0,8})(?:_reverse)?"
 
 
 class Layout(NamedTuple):
@@ -68,18 +68,16 @@ def read_stack(params: Any) -> tuple[int, int]:
         raise TypeError(f"{expected}, got {checks.describe(params)}.")
     if not params:
         raise ValueError(f"{expected}, but it is empty.")
-    matches = []
     for name in params:
-        if not (match := _CELL_NAME.fullmatch(name) if isinstance(name, str) else None):
+        if not (isinstance(name, str) and re.fullmatch(CELL_NAME, name)):
             hint = ""
             if name == "params":
                 hint = " These look like Flax variables: pass variables['params']."
             elif "kernel" in params:
                 hint = " This looks like one cell: pass {'l0': cell}."
             raise ValueError(f"{expected}, but it has the key {name!r}.{hint}")
-        matches.append(match)
-    num_layers = 1 + max(int(match[1]) for match in matches)
-    directions = 2 if any(match[2] for match in matches) else 1
+    num_layers = 1 + max(int(name[1:].removesuffix("_reverse")) for name in params)
+    directions = 2 if any(name.endswith("_reverse") for name in params) else 1
     for layer in range(num_layers):
         for direction in range(directions):
             if (name := cell_name(layer, direction)) not in params:

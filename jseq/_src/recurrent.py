@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jseq._src import checks, scan_plan, tracing
 from jseq._src.cells import Activation, Equations, State, checked_equations, public_state
 from jseq._src.checks import Shape
-from jseq._src.layer import Layer, planned_scan, scan_layer
+from jseq._src.layer_scan import Layer, planned_scan, scan_layer
 from jseq._src.native.primitives import native_layer
 from jseq._src.native.support import wants_kernel
 from jseq._src.params import (

@@ -4,11 +4,9 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from jseq._src.params import read_layout
+from jseq._src.params import CELL_NAME, read_layout
 from jseq.convert._arrays import Cell, group_by_module, take
 from jseq.convert._imported import DEFAULTS, Draft, Found
-
-CELL_NAME = r"l\d+(?:_reverse)?"
 
 
 def find_jseq(arrays: Mapping[str, Any]) -> Found:

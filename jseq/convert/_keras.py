@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from jseq._src.params import CELL_NAME
 from jseq.convert._activations import Activation
 from jseq.convert._arrays import flatten
 from jseq.convert._imported import Found, Imported, pick
-from jseq.convert._jseq import CELL_NAME
 from jseq.convert._keras_layer import Version, Weights, add_keras_layer
 
 _WEIGHT = re.compile(r"(?:(?P<scope>.*)[./])?(?P<leaf>[^./]*?)(?:_\d+)?(?::\d+)?", re.DOTALL)

@@ -139,9 +139,11 @@ struct Problem {
     }
   }
 
-  Arrays Forward(const Routines& routines, const Plan& plan, int threads, bool record) const {
+  Arrays Forward(const Routines& routines, const Plan& plan, int threads, bool record,
+                 bool want_y = true) const {
     const Index size = layer.steps * StateSize();
     Arrays out = {{"y", Floats(size, NAN)}, {"h", Floats(StateSize(), NAN)}};
+    if (!want_y) out.erase("y");
     if (IsLstm()) out["c"] = out["h"];
     if (record) out["tape"] = Floats(size * TapePlanes(layer.cell), NAN);
     RunForward(routines, plan, layer, {Find(out, "y"), Find(out, "h"), Find(out, "c"), Find(out, "tape")},
@@ -237,8 +239,10 @@ void CheckRandomCase(const Routines& routines) {
   const Plan plan = SomePlan(PlanForward(problem.layer, threads), problem.layer);
   Arrays inference = problem.Forward(routines, plan, threads, false);
   RequireClose(inference, reference::Run(problem.layer, Widen(problem.inputs)));
-  Arrays training = problem.Forward(routines, plan, threads, true);
-  for (const auto& [name, values] : inference) Require(values == training[name], "repeated " + name);
+  Arrays training = problem.Forward(routines, plan, threads, true, Chance(70));
+  for (const auto& [name, values] : training) {
+    Require(name == "tape" || values == inference[name], "repeated " + name);
+  }
   CheckBackward(routines, problem, training, threads);
 }
 

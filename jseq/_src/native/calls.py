@@ -7,7 +7,8 @@ A layer's arrays travel in dicts, where an absent key is an absent feature or a 
     outputs    y [T, *batch, D*H], h and c [D, *batch, H]
     tape       [T, *batch, D, words], what the backward kernel needs of the forward pass
 
-All of them may have the same further axes in front, which hold an ensemble of separate layers.
+Each function returns the arrays named in `wanted`. All arrays may have the same further axes in
+front, which hold an ensemble of separate layers.
 """
 
 from collections.abc import Callable, Iterable
@@ -20,7 +21,7 @@ from jax import Array
 
 from jseq._src import scan_plan
 from jseq._src.cells import Equations
-from jseq._src.layer import Layer, planned_scan
+from jseq._src.layer_scan import Layer, planned_scan
 from jseq._src.native import library
 from jseq._src.params import GATES
 from jseq._src.scan import Flags
@@ -61,8 +62,8 @@ def ensemble_rank(inputs: Arrays) -> int:
     return inputs[weight_name(0, "kernel")].ndim - 2
 
 
-def output_types(spec: Spec, inputs: Arrays, record: bool) -> Arrays:
-    """The abstract values of the outputs, and of the tape if `record`, given the inputs'."""
+def output_types(spec: Spec, inputs: Arrays, *_: Any, wanted: tuple[str, ...]) -> Arrays:
+    """The abstract values of outputs, or of the tape, given those of the inputs."""
     x, directions = inputs["x"], len(spec.reversed)
     rank = ensemble_rank(inputs)
     ensemble, (steps, *batch, _) = x.shape[:rank], x.shape[rank:]
@@ -76,15 +77,19 @@ def output_types(spec: Spec, inputs: Arrays, record: bool) -> Arrays:
 
     types = {"y": like_x(steps, *batch, directions * hidden)}
     types |= {name: like_x(directions, *batch, hidden) for name in spec.state_names}
-    if record:
-        # Integers, so that JAX neither differentiates the tape nor looks for NaN in it.
-        words = _TAPE_PLANES[spec.equations.kind] * hidden
-        types["tape"] = like_x(steps, *batch, directions, words, dtype=np.uint32)
-    return types
+    # Integers, so that JAX neither differentiates the tape nor looks for NaN in it.
+    words = _TAPE_PLANES[spec.equations.kind] * hidden
+    types["tape"] = like_x(steps, *batch, directions, words, dtype=np.uint32)
+    return {name: types[name] for name in wanted}
 
 
-def kernel_forward(spec: Spec, inputs: Arrays, *, record: bool) -> Arrays:
-    types = output_types(spec, jax.tree.map(jax.typeof, inputs), record)
+def gradient_types(spec: Spec, inputs: Arrays, *_: Any, wanted: tuple[str, ...]) -> Arrays:
+    return {name: inputs[name].update(weak_type=False) for name in wanted}
+
+
+def kernel_forward(spec: Spec, inputs: Arrays, *, wanted: tuple[str, ...]) -> Arrays:
+    # The kernel always writes the final state.
+    types = output_types(spec, jax.tree.map(jax.typeof, inputs), wanted=wanted + spec.state_names)
     return _call(library.FORWARD, spec, inputs, [], ("y", "h", "c", "tape"), types)
 
 
@@ -127,7 +132,7 @@ def _call(
     return {name: value for name, value in zip(results, values, strict=True) if name in types}
 
 
-def scan_forward(spec: Spec, inputs: Arrays, *, record: bool = False) -> Arrays:
+def scan_forward(spec: Spec, inputs: Arrays, *, wanted: tuple[str, ...]) -> Arrays:
     def run(inputs: Arrays) -> Arrays:
         cells = tuple(
             {leaf: inputs[name] for leaf in LEAVES if (name := weight_name(d, leaf)) in inputs}
@@ -142,23 +147,26 @@ def scan_forward(spec: Spec, inputs: Arrays, *, record: bool = False) -> Arrays:
     for _ in range(ensemble_rank(inputs)):
         function = jax.vmap(function)
     outputs = function(inputs)
-    if record:
+    if "tape" in wanted:
         # `scan_backward` needs no tape. The backward kernel recognises this one and refuses it.
-        tape = output_types(spec, jax.tree.map(jax.typeof, inputs), record)["tape"]
+        tape = output_types(spec, jax.tree.map(jax.typeof, inputs), wanted=wanted)["tape"]
         outputs["tape"] = jnp.full(tape.shape, _UNRECORDED)
-    return outputs
+    return {name: outputs[name] for name in wanted}
 
 
-def scan_tangent(spec: Spec, inputs: Arrays, tape: Array, tangents: Arrays) -> Arrays:
-    moving = {name: inputs[name] for name in tangents}
-    return jax.jvp(lambda part: scan_forward(spec, inputs | part), (moving,), (tangents,))[1]
+def scan_tangent(
+    spec: Spec, inputs: Arrays, tape: Array, tangents: Arrays, *, wanted: tuple[str, ...]
+) -> Arrays:
+    def outputs(part: Arrays) -> Arrays:
+        return scan_forward(spec, inputs | part, wanted=wanted)
+
+    return jax.jvp(outputs, ({name: inputs[name] for name in tangents},), (tangents,))[1]
 
 
 def scan_backward(
     spec: Spec, inputs: Arrays, tape: Array, cotangents: Arrays, *, wanted: tuple[str, ...]
 ) -> Arrays:
-    def used_outputs(part: Arrays) -> Arrays:
-        outputs = scan_forward(spec, inputs | part)
-        return {name: outputs[name] for name in cotangents}
+    def outputs(part: Arrays) -> Arrays:
+        return scan_forward(spec, inputs | part, wanted=tuple(cotangents))
 
-    return jax.vjp(used_outputs, {name: inputs[name] for name in wanted})[1](cotangents)[0]
+    return jax.vjp(outputs, {name: inputs[name] for name in wanted})[1](cotangents)[0]

@@ -132,8 +132,8 @@ void ReadState(Buffers& buffers, const Layer& layer, Presence presence, T*& h, T
   c = buffers.Next("c", shape, LstmOnly(layer, presence));
 }
 
-float* ReadOutput(Buffers& buffers, const Layer& layer, Presence presence) {
-  return buffers.Next("y", {layer.steps, kBatch, layer.directions * layer.hidden}, presence);
+float* ReadOutput(Buffers& buffers, const Layer& layer) {
+  return buffers.Next("y", {layer.steps, kBatch, layer.directions * layer.hidden}, kOptional);
 }
 
 float* ReadTape(Buffers& buffers, const Layer& layer, Presence presence) {
@@ -169,7 +169,7 @@ Layer ReadLayer(Buffers& buffers, int gates, int directions, bool reverse) {
 void CallForward(Buffers& buffers, const Layer& layer, const Threads& threads) {
   buffers.ExpectEndOfOperands();
   Outputs outputs;
-  outputs.y = ReadOutput(buffers, layer, kRequired);
+  outputs.y = ReadOutput(buffers, layer);
   ReadState(buffers, layer, kRequired, outputs.h, outputs.c);
   outputs.tape = ReadTape(buffers, layer, kOptional);
   buffers.ExpectEndOfResults();
@@ -179,7 +179,7 @@ void CallForward(Buffers& buffers, const Layer& layer, const Threads& threads) {
 void CallBackward(Buffers& buffers, const Layer& layer, const Threads& threads) {
   Cotangents cotangents;
   cotangents.tape = ReadTape(buffers, layer, kRequired);
-  cotangents.y = ReadOutput(buffers, layer, kOptional);
+  cotangents.y = ReadOutput(buffers, layer);
   ReadState(buffers, layer, kOptional, cotangents.h, cotangents.c);
   buffers.ExpectEndOfOperands();
   Gradients gradients;

@@ -26,7 +26,7 @@ struct Part {
 class ForwardLane : Lane {
  public:
   ForwardLane(const Call& call, int index, const Outputs& outputs)
-      : Lane(call, index), out_(outputs), parts_(plan_.parts) {
+      : Lane(call, index), out_(outputs), parts_(plan_.parts), recent_stride_(StaggeredStride(hidden_)) {
     constexpr int kInOrder[] = {0, 1, 2, 3};
     for (int n = 0; n < plan_.parts; ++n) {
       Part& part = parts_[n];
@@ -43,6 +43,7 @@ class ForwardLane : Lane {
     CarveCommon(workspace);
     x_rows_ = workspace.Take<const float*>(plan_.chunk_slots);
     h_rows_ = workspace.Take<const float*>(plan_.chunk_slots);
+    recent_h_ = workspace.Take<float>(out_.y ? 0 : 2 * plan_.pass_rows * recent_stride_);
     for (Part& part : parts_) {
       const Index columns = RoundUp(gates_ * part.units.size(), kStrip);
       for (Panel* panel : {&part.input, &part.recurrent}) {
@@ -56,7 +57,7 @@ class ForwardLane : Lane {
   void Run(const Sequences& sequences, Team& team) {
     bool packed = false;
     ForPasses(sequences, [&](const Sequence* rows, Index count) {
-      if (layer_.mask) {
+      if (layer_.mask && out_.y) {
         team.Run([&](int n) {
           ZeroMasked(layer_, rows, count, Share(layer_.steps, team.size(), n),
                      OutputRow(out_.y, 0), layer_.directions * hidden_, hidden_);
@@ -110,7 +111,12 @@ class ForwardLane : Lane {
     }
   }
 
-  // The recurrent product reads each `h` where the step before wrote it, in `y`.
+  // Where `h` goes at step `number` of a pass's row `n`. The next step reads it from there.
+  float* NewH(Index position, Index number, Index n) const {
+    if (out_.y) return OutputRow(out_.y, position);
+    return recent_h_ + (number % 2 * plan_.pass_rows + n) * recent_stride_;
+  }
+
   void ListRows(const Sequence* rows) {
     for (Index step = 0; step < walk_.steps(); ++step) {
       const Range slots = walk_.Step(step);
@@ -120,7 +126,7 @@ class ForwardLane : Lane {
         h_rows_[n] = previous == Slot::kCleared ? zeros_
                      : previous == Slot::kInitial
                          ? StateRowOrZeros(layer_.h, rows[n - slots.begin].row)
-                         : OutputRow(out_.y, previous);
+                         : NewH(previous, walk_.steps_before() + step - 1, n - slots.begin);
       }
     }
   }
@@ -180,7 +186,7 @@ class ForwardLane : Lane {
       const auto [position, previous] = walk_.slots()[slots.begin + n];
       args.sums = sums + n * part.sums_stride;
       args.h_before = h_rows_[slots.begin + n] + first;
-      args.h = OutputRow(out_.y, position) + first;
+      args.h = NewH(position, number, n) + first;
       if (out_.c) {  // `c` is carried in the array that returns it.
         args.c_before = args.c = StateRow(out_.c, rows[n].row) + first;
         if (previous == Slot::kCleared) args.c_before = zeros_;
@@ -194,7 +200,7 @@ class ForwardLane : Lane {
   void WriteFinalState(const Sequence* rows, Index count) const {
     for (Index n = 0; n < count; ++n) {
       const Index row = rows[n].row, last = walk_.LastPosition(n);
-      const float* h = last < 0 ? StateRowOrZeros(layer_.h, row) : OutputRow(out_.y, last);
+      const float* h = last < 0 ? StateRowOrZeros(layer_.h, row) : NewH(last, rows[n].length - 1, n);
       std::copy_n(h, hidden_, StateRow(out_.h, row));
       if (last < 0 && out_.c) {
         std::copy_n(StateRowOrZeros(layer_.c, row), hidden_, StateRow(out_.c, row));
@@ -204,6 +210,8 @@ class ForwardLane : Lane {
 
   const Outputs& out_;
   std::vector<Part> parts_;
+  const Index recent_stride_;
+  float* recent_h_;                  // the last two steps' `h`, when there is no `y` to hold them
   const float **x_rows_, **h_rows_;  // for each slot of a chunk
 };
 
@@ -212,7 +220,7 @@ class ForwardLane : Lane {
 void RunForward(const Routines& routines, const Plan& plan, const Layer& layer,
                 const Outputs& outputs, const Threads& threads) {
   const size_t y_bytes = sizeof(float) * layer.steps * layer.rows * layer.directions * layer.hidden;
-  AdviseHugePages(outputs.y, y_bytes);
+  if (outputs.y) AdviseHugePages(outputs.y, y_bytes);
   if (outputs.tape) AdviseHugePages(outputs.tape, y_bytes * TapePlanes(layer.cell));
   RunCall<ForwardLane>({routines, plan, layer}, threads, [](auto&) {}, outputs);
 }

@@ -49,7 +49,7 @@ struct Layer {
 };
 
 struct Outputs {
-  float* y = nullptr;     // [T, B, D*H]
+  float* y = nullptr;     // [T, B, D*H]; null if only the final state is wanted
   float* h = nullptr;     // [D, B, H]
   float* c = nullptr;     // [D, B, H]; the LSTM's only
   float* tape = nullptr;  // [T, B, D, TapePlanes*H]; null for inference
