@@ -141,8 +141,11 @@ class BackwardLane : Lane {
     args.hidden = hidden_;
     for (Index n = 0; n < slots.size(); ++n) {
       const Index position = walk_.slots()[slots.begin + n].position;
+      const Index next = walk_.PositionAfter(slots.begin + n);
       args.tape = TapeRow(given_.tape, position) + units.begin;
+      args.next_tape = TapeRow(given_.tape, next) + units.begin;
       args.dy = given_.y ? OutputRow(given_.y, position) + units.begin : zeros_;
+      args.next_dy = given_.y ? OutputRow(given_.y, next) + units.begin : zeros_;
       args.dh = dh_ + n * carry_stride_ + units.begin;
       args.dc = dc_ + n * carry_stride_ + units.begin;
       args.d_sums = d_sums_ + (slots.begin + n) * sums_stride_ + units.begin;

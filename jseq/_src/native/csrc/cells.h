@@ -58,6 +58,26 @@ JSEQ_INLINE Planes<V, T> PlanesAt(V, T* first, Index stride) {
   return {first, stride};
 }
 
+template <int kPlanes>
+JSEQ_INLINE void PrefetchPlanes(const float* first, Index stride) {
+  JSEQ_UNROLL
+  for (int plane = 0; plane < kPlanes; ++plane) Prefetch(first + plane * stride);
+}
+
+template <class V, class... Values>
+JSEQ_INLINE void Record(const ForwardStep& step, Index unit, V first, Values... rest) {
+  if (!step.tape) return;
+  PrefetchPlanes<1 + sizeof...(rest)>(step.next_tape + unit, step.hidden);
+  PlanesAt(first, step.tape + unit, step.hidden).Set(first, rest...);
+}
+
+template <Cell kCell, class V>
+JSEQ_INLINE auto Replay(V v, const BackwardStep& step, Index unit) {
+  PrefetchPlanes<TapePlanes(kCell)>(step.next_tape + unit, step.hidden);
+  Prefetch(step.next_dy + unit);
+  return PlanesAt(v, step.tape + unit, step.hidden);
+}
+
 // The tape is i, f, g, o, then c and h before the step.
 inline void LstmForward(const ForwardStep& step) {
   const ForwardStep s = step;
@@ -66,7 +86,7 @@ inline void LstmForward(const ForwardStep& step) {
     const auto sums = PlanesAt(v, s.sums + u, s.units);
     const V i = Sigmoid(sums[0]), f = Sigmoid(sums[1]), g = Tanh(sums[2]), o = Sigmoid(sums[3]);
     const V c = Load<V>(s.c_before + u);
-    if (s.tape) PlanesAt(v, s.tape + u, s.hidden).Set(i, f, g, o, c, Load<V>(s.h_before + u));
+    Record(s, u, i, f, g, o, c, Load<V>(s.h_before + u));
     Store(s.c + u, f * c + i * g);
     Store(s.sums + u, o);
   });
@@ -81,7 +101,7 @@ inline void LstmBackward(const BackwardStep& step) {
   const BackwardStep s = step;
   ForVectors(0, s.units, [&](auto v, Index u) JSEQ_LAMBDA {
     using V = decltype(v);
-    const auto tape = PlanesAt(v, s.tape + u, s.hidden);
+    const auto tape = Replay<Cell::kLstm>(v, s, u);
     const V i = tape[0], f = tape[1], g = tape[2], o = tape[3], c_before = tape[4];
     const V squashed = Tanh(f * c_before + i * g);
     const V dh = Load<V>(s.dh + u) + Load<V>(s.dy + u);
@@ -105,7 +125,7 @@ inline void GruForward(const ForwardStep& step) {
     using V = decltype(v);
     const auto sums = PlanesAt(v, s.sums + u, s.units);
     const V r = sums[1], z = sums[2], n = Tanh(sums[0] + r * sums[3]), h = Load<V>(s.h_before + u);
-    if (s.tape) PlanesAt(v, s.tape + u, s.hidden).Set(n, r, z, sums[3], h);
+    Record(s, u, n, r, z, sums[3], h);
     Store(s.h + u, (1.f - z) * n + z * h);
   });
 }
@@ -114,7 +134,7 @@ inline void GruBackward(const BackwardStep& step) {
   const BackwardStep s = step;
   ForVectors(0, s.units, [&](auto v, Index u) JSEQ_LAMBDA {
     using V = decltype(v);
-    const auto tape = PlanesAt(v, s.tape + u, s.hidden);
+    const auto tape = Replay<Cell::kGru>(v, s, u);
     const V n = tape[0], r = tape[1], z = tape[2], recurrent = tape[3], h = tape[4];
     const V dh = Load<V>(s.dh + u) + Load<V>(s.dy + u);
     const V dn = dh * (1.f - z) * (1.f - n * n);

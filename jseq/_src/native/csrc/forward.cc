@@ -192,7 +192,10 @@ class ForwardLane : Lane {
         if (previous == Slot::kCleared) args.c_before = zeros_;
         if (previous == Slot::kInitial) args.c_before = StateRowOrZeros(layer_.c, rows[n].row) + first;
       }
-      if (out_.tape) args.tape = TapeRow(out_.tape, position) + first;
+      if (out_.tape) {
+        args.tape = TapeRow(out_.tape, position) + first;
+        args.next_tape = TapeRow(out_.tape, walk_.PositionAfter(slots.begin + n)) + first;
+      }
       cell_.forward(args);
     }
   }

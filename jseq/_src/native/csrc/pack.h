@@ -15,6 +15,9 @@ JSEQ_INLINE void PackRange(const T* from, Index width, Index rows, Index count, 
     run = Least(kStrip - lane, count - done);
     const auto copy = [&](Index run) JSEQ_LAMBDA {
       for (Index k = 0; k < rows; ++k) {
+        // The hardware follows neither so many short reads nor writes that jump between strips.
+        Prefetch(from + k * width + done, 4 * kStrip * sizeof(T));
+        Prefetch(to + k * kStrip, 2 * strip_stride * sizeof(float));
         ForVectors(0, run, [&](auto v, Index j) JSEQ_LAMBDA {
           Store(to + k * kStrip + j, Load<decltype(v)>(from + k * width + done + j));
         });

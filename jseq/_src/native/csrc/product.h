@@ -20,6 +20,14 @@ constexpr int TileStrips(int rows) {
   return strips;
 }
 
+// How a tile reads its right operand.
+enum class Reading {
+  kStrided,
+  kPacked,
+  // Packed, and too large for any cache. Prefetching repays its instructions only then.
+  kFromMemory,
+};
+
 // Some rows of a product, over part of its depth.
 template <int kRows>
 struct Band {
@@ -31,46 +39,65 @@ struct Band {
   const float* bias;
 };
 
-template <class V, int kVectors, int kRows>
+template <Reading kReading, class V, int kVectors, int kRows>
 JSEQ_INLINE void Tile(const Band<kRows>& band, Index column) {
   constexpr int kWidth = kWidthOf<V>, kPerStrip = kStrip / kWidth;
-  const Index row_stride = band.b.row_stride, strip_stride = band.b.strip_stride;
+  constexpr int kUnroll = kWidth == kLanes ? 4 : 1;
+  constexpr Index kPrefetchBytes = 4096;  // about one memory latency ahead
+  const Index row_stride = kReading == Reading::kStrided ? band.b.row_stride : kStrip;
+  const Index strip_stride = band.b.strip_stride;
   const float* b = band.b.data + column / kStrip * strip_stride + column % kStrip;
-  const auto b_vector = [&](int j) JSEQ_LAMBDA {
-    return Load<V>(b + j / kPerStrip * strip_stride + j % kPerStrip * kWidth);
-  };
-
+  const float* a[kRows];
   V sums[kRows][kVectors];
   JSEQ_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = V{};
-  const Index depth = band.depth;
-  if (depth < 1) __builtin_unreachable();
-#pragma GCC unroll 2
-  for (Index k = 0; k < depth; ++k) {
-    // Whichever operand has fewer vectors is the one held in registers.
+  for (int i = 0; i < kRows; ++i) {
+    a[i] = band.a[i];
+    JSEQ_UNROLL
+    for (int j = 0; j < kVectors; ++j) sums[i][j] = V{};
+  }
+
+  const auto load_b = [&](int j) JSEQ_LAMBDA {
+    const float* from = b + j / kPerStrip * strip_stride + j % kPerStrip * kWidth;
+    if (kReading == Reading::kFromMemory && j % kPerStrip == 0) Prefetch(from, kPrefetchBytes);
+    return Load<V>(from);
+  };
+  // Whichever operand has fewer vectors is the one held in registers.
+  const auto add_outer_product = [&](Index k) JSEQ_LAMBDA {
+    V held[kRows < kVectors ? kRows : kVectors];
     if constexpr (kRows < kVectors) {
-      V a[kRows];
       JSEQ_UNROLL
-      for (int i = 0; i < kRows; ++i) a[i] = Splat<V>(band.a[i][k]);
+      for (int i = 0; i < kRows; ++i) held[i] = Splat<V>(a[i][k]);
       JSEQ_UNROLL
       for (int j = 0; j < kVectors; ++j) {
-        const V weights = b_vector(j);
+        const V weights = load_b(j);
         JSEQ_UNROLL
-        for (int i = 0; i < kRows; ++i) sums[i][j] += a[i] * weights;
+        for (int i = 0; i < kRows; ++i) sums[i][j] += held[i] * weights;
       }
     } else {
-      V weights[kVectors];
       JSEQ_UNROLL
-      for (int j = 0; j < kVectors; ++j) weights[j] = b_vector(j);
+      for (int j = 0; j < kVectors; ++j) held[j] = load_b(j);
       JSEQ_UNROLL
       for (int i = 0; i < kRows; ++i) {
-        const V a = Splat<V>(band.a[i][k]);
+        const V factor = Splat<V>(a[i][k]);
         JSEQ_UNROLL
-        for (int j = 0; j < kVectors; ++j) sums[i][j] += a * weights[j];
+        for (int j = 0; j < kVectors; ++j) sums[i][j] += factor * held[j];
       }
     }
     b += row_stride;
+  };
+  Index left = band.depth;
+  for (; kUnroll > 1 && left >= kUnroll; left -= kUnroll) {
+    JSEQ_UNROLL
+    for (int k = 0; k < kUnroll; ++k) add_outer_product(k);
+    JSEQ_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      a[i] += kUnroll;
+      // Keeps the compiler from sharing one index: indexed loads cost more to decode.
+      asm("" : "+r"(a[i]));
+    }
   }
+#pragma GCC unroll 1
+  for (Index k = 0; k < left; ++k) add_outer_product(k);
 
   const auto finish = [&](auto addend) JSEQ_LAMBDA {
     JSEQ_UNROLL
@@ -89,26 +116,34 @@ JSEQ_INLINE void Tile(const Band<kRows>& band, Index column) {
   }
 }
 
-template <int kStrips, int kRows>
-JSEQ_INLINE void Tiles(const Band<kRows>& band, Index begin, Index end) {
+template <int kRows>
+__attribute__((noinline)) void NarrowTiles(const Band<kRows>& band, Index begin, Index end) {
+  ForVectors(begin, end, [&](auto v, Index j) JSEQ_LAMBDA {
+    Tile<Reading::kStrided, decltype(v), 1>(band, j);
+  });
+}
+
+template <Reading kReading, int kStrips, int kRows>
+__attribute__((noinline)) void Tiles(const Band<kRows>& band, Index begin, Index end) {
   for (; begin + kStrips * kStrip <= end; begin += kStrips * kStrip) {
-    Tile<Floats<kLanes>, kStrips * kStripVectors>(band, begin);
+    Tile<kReading, Floats<kLanes>, kStrips * kStripVectors>(band, begin);
   }
   if (begin == end) return;
   if constexpr (kStrips > 1) {
-    Tiles<kStrips / 2>(band, begin, end);
+    Tiles<Reading::kStrided, kStrips / 2>(band, begin, end);
   } else {
-    ForVectors(begin, end, [&](auto v, Index j) JSEQ_LAMBDA { Tile<decltype(v), 1>(band, j); });
+    NarrowTiles(band, begin, end);
   }
 }
 
 // A block of a product: rows from `row`, depth k..k_end and columns begin..end.
 struct Block {
+  Reading reading;
   Index row, k, k_end, begin, end;
 };
 
 template <int kRows>
-__attribute__((noinline)) void MultiplyBand(const Product& p, const Block& block) {
+JSEQ_INLINE void MultiplyBand(const Product& p, const Block& block) {
   Band<kRows> band;
   JSEQ_UNROLL
   for (int i = 0; i < kRows; ++i) {
@@ -119,7 +154,11 @@ __attribute__((noinline)) void MultiplyBand(const Product& p, const Block& block
   band.depth = block.k_end - block.k;
   band.accumulate = p.accumulate || block.k > 0;
   band.bias = p.bias;
-  Tiles<TileStrips(kRows)>(band, block.begin, block.end);
+  constexpr int kStrips = TileStrips(kRows);
+  const auto tiles = block.reading == Reading::kPacked    ? Tiles<Reading::kPacked, kStrips, kRows>
+                     : block.reading == Reading::kStrided ? Tiles<Reading::kStrided, kStrips, kRows>
+                                                          : Tiles<Reading::kFromMemory, kStrips, kRows>;
+  tiles(band, block.begin, block.end);
 }
 
 template <int kRows = kTileRows>
@@ -137,19 +176,25 @@ inline void Multiply(const Product& p) {
   // A streamed matrix is read along this many rows at once: no more than L1 has ways.
   const Index slab = p.streamed ? TUNE(slab, 8) : p.depth;
   // Every band passes over a group of strips while the group is in cache.
-  const Index group_floats = p.b.row_stride == kStrip ? TUNE(group, 4096) : TUNE(group2, 32768);
+  const bool packed = p.b.row_stride == kStrip;
+  const Index group_floats = packed ? TUNE(group, 4096) : TUNE(group2, 32768);
   Index group = TileStrips(height) * kStrip;
   while (2 * group * slab <= group_floats) group *= 2;
   const Index groups = (p.columns + group - 1) >> __builtin_ctzll(group);
+  const bool large = p.depth * p.columns > TUNE(large, 1 << 19) && p.rows > 1;
+  const Reading first_reading = !packed ? Reading::kStrided
+                                : large ? Reading::kFromMemory
+                                        : Reading::kPacked;
 
   for (Index k = 0; k < p.depth; k += slab) {
     for (Index n = 0; n < groups; ++n) {
       const Index begin = (p.backwards ? groups - 1 - n : n) * group;
-      Block block = {0, k, Least(k + slab, p.depth), begin, Least(begin + group, p.columns)};
+      Block block = {first_reading, 0, k, Least(k + slab, p.depth), begin, Least(begin + group, p.columns)};
       for (Index band = 0; band < bands; ++band) {
         const Index rows = height + (band < taller);
         MultiplyRows(rows, p, block);
         block.row += rows;
+        if (packed) block.reading = Reading::kPacked;  // The first band has fetched the group.
       }
     }
   }

@@ -56,12 +56,14 @@ struct ForwardStep {
   float* sums;  // four planes of `units` pre-activations, which are overwritten
   const float *h_before, *c_before;
   float *h, *c;
-  float* tape;  // planes of `hidden`; may be null
+  float* tape;             // planes of `hidden`; may be null
+  const float* next_tape;  // of a step that is coming, to fetch meanwhile
 };
 
 struct BackwardStep {
   Index units, hidden;
   const float *tape, *dy;
+  const float *next_tape, *next_dy;
   float *dh, *dc;  // in: of the state after the step; out: before it, less the recurrent product's
   float* d_sums;   // four planes of `hidden`
 };
@@ -94,8 +96,8 @@ struct Routines {
 
 }  // namespace jseq
 #ifdef JSEQ_TUNING
-#include <cstdlib>
-#define TUNE(name, value) ([] { static const long v = getenv(#name) ? atol(getenv(#name)) : (value); return v; }())
+long* TuneRef(const char*);
+#define TUNE(name, value) ([](long d) { static long* const v = TuneRef(#name); return *v < 0 ? d : *v; }(value))
 #else
 #define TUNE(name, value) (value)
 #endif

@@ -4,6 +4,8 @@
 // Rows are sorted longest first, so those that have a step s are always the first few.
 #pragma once
 
+#include <algorithm>
+
 #include "plan.h"
 #include "workspace.h"
 
@@ -50,6 +52,8 @@ class Walk {
   Index size() const { return starts_[steps_]; }
   Index steps() const { return steps_; }
   Range Step(Index step) const { return {starts_[step], starts_[step + 1]}; }
+  // The position of a slot that comes a little after slot `n`, whose memory is worth fetching.
+  Index PositionAfter(Index n) const { return slots_[std::min(n + 4, size() - 1)].position; }
   // The number of steps in earlier chunks.
   Index steps_before() const { return walked_ - steps_; }
   bool finished() const { return walked_ == rows_[0].length; }

@@ -68,6 +68,11 @@ JSEQ_INLINE void Store(float* to, V value) {
   __builtin_memcpy(to, &value, sizeof(V));
 }
 
+// The address may lie outside any array.
+JSEQ_INLINE void Prefetch(const void* near, Index bytes_ahead = 0) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(near) + bytes_ahead));
+}
+
 struct Bfloat16 {
   uint16_t bits;
 };
