@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jseq._src import tracing
-from jseq._src.cells import Equations, State
+from jseq._src.cells import Equations, State, plus_bias
 from jseq._src.params import Cell, arithmetic_dtype, cast
 from jseq._src.scan import Flags, directed_scan, hide_padding
 from jseq._src.scan_plan import Plan
@@ -47,22 +47,29 @@ def scan_cell(
 def _plain_scan(
     loop: _Loop, cell: Cell, x: Array, state: State, flags: Flags, keep: Array | None
 ) -> tuple[Array, State]:
-    equations, hoist_input = loop.equations, loop.plan.hoist_input
+    equations, where = loop.equations, loop.plan.input_product
     matrices = equations.matrices(cell)
+    joined = where == "joined" and equations.adds_products
+    if joined:
+        matrices["recurrent"] = jnp.concatenate([cell["kernel"], matrices["recurrent"]])
 
     def step(x_t: Array, state: State) -> tuple[Array, State]:
-        from_input = x_t if hoist_input else equations.from_input(cell, x_t)
-        state = equations.update(
-            cell, from_input, state, lambda name, a: equations.dot(a, matrices[name]), keep
-        )
+        def times(name: str, a: Array) -> Array:
+            if joined and name == "recurrent":
+                a = jnp.concatenate(tracing.sharded_alike(x_t, a), axis=-1)
+            return equations.dot(a, matrices[name])
+
+        if joined:
+            from_input = plus_bias(jnp.zeros((1,) * x_t.ndim, x_t.dtype), cell.get("bias"))
+        else:
+            from_input = x_t if where == "before" else equations.from_input(cell, x_t)
+        state = equations.update(cell, from_input, state, times, keep)
         return state[0], state
 
-    return _run(loop, step, equations.from_input(cell, x) if hoist_input else x, state, flags)
+    return _run(loop, step, equations.from_input(cell, x) if where == "before" else x, state, flags)
 
 
 def _run(loop: _Loop, step: Any, x: Any, state: State, flags: Flags) -> tuple[Any, State]:
-    if loop.plan.recompute:
-        step = jax.checkpoint(step, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)
     return directed_scan(step, x, state, flags, reverse=loop.reverse, unroll=loop.plan.unroll)
 
 
@@ -82,8 +89,7 @@ def _hoisted_jvp(loop: _Loop, primals: Any, tangents: Any) -> Any:
     from_input, d_from_input = jax.jvp(
         lambda cell, x: equations.from_input(cell, x) + rows, (cell, x), (d_cell, d_x)
     )
-    # The LSTM and the RNN just add their two products, so one inlet serves both.
-    shared = set() if equations.kind == "gru" else {"recurrent"}
+    shared = {"recurrent"} if equations.adds_products else set()  # One inlet serves a sum.
     inlets = {
         name: jnp.zeros_like(from_input[..., : matrix.shape[1]])
         for name, matrix in matrices.items()

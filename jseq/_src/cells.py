@@ -27,12 +27,17 @@ class Equations(NamedTuple):
     reset_after: bool = True
     precision: lax.PrecisionLike = None
 
+    @property
+    def adds_products(self) -> bool:
+        """Whether the input's product and the recurrent one are used only through their sum."""
+        return self.kind != "gru"
+
     def dot(self, a: Array, matrix: Array) -> Array:
         return lax.dot_general(a, matrix, (((a.ndim - 1,), (0,)), ((), ())), self.precision)
 
     def from_input(self, cell: Cell, x: Array) -> Array:
         """The part of the gates that does not depend on the state: `x W + b`."""
-        return _plus_bias(self.dot(x, cell["kernel"]), cell.get("bias"))
+        return plus_bias(self.dot(x, cell["kernel"]), cell.get("bias"))
 
     def matrices(self, cell: Cell) -> dict[str, Array]:
         """The matrices by which `update` multiplies, under the names that it gives `times`."""
@@ -76,7 +81,7 @@ def public_state(state: State) -> Any:
     return state if len(state) > 1 else state[0]
 
 
-def _plus_bias(a: Array, bias: Array | None) -> Array:
+def plus_bias(a: Array, bias: Array | None) -> Array:
     return a if bias is None else a + lax.broadcast_to_rank(bias, a.ndim)
 
 
@@ -102,9 +107,9 @@ def _gru(
     r, z = eq.gate_activation(x_r + h_r), eq.gate_activation(x_z + h_z)
     bias = cell.get("candidate_bias")
     if eq.reset_after:
-        n = eq.activation(x_n + r * _plus_bias(h_n[0], bias))
+        n = eq.activation(x_n + r * plus_bias(h_n[0], bias))
     else:
-        n = eq.activation(x_n + _plus_bias(times("candidate", r * fed_back), bias))
+        n = eq.activation(x_n + plus_bias(times("candidate", r * fed_back), bias))
     return ((1 - z) * n + z * h,)
 
 

@@ -1,11 +1,19 @@
 """How the scan of a built-in cell is arranged on each platform. No choice changes the maths."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jseq._src.tracing import is_symbolic
 
 # Accelerators pay for every trip round a loop, and XLA does not capture loops in CUDA graphs.
+# Compile time grows with this. It has not been measured on an accelerator.
 ACCELERATOR_UNROLL = 4
+
+# On the CPU, up to this many weights for each gate, starting a product costs as much as making it.
+_SMALL_CELL = 32 * 1024
+# With fewer rows, a product inside the loop spends its time waiting for the weights.
+_FEW_ROWS = 8
+# With this many, a step's share of a gradient is a large product already, and is still in cache.
+_MANY_ROWS = 128
 
 
 class Sizes(NamedTuple):
@@ -16,12 +24,12 @@ class Sizes(NamedTuple):
 
 
 class Plan(NamedTuple):
-    # Multiply all of x by the input weights before the loop.
-    hoist_input: bool = True
-    # Compute each weight's gradient as one product after the backward loop.
+    # The input's product is made for all steps before the loop, or in it, or as one product with
+    # the recurrent one, where the cell only adds the two.
+    input_product: Literal["before", "inside", "joined"] = "before"
+    # Whether each weight's gradient is one product after the backward loop. Under
+    # differentiation this also puts the input's product before the loop.
     hoist_gradient: bool = True
-    # Save only the products for the backward pass, and compute the activations again there.
-    recompute: bool = False
     unroll: int = 1
 
 
@@ -33,4 +41,9 @@ def accelerator_plan(sizes: Sizes) -> Plan:
 def cpu_plan(sizes: Sizes) -> Plan:
     if is_symbolic(sizes):
         return Plan()
-    return Plan(hoist_input=sizes.rows < 16)
+    if sizes.steps == 1:  # Joining the weights would copy them for a single use.
+        return Plan("inside", hoist_gradient=False)
+    hoist_gradient = sizes.rows < _MANY_ROWS
+    if (sizes.inputs + sizes.hidden) * sizes.hidden <= _SMALL_CELL:
+        return Plan("joined", hoist_gradient)
+    return Plan("before" if sizes.rows < _FEW_ROWS else "inside", hoist_gradient)

@@ -81,5 +81,11 @@ def sharded_like(array: jax.Array, aval: Any) -> jax.Array:
     return vary(array, varying_axes(aval))
 
 
+def sharded_alike(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Two arrays of one rank, both sharded if either is, as joining them requires."""
+    a = sharded_like(a, jax.typeof(b))
+    return a, sharded_like(b, jax.typeof(a))
+
+
 def is_symbolic(shape: Iterable[Any]) -> bool:
     return any(map(jax.export.is_symbolic_dim, shape))

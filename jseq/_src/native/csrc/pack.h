@@ -30,7 +30,7 @@ JSEQ_INLINE void PackRange(const T* from, Index width, Index rows, Index count, 
 inline void Pack(Weight matrix, Index depth, Index width, const Columns* ranges, int count,
                  float* packed) {
   // Reading along a few rows at once suits the prefetcher, and makes the writes long enough.
-  const Index kRowsAtOnce = TUNE(packrows, 8);
+  constexpr Index kRowsAtOnce = 8;
   WithType(matrix.data, matrix.dtype, [&](const auto* data) {
     for (Index k = 0; k < depth; k += kRowsAtOnce) {
       Index column = 0;

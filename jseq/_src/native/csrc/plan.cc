@@ -1,3 +1,5 @@
+// The constants here were measured on x86 cores with 512 KiB of L2. None is sharp: halving or
+// doubling one changes the time by a few percent.
 #include "plan.h"
 
 #include <algorithm>
@@ -7,37 +9,45 @@ namespace jseq {
 namespace {
 
 // Costs are in multiply-adds, of which a core does 50 to 100 in a nanosecond.
+constexpr double kWakeCost = 500000;    // of waking a thread
+constexpr Index kMeetingCost = 40000;   // of a team's meeting, once in each step
+constexpr Index kComputeBoundRows = 4;  // with fewer rows, a product waits for its weights
 
-// Loading a weight from beyond L1 takes as long as using it for this many rows.
-constexpr Index kMemoryBoundRows = 3;
+// Sizes are in floats. These are half of a small L2 cache, and a modest share of L3.
+constexpr Index kNearWeights = 64 << 10, kFarWeights = 256 << 10;
+// A lane's own copy of the weights is repaid by using it for this many slots.
+constexpr Index kSlotsWorthACopy = 192;
+// Packing a matrix is repaid by using it for more rows than this.
+constexpr Index kRowsWorthPacking = 12;
+// A chunk's products reread their weights, so want many slots, but its sums should stay in L2.
+constexpr Index kFewestSlots = 48, kMostSlots = 192, kWeightsPerSlot = 4096;
+
+Index GateUnits(const Layer& layer) { return Gates(layer.cell) * layer.hidden; }
 
 Index StepCost(const Layer& layer, Index rows) {
-  return std::max(rows, kMemoryBoundRows) * layer.hidden * Gates(layer.cell) * layer.hidden;
+  return std::max(rows, kComputeBoundRows - 1) * layer.hidden * GateUnits(layer);
 }
 
-// The threads are woken one by one, so n of them pay off once the work is n squared wake-ups.
-int UsefulThreads(const Layer& layer, int threads, int products) {
-  const double kWakeCost = TUNE(wake, 500000);
-  const double input_cost = static_cast<double>(layer.inputs) * Gates(layer.cell) * layer.hidden *
-                            std::max(layer.steps * layer.rows, kMemoryBoundRows);
-  const double cost = (input_cost + static_cast<double>(layer.steps) * StepCost(layer, layer.rows)) *
-                      layer.directions * products;
-  return static_cast<int>(std::clamp<double>(std::sqrt(cost / kWakeCost), 1, threads));
+// Threads are woken one by one, so n of them pay off once the work is n squared wake-ups.
+Index UsefulThreads(const Layer& layer, int threads, int products) {
+  const double slots = std::max(layer.steps * layer.rows, kComputeBoundRows - 1);
+  const double cost = slots * layer.inputs * GateUnits(layer) +
+                      static_cast<double>(layer.steps) * StepCost(layer, layer.rows);
+  const double useful = std::sqrt(cost * layer.directions * products / kWakeCost);
+  return static_cast<Index>(std::clamp<double>(useful, 1, threads));
 }
 
 // Directions and groups of rows need no meeting at each step, but every lane reads all the
-// weights. So a lane gets the fewest members that keep its recurrent weights in their L2 caches,
-// and more only if the rows run out.
-Plan Split(const Layer& layer, int threads) {
-  const Index kWeightsPerCore = TUNE(l2, 64 << 10);  // floats: half of a small L2
-  const Index kMeetingCost = TUNE(meet, 60000);      // the least that is worth a part of a step
-  const Index kLeastGroupRows = TUNE(grouprows, 2);
-
-  const Index available = std::max(threads / layer.directions, 1);
-  const Index weights = layer.hidden * Gates(layer.cell) * layer.hidden;
-  const Index wanted_parts = std::min(CeilDiv(weights, kWeightsPerCore), available);
-  const Index groups =
-      std::max<Index>(std::min(available / wanted_parts, layer.rows / kLeastGroupRows), 1);
+// weights. So a team gets the fewest members that keep their recurrent weights near enough, and
+// more only if the rows run out.
+Plan Split(const Layer& layer, Index threads) {
+  const Index available = std::max<Index>(threads / layer.directions, 1);
+  const Index rows_each = layer.rows / available;
+  const bool compute_bound =
+      rows_each >= kComputeBoundRows && rows_each * layer.steps >= kSlotsWorthACopy;
+  const Index fewest_parts =
+      CeilDiv(layer.hidden * GateUnits(layer), compute_bound ? kFarWeights : kNearWeights);
+  const Index groups = std::clamp<Index>(available / fewest_parts, 1, layer.rows);
   const Index most_parts = std::min(CeilDiv(layer.hidden, kStrip),
                                     StepCost(layer, CeilDiv(layer.rows, groups)) / kMeetingCost);
   Plan plan{};
@@ -49,10 +59,10 @@ Plan Split(const Layer& layer, int threads) {
 // The least size that cuts `total` into as few pieces as `most` does.
 Index EvenPiece(Index total, Index most) { return CeilDiv(total, CeilDiv(total, most)); }
 
-void CutPasses(const Layer& layer, Index most_rows, Index most_slots, Plan& plan) {
-  plan.pass_rows = EvenPiece(CeilDiv(layer.rows, plan.row_groups), most_rows);
-  const Index steps = EvenPiece(layer.steps, std::max<Index>(most_slots / plan.pass_rows, 1));
-  plan.chunk_slots = steps * plan.pass_rows;
+void CutChunks(const Layer& layer, Index most_slots, Plan& plan) {
+  plan.pass_rows = EvenPiece(CeilDiv(layer.rows, plan.row_groups),
+                             std::min(most_slots, kMostSlots / 2));
+  plan.chunk_slots = EvenPiece(layer.steps, most_slots / plan.pass_rows) * plan.pass_rows;
 }
 
 }  // namespace
@@ -64,20 +74,21 @@ Range Share(Index total, Index count, Index index, Index grain) {
 }
 
 Plan PlanForward(const Layer& layer, int threads) {
-  Plan plan = Split(layer, UsefulThreads(layer, threads, 1));
-  const Index columns = 4 * CeilDiv(layer.hidden, plan.parts);
-  const Index slots = std::clamp<Index>(TUNE(zf, 16384) / columns, TUNE(minslots, 96), 192);
-  CutPasses(layer, TUNE(passrows, 96), slots, plan);
+  Plan plan = Split(layer, UsefulThreads(layer, threads, /*products=*/1));
+  const Index weights = (layer.inputs + layer.hidden) * GateUnits(layer) / plan.parts;
+  CutChunks(layer, std::clamp(weights / kWeightsPerSlot, kFewestSlots, kMostSlots), plan);
   const Index rows = CeilDiv(layer.rows, plan.row_groups);
   const Index recurrent_steps = layer.steps - (layer.h == nullptr);
-  plan.pack_input = layer.steps * rows > TUNE(packin, 12);
-  plan.pack_recurrent = recurrent_steps * std::max<Index>(rows, 2) > TUNE(packrec, 16);
+  plan.pack_input = layer.steps * rows > kRowsWorthPacking;
+  // Each step reads the whole matrix again, so one row costs as much as two.
+  plan.pack_recurrent = recurrent_steps * std::max<Index>(rows, 2) > kRowsWorthPacking;
   return plan;
 }
 
 Plan PlanBackward(const Layer& layer, int threads) {
-  Plan plan = Split(layer, UsefulThreads(layer, threads, 2));
-  CutPasses(layer, TUNE(bpassrows, 96), TUNE(bslots, 192), plan);
+  Plan plan = Split(layer, UsefulThreads(layer, threads, /*products=*/2));
+  // Each chunk reads and writes the weights' gradients whole, so chunks are as long as they come.
+  CutChunks(layer, kMostSlots, plan);
   return plan;
 }
 

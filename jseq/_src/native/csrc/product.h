@@ -170,21 +170,25 @@ JSEQ_INLINE void MultiplyRows(Index rows, const Product& p, const Block& block) 
 JSEQ_INLINE Index Least(Index a, Index b) { return a < b ? a : b; }
 
 inline void Multiply(const Product& p) {
+  constexpr Index kStreamedDepth = 16;  // as many rows as the prefetcher follows at once
+  // In floats. A packed group takes half of L1. A strided one takes part of L2, so that the rows
+  // of c, which is then a large gradient, are written in long runs.
+  constexpr Index kPackedGroup = 4 << 10, kStridedGroup = 32 << 10, kUncached = 512 << 10;
+
   // Bands of nearly equal height: 4 + 4 rows are faster than 6 + 2.
   const Index bands = (p.rows + kTileRows - 1) / kTileRows;
   const Index height = bands == 1 ? p.rows : p.rows / bands, taller = p.rows - height * bands;
-  // A streamed matrix is read along this many rows at once: no more than L1 has ways.
-  const Index slab = p.streamed ? TUNE(slab, 8) : p.depth;
+  const Index slab = p.streamed ? kStreamedDepth : p.depth;
   // Every band passes over a group of strips while the group is in cache.
   const bool packed = p.b.row_stride == kStrip;
-  const Index group_floats = packed ? TUNE(group, 4096) : TUNE(group2, 32768);
   Index group = TileStrips(height) * kStrip;
-  while (2 * group * slab <= group_floats) group *= 2;
+  while (2 * group * slab <= (packed ? kPackedGroup : kStridedGroup)) group *= 2;
   const Index groups = (p.columns + group - 1) >> __builtin_ctzll(group);
-  const bool large = p.depth * p.columns > TUNE(large, 1 << 19) && p.rows > 1;
-  const Reading first_reading = !packed ? Reading::kStrided
-                                : large ? Reading::kFromMemory
-                                        : Reading::kPacked;
+  // A single row is limited by bandwidth, which prefetching does not add to.
+  const bool prefetch = p.depth * p.columns > kUncached && p.rows > 1;
+  const Reading first_reading = !packed    ? Reading::kStrided
+                                : prefetch ? Reading::kFromMemory
+                                           : Reading::kPacked;
 
   for (Index k = 0; k < p.depth; k += slab) {
     for (Index n = 0; n < groups; ++n) {

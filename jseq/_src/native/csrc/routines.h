@@ -95,9 +95,3 @@ struct Routines {
 };
 
 }  // namespace jseq
-#ifdef JSEQ_TUNING
-long* TuneRef(const char*);
-#define TUNE(name, value) ([](long d) { static long* const v = TuneRef(#name); return *v < 0 ? d : *v; }(value))
-#else
-#define TUNE(name, value) (value)
-#endif

@@ -53,7 +53,10 @@ class Walk {
   Index steps() const { return steps_; }
   Range Step(Index step) const { return {starts_[step], starts_[step + 1]}; }
   // The position of a slot that comes a little after slot `n`, whose memory is worth fetching.
-  Index PositionAfter(Index n) const { return slots_[std::min(n + 4, size() - 1)].position; }
+  Index PositionAfter(Index n) const {
+    constexpr Index kAhead = 4;  // even a narrow cell takes a memory latency over this many
+    return slots_[std::min(n + kAhead, size() - 1)].position;
+  }
   // The number of steps in earlier chunks.
   Index steps_before() const { return walked_ - steps_; }
   bool finished() const { return walked_ == rows_[0].length; }
