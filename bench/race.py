@@ -48,8 +48,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Rules:
-    rounds: int = 4
-    budget: float = 0.02  # seconds of calls, for each entry in each round
+    rounds: int = 6
+    budget: float = 0.04  # seconds of calls, for each entry in each round
     accelerator: bool = False
 
 

@@ -169,8 +169,8 @@ Plan SomePlan(Plan chosen, const Layer& layer) {
   plan.parts = Between(1, CeilDiv(layer.hidden, kStrip));
   plan.pass_rows = Between(1, layer.rows);
   plan.chunk_slots = plan.pass_rows + Between(0, 40);
-  plan.pack_input = Chance(50);
-  plan.pack_recurrent = Chance(50);
+  plan.input_packing = static_cast<Packing>(Between(0, 2));
+  plan.recurrent_packing = static_cast<Packing>(Between(0, 2));
   return plan;
 }
 
@@ -228,6 +228,10 @@ void CheckRandomCase(const Routines& routines) {
   sizes.hidden = Between(1, 40);
   Index* const large[] = {&sizes.steps, &sizes.rows, &sizes.inputs, &sizes.hidden};
   *large[Between(0, 3)] *= Between(1, 4);
+  if (Chance(2)) {  // more than one block of weights each way
+    sizes.steps = Between(1, 2), sizes.rows = Between(1, 3);
+    sizes.inputs = Between(129, 150), sizes.hidden = Between(129, 140);
+  }
   sizes.directions = Between(1, 2);
   sizes.reverse = sizes.directions == 1 && Chance(40);
   const Dtype dtype = Chance(60) ? Dtype::kFloat32 : Chance(50) ? Dtype::kBfloat16 : Dtype::kFloat16;

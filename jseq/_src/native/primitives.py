@@ -81,17 +81,12 @@ class _Operation:
             reason = support.unsupported_lowering(context)
             if reason and params["spec"].required:
                 raise support.refusal(reason)
-            if not reason and self._is_worth_a_call(context.avals_in, **params):
+            inputs = params["tree"].unflatten(context.avals_in)[0]
+            taped = self is _backward or "tape" in params["wanted"]
+            if not reason and support.is_worth_a_call(params["spec"], inputs, taped):
                 function = self.on_kernel
         flat = functools.partial(_on_leaves, function, **params)
         return mlir.lower_fun(flat, multiple_results=True)(context, *leaves)
-
-    def _is_worth_a_call(self, avals: Sequence[Any], tree: Any, spec: Spec, wanted: Names) -> bool:
-        x = tree.unflatten(avals)[0]["x"]
-        # XLA inlines one step of one row and fuses it with its neighbours, which beats a call.
-        # With a tape, though, both passes must be the kernel's.
-        inlined = x.size == x.shape[-1] and len(spec.reversed) == 1 and not spec.required
-        return x.size > 0 and not (inlined and self is _forward and "tape" not in wanted)
 
     def _scan_jvp(self, primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
         moving = _nonzero(dict(enumerate(tangents)))

@@ -11,11 +11,15 @@ from jax.interpreters import mlir
 from jseq._src import tracing
 from jseq._src.cells import Equations
 from jseq._src.native import library
+from jseq._src.native.calls import Arrays, Spec, is_weight
 from jseq._src.params import Layout, arithmetic_dtype
 from jseq._src.stack import warn
 
 _EXPORT = "a program made by jax.export must run without jseq"
 _SHARDED = "XLA cannot partition it over sharded arrays (inside shard_map it runs on each shard)"
+
+# Up to this many weights, one step of one row is faster as XLA's own code than as a call.
+_INLINED_WEIGHTS = 600_000
 
 
 def refusal(reason: str) -> NotImplementedError:
@@ -97,3 +101,12 @@ def unsupported_lowering(context: mlir.LoweringRuleContext) -> str | None:
     else:
         sizes = [getattr(axes, "num_devices", 1)]
     return _SHARDED if any(size > 1 for size in sizes) else None
+
+
+def is_worth_a_call(spec: Spec, inputs: Arrays, taped: bool) -> bool:
+    """Whether the kernel beats the scan on these shapes. A tape ties both passes to the kernel."""
+    x = inputs["x"]
+    if x.size == 0:
+        return False
+    weights = sum(array.size for name, array in inputs.items() if is_weight(name))
+    return spec.required or taped or x.size > x.shape[-1] or weights > _INLINED_WEIGHTS

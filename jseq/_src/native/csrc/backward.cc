@@ -110,14 +110,12 @@ class BackwardLane : Lane {
 
   // Makes `rows` of the matrix the columns of packed strips, with its gates in the planes' order.
   void PackTransposed(Weight matrix, Range rows, const int* gates, float* packed) const {
-    const Index element = matrix.dtype == Dtype::kFloat32 ? 4 : 2;
     for (Index first = rows.begin; first < rows.end; first += kStrip) {
       const Index count = std::min(kStrip, rows.end - first);
       for (int plane = 0; plane < gates_; ++plane) {
         const void* source[kStrip];
         for (Index n = 0; n < count; ++n) {
-          const Index offset = (first + n) * depth_ + gates[plane] * hidden_;
-          source[n] = static_cast<const char*>(matrix.data) + offset * element;
+          source[n] = matrix.From((first + n) * depth_ + gates[plane] * hidden_).data;
         }
         float* to = packed + first * depth_ + plane * hidden_ * kStrip;
         routines_.transpose(source, matrix.dtype, count, hidden_, to, kStrip);

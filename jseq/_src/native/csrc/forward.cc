@@ -5,13 +5,16 @@
 namespace jseq {
 namespace {
 
+// A block of weights takes a quarter of a small L2, and is read in runs that a prefetcher follows.
+constexpr Index kBlockDepth = 64, kBlockColumns = 512;
+
 // The columns of a weight matrix that feed a part's planes.
 struct Panel {
   Weight matrix;
   Index depth;
   Columns ranges[4];
   int count;
-  bool pack;
+  Packing packing;
   float* packed;
 };
 
@@ -32,9 +35,9 @@ class ForwardLane : Lane {
       Part& part = parts_[n];
       part.units = plan_.Units(hidden_, n);
       part.input =
-          MakePanel(weights_.kernel, layer_.inputs, cell_.input_gates, part.units, plan_.pack_input);
+          MakePanel(weights_.kernel, layer_.inputs, cell_.input_gates, part.units, plan_.input_packing);
       part.recurrent =
-          MakePanel(weights_.recurrent, hidden_, kInOrder, part.units, plan_.pack_recurrent);
+          MakePanel(weights_.recurrent, hidden_, kInOrder, part.units, plan_.recurrent_packing);
       part.sums_stride = StaggeredStride(4 * part.units.size());
     }
   }
@@ -47,7 +50,8 @@ class ForwardLane : Lane {
     for (Part& part : parts_) {
       const Index columns = RoundUp(gates_ * part.units.size(), kStrip);
       for (Panel* panel : {&part.input, &part.recurrent}) {
-        panel->packed = workspace.Take<float>(panel->pack ? panel->depth * columns : 0);
+        const Index sizes[] = {0, kBlockDepth * kBlockColumns, panel->depth * columns};
+        panel->packed = workspace.Take<float>(sizes[static_cast<int>(panel->packing)]);
       }
       part.bias = workspace.Take<float>(4 * part.units.size());
       part.sums = workspace.Take<float>(plan_.chunk_slots * part.sums_stride);
@@ -80,8 +84,9 @@ class ForwardLane : Lane {
   }
 
  private:
-  Panel MakePanel(Weight matrix, Index depth, const int* gates, Range units, bool pack) const {
-    Panel panel{matrix, depth, {}, 0, pack || matrix.dtype != Dtype::kFloat32, nullptr};
+  Panel MakePanel(Weight matrix, Index depth, const int* gates, Range units, Packing packing) const {
+    if (packing == Packing::kNone && matrix.dtype != Dtype::kFloat32) packing = Packing::kBlocks;
+    Panel panel{matrix, depth, {}, 0, packing, nullptr};
     for (int plane = 0; plane < gates_; ++plane) {
       const Index first = gates[plane] * hidden_ + units.begin;
       Columns* last = panel.ranges + std::max(panel.count - 1, 0);
@@ -97,7 +102,7 @@ class ForwardLane : Lane {
   void PackWeights(const Part& part) const {
     const Index width = gates_ * hidden_, units = part.units.size();
     for (const Panel* panel : {&part.input, &part.recurrent}) {
-      if (!panel->pack) continue;
+      if (panel->packing != Packing::kWhole) continue;
       routines_.pack(panel->matrix, panel->depth, width, panel->ranges, panel->count, panel->packed);
     }
     // Packed strips of a single row are that row.
@@ -134,20 +139,36 @@ class ForwardLane : Lane {
   // Completes `product` with a panel as its right operand.
   void Multiply(Product product, const Panel& panel, const Part& part) const {
     product.depth = panel.depth;
-    if (panel.pack) {
+    if (panel.packing == Packing::kWhole) {
       product.columns = gates_ * part.units.size();
       product.b = Strips::Packed(panel.packed, panel.depth);
       return routines_.multiply(product);
     }
-    product.streamed = true;
-    for (int n = 0; n < panel.count; ++n) {
-      const auto [first, count] = panel.ranges[n];
-      product.columns = count;
-      product.b =
-          Strips::Plain(static_cast<const float*>(panel.matrix.data) + first, gates_ * hidden_);
+    const Index width = panel.packing == Packing::kBlocks ? kBlockColumns : gates_ * hidden_;
+    for (const Columns* range = panel.ranges; range < panel.ranges + panel.count; ++range) {
+      for (Index done = 0; done < range->count; done += width) {
+        product.columns = std::min(width, range->count - done);
+        MultiplyUnpacked(product, panel, {range->first + done, product.columns});
+        product.c.first += product.columns;
+        if (product.bias) product.bias += product.columns;
+      }
+    }
+  }
+
+  void MultiplyUnpacked(Product product, const Panel& panel, Columns columns) const {
+    const Index width = gates_ * hidden_;
+    if (panel.packing == Packing::kNone) {
+      const void* first = panel.matrix.From(columns.first).data;
+      product.b = Strips::Plain(static_cast<const float*>(first), width);
+      product.streamed = true;
+      return routines_.multiply(product);
+    }
+    for (Index k = 0; k < panel.depth; k += kBlockDepth, product.accumulate = true) {
+      product.depth = std::min(kBlockDepth, panel.depth - k);
+      routines_.pack(panel.matrix.From(k * width), product.depth, width, &columns, 1, panel.packed);
+      product.a.column = k;
+      product.b = Strips::Packed(panel.packed, product.depth);
       routines_.multiply(product);
-      product.c.first += count;
-      if (product.bias) product.bias += count;
     }
   }
 

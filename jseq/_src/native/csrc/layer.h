@@ -23,6 +23,10 @@ constexpr uint32_t kUnrecorded = 0xFFFFA5A5;
 struct Weight {
   const void* data = nullptr;
   Dtype dtype = Dtype::kFloat32;
+
+  Weight From(Index element) const {
+    return {static_cast<const char*>(data) + element * (dtype == Dtype::kFloat32 ? 4 : 2), dtype};
+  }
 };
 
 template <class T>

@@ -78,10 +78,15 @@ Plan PlanForward(const Layer& layer, int threads) {
   const Index weights = (layer.inputs + layer.hidden) * GateUnits(layer) / plan.parts;
   CutChunks(layer, std::clamp(weights / kWeightsPerSlot, kFewestSlots, kMostSlots), plan);
   const Index rows = CeilDiv(layer.rows, plan.row_groups);
-  const Index recurrent_steps = layer.steps - (layer.h == nullptr);
-  plan.pack_input = layer.steps * rows > kRowsWorthPacking;
+  const Index slots = layer.steps * rows, recurrent_steps = layer.steps - (layer.h == nullptr);
+  const auto packing = [](Index rows, Index products) {
+    if (rows <= kRowsWorthPacking) return Packing::kNone;
+    return products == 1 ? Packing::kBlocks : Packing::kWhole;
+  };
+  plan.input_packing = packing(slots, CeilDiv(slots, plan.chunk_slots));
   // Each step reads the whole matrix again, so one row costs as much as two.
-  plan.pack_recurrent = recurrent_steps * std::max<Index>(rows, 2) > kRowsWorthPacking;
+  plan.recurrent_packing = packing(recurrent_steps * std::max<Index>(rows, 2),
+                                   recurrent_steps * CeilDiv(rows, plan.pass_rows));
   return plan;
 }
 
