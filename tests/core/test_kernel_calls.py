@@ -1,0 +1,93 @@
+"""The handlers check their own operands, and do only the work that is asked for."""
+
+import jax
+import numpy as np
+import oracle
+import pytest
+from harness import FUSED_KINDS, assert_close, kernels_called, problem, sequence_function
+
+from jseq._src.cells import Equations
+from jseq._src.native import calls, library
+
+pytestmark = pytest.mark.native
+T, B, INPUTS, H = 5, 3, 4, 6
+
+
+def zeros(*shape, dtype=np.float32):
+    return np.zeros(shape, dtype)
+
+
+NOTHING = zeros(0)
+OPERANDS = {
+    "x": zeros(T, B, INPUTS), "mask": NOTHING, "resets": NOTHING, "h": NOTHING, "c": NOTHING,
+    "kernel": zeros(INPUTS, 4 * H), "recurrent_kernel": zeros(H, 4 * H), "bias": NOTHING,
+    "candidate_bias": NOTHING,
+}  # fmt: skip
+RESULTS = {"y": zeros(T, B, H), "hn": zeros(1, B, H), "cn": zeros(1, B, H), "tape": NOTHING}
+
+
+def call_forward(changes, gates=4, directions=1):
+    assert library.status().isa
+    operands, results = (
+        [array for name in table if (array := changes.get(name, table[name])) is not None]
+        for table in (OPERANDS, RESULTS)
+    )
+    types = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in results]
+    attributes = {"gates": np.int32(gates), "directions": np.int32(directions), "reverse": False}
+    return jax.block_until_ready(jax.ffi.ffi_call(library.FORWARD, types)(*operands, **attributes))
+
+
+def test_well_formed_operands_pass():
+    assert_close(call_forward({}), list(RESULTS.values()))
+
+
+@pytest.mark.parametrize(
+    "changes, attributes, cause",
+    [
+        ({"x": zeros(T)}, {}, "too few axes"),
+        ({"x": zeros(T, B, INPUTS, dtype="i4")}, {}, "x has the wrong"),
+        ({"kernel": zeros(INPUTS - 1, 4 * H)}, {}, "kernel has the wrong"),
+        ({"kernel": NOTHING}, {}, "kernel has the wrong"),
+        ({"mask": zeros(B, T, dtype=bool)}, {}, "mask has the wrong"),
+        ({"h": zeros(1, B - 1, H)}, {}, "h has the wrong"),
+        ({"candidate_bias": zeros(H)}, {}, "candidate_bias has the wrong"),
+        ({"y": zeros(T - 1, B, H)}, {}, "y has the wrong"),
+        ({"tape": zeros(T, B, 1, H, dtype="u4")}, {}, "tape has the wrong"),
+        ({"tape": None}, {}, "wrong number"),
+        ({"candidate_bias": None}, {}, "wrong"),
+        ({}, {"gates": 7}, "gates"),
+        ({}, {"directions": 3}, "directions"),
+    ],
+)
+def test_a_malformed_call_is_an_exception(changes, attributes, cause):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jseq: .*{cause}"):
+        call_forward(changes, **attributes)
+
+
+def test_the_backward_kernel_refuses_a_tape_that_the_scan_left_empty():
+    assert library.status().isa
+    params, x, _ = problem("lstm")
+    spec = calls.Spec(Equations("lstm"), (False,), required=True)
+    inputs = {"x": x} | {calls.weight_name(0, leaf): a for leaf, a in params["l0"].items()}
+    outputs = calls.scan_forward(spec, inputs, wanted=("tape", "y"))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="forward pass ran sharded"):
+        jax.block_until_ready(
+            calls.kernel_backward(spec, inputs, outputs.pop("tape"), outputs, wanted=("x",))
+        )
+
+
+@pytest.mark.parametrize("kind", FUSED_KINDS)
+def test_y_is_not_made_when_only_the_state_is_used(kind):
+    args, lengths = problem(kind, 500, 3, 4, 40, bidirectional=True), np.array([500, 0, 7])
+    function = sequence_function(kind, "native", lengths=lengths)
+    compiled = jax.jit(lambda *args: function(*args)[1]).lower(*args).compile()
+    y, state = oracle.run(kind, *args, lengths=lengths)
+    assert_close(compiled(*args), state)
+    assert compiled.memory_analysis().temp_size_in_bytes < y.size
+
+
+def test_one_small_streamed_step_is_left_to_xla_unless_the_kernel_is_named():
+    args = problem("lstm", 1, 1)
+    assert not kernels_called(sequence_function("lstm"), *args)
+    assert kernels_called(sequence_function("lstm", "native"), *args) == {"forward"}
+    assert kernels_called(sequence_function("lstm"), *problem("lstm", 1, 2)) == {"forward"}
