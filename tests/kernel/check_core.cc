@@ -146,7 +146,8 @@ struct Problem {
     if (!want_y) out.erase("y");
     if (IsLstm()) out["c"] = out["h"];
     if (record) out["tape"] = Floats(size * TapePlanes(layer.cell), NAN);
-    RunForward(routines, plan, layer, {Find(out, "y"), Find(out, "h"), Find(out, "c"), Find(out, "tape")},
+    RunForward(routines, plan, layer,
+               {Find(out, "y"), Find(out, "h"), Find(out, "c"), Find(out, "tape")},
                UnreliablePool(threads).threads);
     return out;
   }
@@ -234,7 +235,9 @@ void CheckRandomCase(const Routines& routines) {
   }
   sizes.directions = Between(1, 2);
   sizes.reverse = sizes.directions == 1 && Chance(40);
-  const Dtype dtype = Chance(60) ? Dtype::kFloat32 : Chance(50) ? Dtype::kBfloat16 : Dtype::kFloat16;
+  const Dtype dtype = Chance(60)   ? Dtype::kFloat32
+                      : Chance(50) ? Dtype::kBfloat16
+                                   : Dtype::kFloat16;
   const bool bias = Chance(75), state = Chance(70);
   Problem problem(sizes, Random(sizes.steps * sizes.rows * sizes.inputs), bias, state, dtype);
   problem.AddRandomFlags();
@@ -270,7 +273,8 @@ void CheckStack(const Routines& routines, Layer sizes, int layers, bool bias) {
 int CheckGrids(const Routines& routines) {
   int cases = 0;
   Layer sizes;
-  const auto check = [&](Index steps, Index inputs, Index hidden, int layers, int directions, bool bias) {
+  const auto check = [&](Index steps, Index inputs, Index hidden, int layers, int directions,
+                         bool bias) {
     for (Index rows : {1, 2, 4}) {
       current_case = std::string(routines.isa) + ", grid case " + std::to_string(cases++);
       sizes.steps = steps, sizes.rows = rows, sizes.inputs = inputs, sizes.hidden = hidden;

@@ -8,10 +8,9 @@
 namespace jseq {
 namespace {
 
-constexpr int kInOrder[] = {0, 1, 2, 3};
-constexpr float* CellOf<float*>::*kLeaves[] = {
-    &CellOf<float*>::kernel, &CellOf<float*>::recurrent, &CellOf<float*>::bias,
-    &CellOf<float*>::candidate_bias};
+constexpr float* CellOf<float*>::* kLeaves[] = {&CellOf<float*>::kernel, &CellOf<float*>::recurrent,
+                                                &CellOf<float*>::bias,
+                                                &CellOf<float*>::candidate_bias};
 
 Index LeafSize(const Layer& layer, int leaf) {
   const Index columns = Gates(layer.cell) * layer.hidden;
@@ -21,7 +20,8 @@ Index LeafSize(const Layer& layer, int leaf) {
 
 class BackwardLane : Lane {
  public:
-  BackwardLane(const Call& call, int index, const Cotangents& cotangents, const Gradients& gradients)
+  BackwardLane(const Call& call, int index, const Cotangents& cotangents,
+               const Gradients& gradients)
       : Lane(call, index),
         given_(cotangents),
         wanted_(gradients),
@@ -46,7 +46,8 @@ class BackwardLane : Lane {
     x_rows_ = workspace.Take<const void*>(slots);
     h_rows_ = workspace.Take<const void*>(slots);
     dx_rows_ = workspace.Take<float*>(slots);
-    // A direction's first lane sums straight into the result. The others are added to it at the end.
+    // A direction's first lane sums straight into the result. The others are added to it at the
+    // end.
     for (int leaf = 0; group_ > 0 && leaf < 4; ++leaf) {
       if (!(wanted_.weights[direction_].*kLeaves[leaf])) continue;
       totals_.*kLeaves[leaf] = workspace.Take<float>(LeafSize(layer_, leaf));
@@ -96,8 +97,10 @@ class BackwardLane : Lane {
       has_totals_ = true;
     }
     for (Index n = 0; n < count; ++n) {
-      if (wanted_.h) std::copy_n(dh_ + n * carry_stride_, hidden_, StateRow(wanted_.h, rows[n].row));
-      if (wanted_.c) std::copy_n(dc_ + n * carry_stride_, hidden_, StateRow(wanted_.c, rows[n].row));
+      if (wanted_.h)
+        std::copy_n(dh_ + n * carry_stride_, hidden_, StateRow(wanted_.h, rows[n].row));
+      if (wanted_.c)
+        std::copy_n(dc_ + n * carry_stride_, hidden_, StateRow(wanted_.c, rows[n].row));
     }
   }
 
@@ -184,7 +187,8 @@ class BackwardLane : Lane {
   void AddWeightGradients(int part) const {
     const Range units = plan_.Units(hidden_, part);
     const auto plane = [&](int index) { return d_sums_ + index * hidden_ + units.begin; };
-    const auto add_product = [&](const float* factor_t, Index rows, const float* d_sums, float* to) {
+    const auto add_product = [&](const float* factor_t, Index rows, const float* d_sums,
+                                 float* to) {
       Product product{rows,
                       walk_.size(),
                       units.size(),
@@ -226,11 +230,11 @@ class BackwardLane : Lane {
   bool has_totals_ = false;  // whether the matrices among them have been written yet
   float* const dx_;
   const Index depth_, carry_stride_, sums_stride_, transposed_stride_;
-  float *recurrent_t_, *kernel_t_;   // transposed and packed
-  float *dh_, *dc_;                  // for each row of a pass
-  float* d_sums_;                    // four planes for each slot of a chunk
-  float *x_t_, *h_t_;                // a column for each slot of a chunk
-  const void **x_rows_, **h_rows_;   // where those columns come from
+  float *recurrent_t_, *kernel_t_;  // transposed and packed
+  float *dh_, *dc_;                 // for each row of a pass
+  float* d_sums_;                   // four planes for each slot of a chunk
+  float *x_t_, *h_t_;               // a column for each slot of a chunk
+  const void **x_rows_, **h_rows_;  // where those columns come from
   float** dx_rows_;
 };
 
@@ -252,7 +256,8 @@ void SumLanes(const Call& call, const std::vector<BackwardLane>& lanes, const Th
   constexpr Index kWorthAThread = 1 << 18;  // floats
   const int groups = call.plan.row_groups;
   if (groups == 1) return;
-  const Index work = static_cast<Index>(lanes.size()) * (LeafSize(call.layer, 0) + LeafSize(call.layer, 1));
+  const Index work =
+      static_cast<Index>(lanes.size()) * (LeafSize(call.layer, 0) + LeafSize(call.layer, 1));
   const int shares = static_cast<int>(std::clamp<Index>(work / kWorthAThread, 1, threads.count));
   RunLanes(threads, shares, 1, [&](int share, Team&) {
     for (size_t lane = 0; lane < lanes.size(); ++lane) {

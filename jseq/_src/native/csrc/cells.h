@@ -78,6 +78,8 @@ JSEQ_INLINE auto Replay(V v, const BackwardStep& step, Index unit) {
   return PlanesAt(v, step.tape + unit, step.hidden);
 }
 
+// Each routine copies its argument: otherwise every store might change it, and force a reload.
+
 // The tape is i, f, g, o, then c and h before the step.
 inline void LstmForward(const ForwardStep& step) {
   const ForwardStep s = step;

@@ -1,4 +1,6 @@
 // The binding to XLA, and the only file that knows it. calls.py lists the operands.
+#include "xla/ffi/api/ffi.h"
+
 #include <algorithm>
 #include <initializer_list>
 #include <numeric>
@@ -6,7 +8,6 @@
 #include <string>
 
 #include "dispatch.h"
-#include "xla/ffi/api/ffi.h"
 
 #define JSEQ_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -16,7 +17,7 @@ namespace {
 namespace ffi = xla::ffi;
 using ffi::DataType;
 using Shape = std::initializer_list<Index>;
-constexpr Index kBatch = -1;  // in a shape: all the batch axes of x
+constexpr Index kBatch = -1;                    // in a shape: all the batch axes of x
 constexpr size_t kX = 0, kRecurrentKernel = 6;  // positions among the operands
 enum Presence { kOptional, kRequired, kForbidden };
 
@@ -162,7 +163,8 @@ Layer ReadLayer(Buffers& buffers, int gates, int directions, bool reverse) {
   layer.mask = buffers.Next<uint8_t>("mask", flags, kOptional, DataType::PRED);
   layer.resets = buffers.Next<uint8_t>("resets", flags, kOptional, DataType::PRED);
   ReadState(buffers, layer, kOptional, layer.h, layer.c);
-  ReadCells(layer, kRequired, layer.weights, [&](auto... leaf) { return buffers.NextWeight(leaf...); });
+  ReadCells(layer, kRequired, layer.weights,
+            [&](auto... leaf) { return buffers.NextWeight(leaf...); });
   return layer;
 }
 
@@ -183,10 +185,11 @@ void CallBackward(Buffers& buffers, const Layer& layer, const Threads& threads) 
   ReadState(buffers, layer, kOptional, cotangents.h, cotangents.c);
   buffers.ExpectEndOfOperands();
   Gradients gradients;
-  gradients.x =
-      buffers.Next("x's gradient", {layer.directions, layer.steps, kBatch, layer.inputs}, kOptional);
+  gradients.x = buffers.Next("x's gradient", {layer.directions, layer.steps, kBatch, layer.inputs},
+                             kOptional);
   ReadState(buffers, layer, kOptional, gradients.h, gradients.c);
-  ReadCells(layer, kOptional, gradients.weights, [&](auto... leaf) { return buffers.Next(leaf...); });
+  ReadCells(layer, kOptional, gradients.weights,
+            [&](auto... leaf) { return buffers.Next(leaf...); });
   buffers.ExpectEndOfResults();
   Backward(layer, cotangents, gradients, threads);
 }

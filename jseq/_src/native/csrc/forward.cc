@@ -29,13 +29,15 @@ struct Part {
 class ForwardLane : Lane {
  public:
   ForwardLane(const Call& call, int index, const Outputs& outputs)
-      : Lane(call, index), out_(outputs), parts_(plan_.parts), recent_stride_(StaggeredStride(hidden_)) {
-    constexpr int kInOrder[] = {0, 1, 2, 3};
+      : Lane(call, index),
+        out_(outputs),
+        parts_(plan_.parts),
+        recent_stride_(StaggeredStride(hidden_)) {
     for (int n = 0; n < plan_.parts; ++n) {
       Part& part = parts_[n];
       part.units = plan_.Units(hidden_, n);
-      part.input =
-          MakePanel(weights_.kernel, layer_.inputs, cell_.input_gates, part.units, plan_.input_packing);
+      part.input = MakePanel(weights_.kernel, layer_.inputs, cell_.input_gates, part.units,
+                             plan_.input_packing);
       part.recurrent =
           MakePanel(weights_.recurrent, hidden_, kInOrder, part.units, plan_.recurrent_packing);
       part.sums_stride = StaggeredStride(4 * part.units.size());
@@ -50,8 +52,10 @@ class ForwardLane : Lane {
     for (Part& part : parts_) {
       const Index columns = RoundUp(gates_ * part.units.size(), kStrip);
       for (Panel* panel : {&part.input, &part.recurrent}) {
-        const Index sizes[] = {0, kBlockDepth * kBlockColumns, panel->depth * columns};
-        panel->packed = workspace.Take<float>(sizes[static_cast<int>(panel->packing)]);
+        const Index size = panel->packing == Packing::kWhole    ? panel->depth * columns
+                           : panel->packing == Packing::kBlocks ? kBlockDepth * kBlockColumns
+                                                                : 0;
+        panel->packed = workspace.Take<float>(size);
       }
       part.bias = workspace.Take<float>(4 * part.units.size());
       part.sums = workspace.Take<float>(plan_.chunk_slots * part.sums_stride);
@@ -63,8 +67,8 @@ class ForwardLane : Lane {
     ForPasses(sequences, [&](const Sequence* rows, Index count) {
       if (layer_.mask && out_.y) {
         team.Run([&](int n) {
-          ZeroMasked(layer_, rows, count, Share(layer_.steps, team.size(), n),
-                     OutputRow(out_.y, 0), layer_.directions * hidden_, hidden_);
+          ZeroMasked(layer_, rows, count, Share(layer_.steps, team.size(), n), OutputRow(out_.y, 0),
+                     layer_.directions * hidden_, hidden_);
         });
       }
       walk_.Start(layer_, direction_, /*unwind=*/false, rows, count);
@@ -84,7 +88,8 @@ class ForwardLane : Lane {
   }
 
  private:
-  Panel MakePanel(Weight matrix, Index depth, const int* gates, Range units, Packing packing) const {
+  Panel MakePanel(Weight matrix, Index depth, const int* gates, Range units,
+                  Packing packing) const {
     if (packing == Packing::kNone && matrix.dtype != Dtype::kFloat32) packing = Packing::kBlocks;
     Panel panel{matrix, depth, {}, 0, packing, nullptr};
     for (int plane = 0; plane < gates_; ++plane) {
@@ -103,7 +108,8 @@ class ForwardLane : Lane {
     const Index width = gates_ * hidden_, units = part.units.size();
     for (const Panel* panel : {&part.input, &part.recurrent}) {
       if (panel->packing != Packing::kWhole) continue;
-      routines_.pack(panel->matrix, panel->depth, width, panel->ranges, panel->count, panel->packed);
+      routines_.pack(panel->matrix, panel->depth, width, panel->ranges, panel->count,
+                     panel->packed);
     }
     // Packed strips of a single row are that row.
     std::fill_n(part.bias, 4 * units, 0.f);
@@ -211,7 +217,8 @@ class ForwardLane : Lane {
       if (out_.c) {  // `c` is carried in the array that returns it.
         args.c_before = args.c = StateRow(out_.c, rows[n].row) + first;
         if (previous == Slot::kCleared) args.c_before = zeros_;
-        if (previous == Slot::kInitial) args.c_before = StateRowOrZeros(layer_.c, rows[n].row) + first;
+        if (previous == Slot::kInitial)
+          args.c_before = StateRowOrZeros(layer_.c, rows[n].row) + first;
       }
       if (out_.tape) {
         args.tape = TapeRow(out_.tape, position) + first;
@@ -224,7 +231,8 @@ class ForwardLane : Lane {
   void WriteFinalState(const Sequence* rows, Index count) const {
     for (Index n = 0; n < count; ++n) {
       const Index row = rows[n].row, last = walk_.LastPosition(n);
-      const float* h = last < 0 ? StateRowOrZeros(layer_.h, row) : NewH(last, rows[n].length - 1, n);
+      const float* h =
+          last < 0 ? StateRowOrZeros(layer_.h, row) : NewH(last, rows[n].length - 1, n);
       std::copy_n(h, hidden_, StateRow(out_.h, row));
       if (last < 0 && out_.c) {
         std::copy_n(StateRowOrZeros(layer_.c, row), hidden_, StateRow(out_.c, row));

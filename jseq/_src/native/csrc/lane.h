@@ -9,6 +9,9 @@
 
 namespace jseq {
 
+// The gates of the recurrent weights, in the order of the planes that they feed.
+constexpr int kInOrder[] = {0, 1, 2, 3};
+
 struct Call {
   const Routines& routines;
   const Plan& plan;

@@ -155,9 +155,10 @@ JSEQ_INLINE void MultiplyBand(const Product& p, const Block& block) {
   band.accumulate = p.accumulate || block.k > 0;
   band.bias = p.bias;
   constexpr int kStrips = TileStrips(kRows);
-  const auto tiles = block.reading == Reading::kPacked    ? Tiles<Reading::kPacked, kStrips, kRows>
-                     : block.reading == Reading::kStrided ? Tiles<Reading::kStrided, kStrips, kRows>
-                                                          : Tiles<Reading::kFromMemory, kStrips, kRows>;
+  const auto tiles = block.reading == Reading::kPacked ? Tiles<Reading::kPacked, kStrips, kRows>
+                     : block.reading == Reading::kStrided
+                         ? Tiles<Reading::kStrided, kStrips, kRows>
+                         : Tiles<Reading::kFromMemory, kStrips, kRows>;
   tiles(band, block.begin, block.end);
 }
 
@@ -193,7 +194,8 @@ inline void Multiply(const Product& p) {
   for (Index k = 0; k < p.depth; k += slab) {
     for (Index n = 0; n < groups; ++n) {
       const Index begin = (p.backwards ? groups - 1 - n : n) * group;
-      Block block = {first_reading, 0, k, Least(k + slab, p.depth), begin, Least(begin + group, p.columns)};
+      Block block = {
+          first_reading, 0, k, Least(k + slab, p.depth), begin, Least(begin + group, p.columns)};
       for (Index band = 0; band < bands; ++band) {
         const Index rows = height + (band < taller);
         MultiplyRows(rows, p, block);

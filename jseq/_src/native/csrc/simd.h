@@ -70,7 +70,8 @@ JSEQ_INLINE void Store(float* to, V value) {
 
 // The address may lie outside any array.
 JSEQ_INLINE void Prefetch(const void* near, Index bytes_ahead = 0) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(near) + bytes_ahead));
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(near) + bytes_ahead));
 }
 
 struct Bfloat16 {
@@ -109,7 +110,9 @@ JSEQ_INLINE V Load(const Float16* from) {
   const W rebiased = ((half & 0x7FFF) << 13) + (112u << 23);
   // A subnormal is given the least exponent and a leading one, which is then subtracted.
   const W small = BitCast<W>(BitCast<V>(rebiased + (1u << 23)) - 0x1p-14f);
-  const W magnitude = exponent == 0 ? small : exponent == 0x7C00 ? rebiased + (112u << 23) : rebiased;
+  const W magnitude = exponent == 0        ? small
+                      : exponent == 0x7C00 ? rebiased + (112u << 23)
+                                           : rebiased;
   return BitCast<V>(magnitude | (half & 0x8000) << 16);
 }
 

@@ -90,7 +90,8 @@ Workspace::~Workspace() {
 void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   const auto address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = RoundUp(address, kHugePage), end = (address + bytes) / kHugePage * kHugePage;
+  const uintptr_t begin = RoundUp(address, kHugePage),
+                  end = (address + bytes) / kHugePage * kHugePage;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
