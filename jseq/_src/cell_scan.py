@@ -38,7 +38,7 @@ def scan_cell(
     operands = tracing.vary_together((cell, hide_padding(x, flags.mask), state, flags, keep))
     # A custom derivative cannot see what a function closes over.
     activations = equations.activation, equations.gate_activation
-    hoist = plan.hoist_gradient and tracing.is_self_contained(activations)
+    hoist = plan.hoist_gradient and tracing.captured_constants(activations) is not None
     return (_scan_with_hoisted_gradient if hoist else _plain_scan)(
         _Loop(equations, plan, reverse), *operands
     )

@@ -224,7 +224,8 @@ def _init(
         cell = {}
         for index, (name, shape) in enumerate(layout.leaf_shapes(input_size).items()):
             if name in initializers:
-                cell[name] = initializers[name](jax.random.fold_in(key, index), shape, dtype)
+                drawn = initializers[name](jax.random.fold_in(key, index), shape, dtype)
+                cell[name] = _checked_draw(name, drawn, shape)
             elif name == "bias" and forget_bias:
                 cell[name] = jnp.array(np.repeat([0, forget_bias, 0, 0], shape[0] // 4), dtype)
             else:
@@ -233,6 +234,16 @@ def _init(
 
     sizes = layout.input_size, layout.output_size
     return init_stack(init_cell, key, *sizes, num_layers=num_layers, bidirectional=bidirectional)
+
+
+def _checked_draw(name: str, drawn: Any, shape: Shape) -> Any:
+    """What is not an array may be one of Flax's boxes around one."""
+    if drawn is None or callable(drawn) or (checks.is_array(drawn) and drawn.shape != shape):
+        raise TypeError(
+            f"{name}_init(key, shape, dtype) must return an array of shape {shape}, got "
+            f"{checks.describe(drawn)}. A factory such as glorot_uniform must be called first."
+        )
+    return drawn
 
 
 def zero_state(params: Params, batch_shape: int | Sequence[int] = ()) -> Any:

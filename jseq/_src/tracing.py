@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -11,46 +11,66 @@ import numpy as np
 from jax import lax
 
 _IMMUTABLE = (type(None), bool, int, float, str, type, np.dtype, np.generic, types.ModuleType)
+_LIBRARIES = ("jax", "jseq", "numpy")
 
 
-def is_self_contained(value: Any, depth: int = 6) -> bool:
-    """Whether a user's function holds no array, tracer or mutable object of its own."""
-    if isinstance(value, _IMMUTABLE):
-        return True
-    parts: Iterable[Any]
+def captured_constants(value: Any, depth: int = 8) -> Hashable | None:
+    """The values that a user's function reads from outside, or None unless all are constants.
+
+    Arrays, tracers and mutable objects, such as a model, are not constants.
+    """
+    if isinstance(value, (*_IMMUTABLE, lax.Precision, jax.numpy.ufunc)):
+        return type(value), value
+    parts = _parts_of(value) if depth else None
+    if parts is None:
+        return None
+    constants = tuple(captured_constants(part, depth - 1) for part in parts)
+    return None if any(constant is None for constant in constants) else constants
+
+
+def _parts_of(value: Any) -> Iterable[Any] | None:
     if isinstance(value, tuple):
-        parts = value
-    elif isinstance(value, functools.partial):
-        parts = (value.func, *value.args, *value.keywords.values())
-    elif inspect.ismethod(value) or not callable(value):
-        return False
-    elif hasattr(value, "__wrapped__") and not inspect.isfunction(value):  # such as jax.jit's
-        parts = (value.__wrapped__,)
-    elif inspect.isfunction(value):
-        try:
-            closure = [cell.cell_contents for cell in value.__closure__ or ()]
-        except ValueError:  # a variable that is not assigned yet
-            return False
-        parts = (*closure, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-    else:
-        return isinstance(value, jax.numpy.ufunc | lax.Precision)
-    return depth > 0 and all(is_self_contained(part, depth - 1) for part in parts)
+        return value
+    if isinstance(value, functools.partial):
+        return value.func, *value.args, *value.keywords.values()
+    if not inspect.isfunction(value):
+        wrapper = callable(value) and not inspect.ismethod(value) and hasattr(value, "__wrapped__")
+        return (value.__wrapped__,) if wrapper else None  # such as jax.jit's
+    try:
+        parts = [cell.cell_contents for cell in value.__closure__ or ()]
+    except ValueError:  # a variable that is not assigned yet
+        return None
+    scope = value.__globals__
+    if scope.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+        parts += [scope[name] for name in _names_in(value.__code__) if name in scope]
+    return *parts, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _names_in(inner)
 
 
 def jit_on_options(function: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit` for `function(options, *arrays)`, where `options` may hold a user's functions.
 
-    A function that closes over a model or a tracer is traced afresh on each call: reusing its
-    program would compute with stale weights.
+    A program is reused only while the constants that those functions read stay the same. One that
+    reads anything else is traced afresh on each call, or it would compute with stale weights.
     """
-    cached = jax.jit(function, static_argnums=0)
+
+    def keyed(constants: Hashable, options: Any, *arrays: Any) -> Any:
+        return function(options, *arrays)
+
+    keyed.__name__ = function.__name__
+    cached = jax.jit(keyed, static_argnums=(0, 1))
 
     @functools.wraps(function)
     def call(options: Any, *arrays: Any) -> Any:
-        functions = [leaf for leaf in jax.tree.leaves(options, is_leaf=callable) if callable(leaf)]
-        if all(map(is_self_contained, functions)):
-            return cached(options, *arrays)
-        return jax.jit(functools.partial(function, options))(*arrays)
+        functions = tuple(filter(callable, jax.tree.leaves(options, is_leaf=callable)))
+        if (constants := captured_constants(functions)) is None:
+            return jax.jit(functools.partial(function, options))(*arrays)
+        return cached(constants, options, *arrays)
 
     return call
 

@@ -39,10 +39,9 @@ def unroll(
     """Runs a cell of your own over a sequence, with everything that `jseq.lstm` offers.
 
     Args:
-        step: `step(cell, x, state) -> (y, state)` for one time, on arrays `[B, ...]`. As with
-            `jax.jit`, it must not read global variables that change.
+        step: `step(cell, x, state) -> (y, state)` for one time, on arrays `[B, ...]`.
         params: `{"l0": cell, "l0_reverse": cell, "l1": ...}`, as from `jseq.init_stack`. A cell
-            is any tree.
+            is any tree. Its integers, strings and functions stay static.
         x: `[T, B, ...]`, or `[B, T, ...]` with `batch_first`. With a single layer and direction,
             `x` and `y` may be trees of such arrays.
         state: any tree with leaves `[L*D, B, ...]`. A reset fills it with zeros. Half-precision
@@ -67,7 +66,28 @@ def unroll(
     steps, rows = _checked_input(stack, x)
     _check_state(state, len(params), rows)
     timing = checked_timing(Timing(lengths, mask, resets), steps, (rows,), stack.batch_first)
-    return _unroll((step, stack), dict(params), x, state, timing, checked_key(stack, key))
+    arrays, settings = _split_params(params)
+    return _unroll((step, stack, settings), arrays, x, state, timing, checked_key(stack, key))
+
+
+def _split_params(params: Mapping[str, Any]) -> tuple[list[Any], tuple[Any, tuple[Any, ...]]]:
+    """The leaves to trace, and the tree's structure with the leaves that stay as they are."""
+
+    def as_dict(node: Any) -> Any:
+        return jax.tree.map(as_dict, dict(node)) if isinstance(node, Mapping) else node
+
+    leaves, structure = jax.tree.flatten(as_dict(params))
+    arrays, static = [], []
+    for leaf in leaves:
+        traced = checks.is_array(leaf) or isinstance(leaf, float | complex)
+        if not (traced or isinstance(leaf, int | str) or callable(leaf)):
+            raise TypeError(
+                "The leaves of params must be arrays, numbers, strings or functions, "
+                f"got {checks.describe(leaf)}."
+            )
+        arrays.append(leaf if traced else None)
+        static.append(None if traced else leaf)
+    return arrays, (structure, tuple(static))
 
 
 def _is_single(stack: Stack) -> bool:
@@ -117,14 +137,18 @@ def _check_output(stack: Stack, y: Tree, rows: int) -> None:
 
 @tracing.jit_on_options
 def _unroll(
-    options: tuple[CellStep, Stack],
-    params: Tree,
+    options: tuple[CellStep, Stack, Any],
+    arrays: list[Any],
     x: Tree,
     state: Tree,
     timing: Timing,
     key: Array | None,
 ) -> tuple[Tree, Tree]:
-    step, stack = options
+    step, stack, (structure, static) = options
+    leaves = [
+        fixed if array is None else array for array, fixed in zip(arrays, static, strict=True)
+    ]
+    params = jax.tree.unflatten(structure, leaves)
 
     def run_layer(_: int, cells: tuple[Tree, ...], x: Tree, state: Tree, flags: Flags) -> Any:
         x = hide_padding(x, flags.mask)

@@ -140,6 +140,27 @@ def test_the_named_kernel_refuses_a_sharded_batch(axis_type):
         jax.jit(forward("lstm", "native"))(*place(args, mesh))
 
 
+@pytest.mark.parametrize("x_spec", [ROWS, P()], ids=["x sharded", "x not"])
+def test_an_explicit_mesh_of_one_device(x_spec):
+    args, expected = sharded_problem("lstm")
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit, data=1)):
+        args = place(args, mesh, (P(), x_spec, *SPECS[2:]))
+        _, text = assert_rows_stay_put(training(forward("lstm")), args, expected)
+    assert bool(kernels_in(text)) == (x_spec == ROWS)
+
+
+def test_arrays_made_before_the_mesh_meet_a_sharded_target():
+    params, x, _ = problem("gru", 5, 8)
+    target = np.ones((5, 8, 6), "f4")
+
+    def gradient(target):
+        return jax.grad(lambda params: ((jseq.gru(params, x)[0] - target) ** 2).sum())(params)
+
+    expected = gradient(target)
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
+        assert_close(jax.jit(gradient)(place(target, mesh, ROWS)), expected)
+
+
 def test_one_device_of_several_runs_the_kernel():
     args, expected = sharded_problem("lstm")
     args = jax.device_put(args, jax.devices()[2])

@@ -1,9 +1,11 @@
 """Scenarios that need a process to themselves. `test_unbreakable.py` runs `stress.py NAME`."""
 
 import gc
+import mmap
 import re
 import resource
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -136,6 +138,21 @@ def memory_cap():
                 resource.setrlimit(resource.RLIMIT_AS, unlimited)
         assert any("jseq" in message and "memory" in message for message in errors), errors
         assert_same(result, compiled(*operands))
+
+
+def mask_overwritten():
+    """JAX may share a NumPy array's memory, and runs while the caller goes on to reuse it."""
+    args = problem("lstm", 300, 16, 8, 128)
+    mask = np.frombuffer(mmap.mmap(-1, 300 * 16), bool).reshape(300, 16)
+    function = sequence_function("lstm", "native")
+    run = jax.jit(lambda mask: function(*args, mask=mask)[0] @ np.eye(128, dtype="f4"))
+    for delay in np.linspace(0, 0.005, 10):
+        mask[:] = True
+        y = run(mask)
+        time.sleep(delay)
+        mask[:] = False
+        y.block_until_ready()
+    assert_same(run(mask), np.zeros(y.shape, "f4"))
 
 
 def floating_point_mode():

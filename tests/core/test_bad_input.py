@@ -188,6 +188,10 @@ BAD_CALLS = {
     "negative proj_size": (lambda: jseq.init_lstm(KEY, 4, 6, proj_size=-1), "proj_size"),
     "integer dtype": (lambda: jseq.init_lstm(KEY, 4, 6, dtype=jnp.int32), "dtype", "int32"),
     "a seed as key": (lambda: jseq.init_lstm(0, 4, 6), "key"),
+    "a factory as initialiser": (
+        lambda: jseq.init_gru(KEY, 4, 6, kernel_init=jax.nn.initializers.glorot_uniform),
+        "kernel_init",
+    ),
     "traced size": (lambda: jax.jit(jseq.init_lstm)(KEY, 4, 6), "static_argnames"),
     "init_stack with no layers": (
         lambda: jseq.init_stack(min, KEY, 4, 6, num_layers=0),

@@ -98,6 +98,10 @@ def test_a_failed_allocation_is_an_exception():
     run_python(STRESS, "memory_cap")
 
 
+def test_a_mask_overwritten_during_the_call_does_not_crash():
+    run_python(STRESS, "mask_overwritten")
+
+
 def test_the_floating_point_mode_is_left_alone():
     run_python(STRESS, "floating_point_mode")
 

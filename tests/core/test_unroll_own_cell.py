@@ -1,6 +1,7 @@
 """`unroll` and `init_stack`, with cells whose parameters, state, input and output are trees."""
 
 from functools import partial
+from types import MappingProxyType
 from typing import NamedTuple
 
 import jax
@@ -128,3 +129,38 @@ def test_a_step_may_close_over_what_is_differentiated():
         lambda g: oracle.run("rnn", params, g * x, state)[0].sum(), (0.7,), (1,)
     )
     assert_close(jax.grad(total)(0.7), slope)
+
+
+def test_a_cell_may_be_any_mapping_and_hold_static_leaves():
+    def step(cell, x, h):
+        h = cell["squash"](x.reshape(len(x), cell["heads"], -1).sum(1) @ cell["kernel"] + h)
+        return h, h
+
+    _, x, state = problem("rnn")
+    cell = {"kernel": normal(np.random.default_rng(0), 2, 6), "heads": 2, "squash": jnp.tanh}
+    expected, h = [], state[0]
+    for x_t in x:
+        expected.append(h := np.tanh((x_t[:, :2] + x_t[:, 2:]) @ cell["kernel"] + h))
+    y, _ = jseq.unroll(step, {"l0": MappingProxyType(cell)}, x, state)
+    assert_close(y, np.stack(expected))
+    with pytest.raises(TypeError, match="leaves of params"):
+        jseq.unroll(step, {"l0": cell | {"heads": object()}}, x, state)
+
+
+GLOBAL_GAIN = 1.0
+
+
+def scaled_by_a_global(a):
+    return GLOBAL_GAIN * jnp.tanh(a)
+
+
+def test_a_function_sees_what_changed_since_the_last_call(monkeypatch):
+    def scaled_by_a_closure(a):
+        return gain * jnp.tanh(a)
+
+    args = problem("rnn", 2)
+    for gain in (1.0, 0.5, np.array(0.25, "f4")):
+        monkeypatch.setitem(globals(), "GLOBAL_GAIN", gain)
+        expected = oracle.run("rnn", *args, activation=lambda a, gain=gain: gain * np.tanh(a))
+        for activation in (scaled_by_a_closure, scaled_by_a_global):
+            assert_close(jseq.rnn(*args, activation=activation), expected)

@@ -45,7 +45,7 @@ def wants_kernel(
     reason = _unsupported_feature(equations, layout, recurrent_dropout)
     if arithmetic_dtype(params, x, state) != np.float32:
         reason = "it has no float64"
-    reason = reason or _unsupported_arrays(jax.tree.leaves((params, x, state, timing)))
+    reason = reason or _unsupported_arrays(params, x, (state, timing))
     if not reason and (missing := library.status().reason):
         reason = f"there is no kernel, since {missing}"
         if implementation is None:
@@ -74,15 +74,20 @@ def _unsupported_feature(eq: Equations, layout: Layout, recurrent_dropout: float
     return next((f"it has no {name}" for name, used in lacking.items() if used), None)
 
 
-def _unsupported_arrays(arrays: list[Any]) -> str | None:
-    for array in arrays:
-        if isinstance(array, jax.Array):
-            if tracing.is_symbolic(array.shape):
-                return _EXPORT
-            mesh = jax.typeof(array).sharding.mesh
-            if any(mesh.shape[axis] > 1 for axis in mesh.explicit_axes):
-                return _SHARDED
-    return None
+def _unsupported_arrays(params: Any, x: jax.Array, others: Any) -> str | None:
+    def shardings(tree: Any) -> list[Any]:
+        return [jax.typeof(a).sharding for a in jax.tree.leaves(tree) if isinstance(a, jax.Array)]
+
+    def is_split(tree: Any) -> bool:
+        return any(any(sharding.spec) for sharding in shardings(tree))
+
+    if tracing.is_symbolic(x.shape):
+        return _EXPORT
+    meshes = [jax.sharding.get_abstract_mesh(), *(s.mesh for s in shardings((params, x, others)))]
+    if any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.explicit_axes):
+        return _SHARDED
+    # On an explicit mesh of one device the kernel can run, but its results are typed as x is.
+    return _SHARDED if is_split(params) or (is_split(others) and not is_split(x)) else None
 
 
 def unsupported_lowering(context: mlir.LoweringRuleContext) -> str | None:

@@ -82,7 +82,9 @@ bool Walk::Next() {
     for (Index n = 0; n < active_; ++n) {
       const Index here = cursors_[n], next = cursors_[n] = NextReal(here);
       Slot slot = unwind_ ? Slot{here, next} : Slot{next, here};
-      if (step == 0) slot.previous = Slot::kInitial;
+      // A caller who overwrites the mask during the call may get nonsense, but never a crash.
+      if (!Inside(slot.position)) slot.position = rows_[n].row;
+      if (step == 0 || !Inside(slot.previous)) slot.previous = Slot::kInitial;
       // A flag cuts a step off from the one before it in time, whichever way the run goes.
       const Index later = reversed_ ? slot.previous : slot.position;
       if (resets_ && later >= 0 && resets_[later]) slot.previous = Slot::kCleared;
