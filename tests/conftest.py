@@ -38,3 +38,11 @@ def _exact_products_on_accelerators():
     # GPUs and TPUs round float32 products to fewer bits unless told otherwise.
     if jax.default_backend() != "cpu":
         jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _compile_quickly(request):
+    # These tests spend their time compiling tiny programs. The examples, the manual and the tests
+    # that start a process of their own keep XLA's optimisations.
+    tiny = request.path.parent.name in ("core", "layers", "convert")
+    jax.config.update("jax_disable_most_optimizations", tiny)

@@ -216,7 +216,8 @@ def test_shard_map_over_an_ensemble_with_shared_input(implementation):
 
 def test_second_order_under_shard_map():
     (params, *rest), _ = sharded_problem("lstm")
-    direction = jax.device_put(problem("lstm", seed=1)[0])
+    # JAX cannot take NumPy arrays from `jvp` into `shard_map`.
+    params, direction = jax.device_put((params, problem("lstm", seed=1)[0]))
 
     def curvature(function):
         return jax.jvp(lambda p: training(function)(p, *rest)[0], (params,), (direction,))[1]

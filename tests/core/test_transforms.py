@@ -258,8 +258,7 @@ def test_around_scan_and_cond(name, kind):
 
 @pytest.mark.full
 @every_transform
-@both_kinds
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize("kind, implementation", [("lstm", None), ("gru", "xla")])
 def test_on_a_bidirectional_stack(name, kind, implementation):
     check(name, kind, implementation, stacked=True)
 

@@ -26,12 +26,12 @@ from harness import (
 
 pytestmark = pytest.mark.native
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's process controls")
-STRESS = Path(__file__).with_name("stress.py")
+SCENARIOS = Path(__file__).with_name("scenarios.py")
 ON_CORES = """
 import os, sys
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:int(sys.argv[1])])
-import stress
-stress.contention()
+import scenarios
+scenarios.contention()
 """
 
 
@@ -61,7 +61,7 @@ def test_sixteen_threads_get_the_same_bits_as_one():
     "workers", [5, 32, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2, 3, 4, 8, 64))]
 )
 def test_work_splits_over_any_number_of_workers(workers):
-    run_python(STRESS, "every_split", JSEQ_NUM_THREADS=str(workers))
+    run_python(SCENARIOS, "every_split", JSEQ_NUM_THREADS=str(workers))
 
 
 @linux_only
@@ -81,29 +81,29 @@ def test_several_processes_on_the_same_cores():
 
 
 def test_many_virtual_devices():
-    run_python(STRESS, "many_devices", JAX_NUM_CPU_DEVICES="16")
+    run_python(SCENARIOS, "many_devices", JAX_NUM_CPU_DEVICES="16")
 
 
 def test_ten_thousand_calls_leak_nothing():
-    run_python(STRESS, "no_leak")
+    run_python(SCENARIOS, "no_leak")
 
 
 @linux_only
 def test_the_workspace_does_not_grow_with_the_sequence():
-    run_python(STRESS, "bounded_workspace")
+    run_python(SCENARIOS, "bounded_workspace")
 
 
 @linux_only
 def test_a_failed_allocation_is_an_exception():
-    run_python(STRESS, "memory_cap")
+    run_python(SCENARIOS, "memory_cap")
 
 
 def test_a_mask_overwritten_during_the_call_does_not_crash():
-    run_python(STRESS, "mask_overwritten")
+    run_python(SCENARIOS, "mask_overwritten")
 
 
 def test_the_floating_point_mode_is_left_alone():
-    run_python(STRESS, "floating_point_mode")
+    run_python(SCENARIOS, "floating_point_mode")
 
 
 @pytest.mark.full

@@ -1,4 +1,4 @@
-"""Scenarios that need a process to themselves. `test_unbreakable.py` runs `stress.py NAME`."""
+"""Scenarios that need a process to themselves. `test_unbreakable.py` runs `scenarios.py NAME`."""
 
 import gc
 import mmap
