@@ -43,7 +43,8 @@ test: kernel $(call needs,demo test)
 	$(pytest) $(ARGS)
 
 test-peers: kernel $(call needs,demo test peers)
-	$(pytest) tests/peers tests/release/test_manual.py $(ARGS)
+	$(pytest) tests/peers tests/release/test_manual.py \
+		tests/core/test_long_sequences.py::test_error_is_at_most_twice_pytorchs $(ARGS)
 
 bench: kernel $(call needs,demo bench openvino)
 	$(python) -m bench $(ARGS)

@@ -114,7 +114,6 @@ def test_error_stays_small_over_ten_thousand_steps(kind, implementation):
     assert max(gradient_errors) < 1e-5
 
 
-@pytest.mark.full
 @pytest.mark.native
 @both_kinds
 def test_error_is_at_most_twice_pytorchs(kind):

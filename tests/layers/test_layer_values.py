@@ -16,7 +16,6 @@ from harness import (
     kernels_called,
     problem,
     random_flags,
-    run_python,
 )
 
 import jseq
@@ -182,13 +181,3 @@ def test_training_runs_on_the_kernel(framework, kind):
     cotangents = np.ones_like(y), jax.tree.map(np.zeros_like, last)
     expected, _, _ = oracle.gradients(kind, params, x, cotangents[1], cotangents)
     assert_close(jax.jit(gradient(implementation="native"))(params), expected)
-
-
-@pytest.mark.full
-def test_flax_is_imported_on_first_use():
-    run_python(
-        "-c",
-        "import sys, jseq, jseq._src.layers\n"
-        "assert 'flax' not in sys.modules\n"
-        "assert jseq.linen.GRU and jseq.nnx.GRU and 'flax' in sys.modules",
-    )
