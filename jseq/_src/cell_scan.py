@@ -89,11 +89,11 @@ def _hoisted_jvp(loop: _Loop, primals: Any, tangents: Any) -> Any:
     from_input, d_from_input = jax.jvp(
         lambda cell, x: equations.from_input(cell, x) + rows, (cell, x), (d_cell, d_x)
     )
-    shared = {"recurrent"} if equations.adds_products else set()  # One inlet serves a sum.
+    # Where the cell only adds the two products, `from_input` is the recurrent one's inlet too.
     inlets = {
         name: jnp.zeros_like(from_input[..., : matrix.shape[1]])
         for name, matrix in matrices.items()
-        if name not in shared
+        if not (name == "recurrent" and equations.adds_products)
     }
 
     def scan(cell: Cell, from_input: Array, inlets: Named, state: State) -> Any:
@@ -103,7 +103,7 @@ def _hoisted_jvp(loop: _Loop, primals: Any, tangents: Any) -> Any:
             def times(name: str, a: Array) -> Array:
                 factors[name] = a
                 product = equations.dot(a, matrices[name])
-                return product if name in shared else _admit_tangent(product, now[1][name])
+                return _admit_tangent(product, now[1][name]) if name in inlets else product
 
             state = equations.update(cell, now[0], state, times, keep)
             return (state[0], factors), state
@@ -113,7 +113,8 @@ def _hoisted_jvp(loop: _Loop, primals: Any, tangents: Any) -> Any:
 
     outputs, linear, factors = jax.linearize(scan, cell, from_input, inlets, state, has_aux=True)
     d_inlets = {name: equations.dot(factors[name], d_matrices[name]) for name in matrices}
-    d_from_input = functools.reduce(jnp.add, map(d_inlets.pop, shared), d_from_input)
+    if equations.adds_products:
+        d_from_input += d_inlets.pop("recurrent")
     return outputs, linear(d_cell, d_from_input, d_inlets, d_state)
 
 

@@ -14,7 +14,15 @@ from jax.typing import DTypeLike
 from jseq._src import checks
 from jseq._src.cells import public_state
 from jseq._src.checks import Shape
-from jseq._src.params import Layout, Params, arithmetic_dtype, as_dicts, cell_name, read_layout
+from jseq._src.params import (
+    GATES,
+    Layout,
+    Params,
+    arithmetic_dtype,
+    as_dicts,
+    cell_name,
+    read_layout,
+)
 
 Initializer = Callable[..., Any]
 
@@ -134,13 +142,10 @@ def init_lstm(
     if not isinstance(forget_bias, numbers.Real):
         raise TypeError(f"forget_bias must be a number, got {checks.describe(forget_bias)}.")
     if layout.proj_size and recurrent_kernel_init is orthogonal_per_gate:
-        recurrent_kernel_init = _orthogonal_lstm_gates  # The blocks are not square.
+        # The blocks are not square, so their number cannot be read off the shape.
+        recurrent_kernel_init = functools.partial(_orthogonal_blocks, blocks=GATES["lstm"])
     initializers = kernel_init, recurrent_kernel_init
     return _init(layout, key, num_layers, bidirectional, *initializers, dtype, float(forget_bias))
-
-
-def _orthogonal_lstm_gates(key: Array, shape: Shape, dtype: DTypeLike) -> Array:
-    return _orthogonal_blocks(key, shape, dtype, 4)
 
 
 def init_gru(
