@@ -26,7 +26,7 @@ OPERANDS = {
 RESULTS = {"y": zeros(T, B, H), "hn": zeros(1, B, H), "cn": zeros(1, B, H), "tape": NOTHING}
 
 
-def call_forward(changes, gates=4, directions=1):
+def call_forward(changes, gates=4, directions=1, packed=False):
     assert library.status().isa
     operands, results = (
         [array for name in table if (array := changes.get(name, table[name])) is not None]
@@ -34,7 +34,9 @@ def call_forward(changes, gates=4, directions=1):
     )
     types = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in results]
     attributes = {"gates": np.int32(gates), "directions": np.int32(directions), "reverse": False}
-    return jax.block_until_ready(jax.ffi.ffi_call(library.FORWARD, types)(*operands, **attributes))
+    return jax.block_until_ready(
+        jax.ffi.ffi_call(library.FORWARD, types)(*operands, **attributes, packed=packed)
+    )
 
 
 def test_well_formed_operands_pass():

@@ -96,7 +96,7 @@ class UnreliablePool {
 // A layer with random weights. It owns what `layer` points to.
 struct Problem {
   Layer layer;
-  Arrays inputs;
+  Arrays inputs, packed;
   std::vector<uint8_t> mask, resets;
   std::map<std::string, std::vector<uint16_t>> narrowed;
 
@@ -139,6 +139,24 @@ struct Problem {
     }
   }
 
+  // From here on, `Forward` gets the matrices in strips that are filled up with NaN.
+  void Pack() {
+    const Index H = layer.hidden, padded = RoundUp(H, kStrip), gates = Gates(layer.cell);
+    const auto pack = [&](Weight& matrix, const std::string& name, Index depth) {
+      Floats& strips = packed[name] = Floats(gates * padded * depth, NAN);
+      for (Index at = 0; at < depth * gates * H; ++at) {
+        const Index k = at / (gates * H), column = at / H % gates * padded + at % H;
+        strips[(column / kStrip * depth + k) * kStrip + column % kStrip] = inputs[name][at];
+      }
+      matrix = {strips.data(), Dtype::kFloat32};
+    };
+    for (int d = 0; d < layer.directions; ++d) {
+      pack(layer.weights[d].kernel, "kernel" + std::to_string(d), layer.inputs);
+      pack(layer.weights[d].recurrent, "recurrent" + std::to_string(d), H);
+    }
+    layer.packed = true;
+  }
+
   Arrays Forward(const Routines& routines, const Plan& plan, int threads, bool record,
                  bool want_y = true) const {
     const Index size = layer.steps * StateSize();
@@ -169,9 +187,9 @@ Plan SomePlan(Plan chosen, const Layer& layer) {
   plan.row_groups = Between(1, std::min<Index>(layer.rows, 4));
   plan.parts = Between(1, CeilDiv(layer.hidden, kStrip));
   plan.pass_rows = Between(1, layer.rows);
-  plan.chunk_slots = plan.pass_rows + Between(0, 40);
-  plan.input_packing = static_cast<Packing>(Between(0, 2));
-  plan.recurrent_packing = static_cast<Packing>(Between(0, 2));
+  plan.chunk_slots = plan.pass_rows + Between(0, Chance(70) ? 40 : 400);
+  plan.keep_input = Chance(50);
+  plan.keep_recurrent = Chance(50);
   return plan;
 }
 
@@ -229,9 +247,12 @@ void CheckRandomCase(const Routines& routines) {
   sizes.hidden = Between(1, 40);
   Index* const large[] = {&sizes.steps, &sizes.rows, &sizes.inputs, &sizes.hidden};
   *large[Between(0, 3)] *= Between(1, 4);
-  if (Chance(2)) {  // more than one block of weights each way
-    sizes.steps = Between(1, 2), sizes.rows = Between(1, 3);
-    sizes.inputs = Between(129, 150), sizes.hidden = Between(129, 140);
+  if (Chance(4)) {  // more than one block of weights each way
+    sizes.steps = Between(1, 2), sizes.rows = Between(1, 8);
+    sizes.inputs = Between(65, 200), sizes.hidden = Between(129, 175);
+  } else if (Chance(4)) {  // more slots than one block of a product takes, as rows or as depth
+    sizes.steps = Between(30, 40), sizes.rows = Between(9, 12);
+    sizes.inputs = Between(1, 8), sizes.hidden = Between(1, 18);
   }
   sizes.directions = Between(1, 2);
   sizes.reverse = sizes.directions == 1 && Chance(40);
@@ -245,12 +266,15 @@ void CheckRandomCase(const Routines& routines) {
   const int threads = Between(1, 12);
   const Plan plan = SomePlan(PlanForward(problem.layer, threads), problem.layer);
   Arrays inference = problem.Forward(routines, plan, threads, false);
-  RequireClose(inference, reference::Run(problem.layer, Widen(problem.inputs)));
+  const reference::Arrays expected = reference::Run(problem.layer, Widen(problem.inputs));
+  RequireClose(inference, expected);
   Arrays training = problem.Forward(routines, plan, threads, true, Chance(70));
   for (const auto& [name, values] : training) {
     Require(name == "tape" || values == inference[name], "repeated " + name);
   }
   CheckBackward(routines, problem, training, threads);
+  problem.Pack();
+  RequireClose(problem.Forward(routines, plan, threads, false), expected);
 }
 
 // Kernel and reference each feed their own output to the next layer.

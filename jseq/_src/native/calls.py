@@ -128,6 +128,7 @@ def _call(
         gates=np.int32(GATES[spec.equations.kind]),
         directions=np.int32(len(spec.reversed)),
         reverse=spec.reversed[0],
+        packed=False,
     )
     return {name: value for name, value in zip(results, values, strict=True) if name in types}
 

@@ -43,6 +43,7 @@ class BackwardLane : Lane {
     d_sums_ = workspace.Take<float>(slots * sums_stride_);
     x_t_ = workspace.Take<float>(inputs * transposed_stride_);
     h_t_ = workspace.Take<float>(hidden_ * transposed_stride_);
+    scratch_ = workspace.Take<float>(plan_.parts * kScratchSize);
     x_rows_ = workspace.Take<const void*>(slots);
     h_rows_ = workspace.Take<const void*>(slots);
     dx_rows_ = workspace.Take<float*>(slots);
@@ -162,7 +163,7 @@ class BackwardLane : Lane {
                     depth_,
                     units.size(),
                     {d_sums + cell_.first_recurrent_plane * hidden_, sums_stride_},
-                    Strips::Packed(recurrent_t_ + units.begin * depth_, depth_),
+                    recurrent_t_ + units.begin * depth_,
                     {dh_ + units.begin, carry_stride_}};
     product.accumulate = true;
     product.backwards = (walk_.steps_before() + step) % 2;
@@ -193,8 +194,11 @@ class BackwardLane : Lane {
                       walk_.size(),
                       units.size(),
                       {factor_t, transposed_stride_},
-                      Strips::Plain(d_sums, sums_stride_),
+                      scratch_ + part * kScratchSize,
                       {to + units.begin, depth_}};
+      const Selection source = {{d_sums}, sums_stride_, {{0, units.size()}}, 1};
+      product.source = &source;
+      product.source_in_cache = true;
       product.accumulate = has_totals_;
       routines_.multiply(product);
     };
@@ -220,7 +224,7 @@ class BackwardLane : Lane {
                         depth_,
                         inputs.size(),
                         {d_sums_, sums_stride_},
-                        Strips::Packed(kernel_t_ + inputs.begin * depth_, depth_),
+                        kernel_t_ + inputs.begin * depth_,
                         Rows<float>::Listed(dx_rows_, inputs.begin)});
   }
 
@@ -236,6 +240,7 @@ class BackwardLane : Lane {
   float *x_t_, *h_t_;               // a column for each slot of a chunk
   const void **x_rows_, **h_rows_;  // where those columns come from
   float** dx_rows_;
+  float* scratch_;  // for each part
 };
 
 void CheckRecorded(const Layer& layer, const float* tape) {

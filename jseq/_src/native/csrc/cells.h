@@ -25,10 +25,10 @@ struct Exponential {
 
 template <class V>
 JSEQ_INLINE V Sigmoid(V x) {
-  // At -88 the power's bits are zero, so a shut gate is exactly 0.
-  const Exponential<1, V> e(Clamp(x, -88.f, 20.f));
-  const V top = e.power * (e.even + e.odd);
-  return top / (top + (e.even - e.odd));
+  // At -88 the divisor overflows, so a shut gate is exactly 0.
+  const Exponential<-1, V> e(Clamp(x, -88.f, 20.f));
+  const V less = e.even - e.odd;
+  return less / (e.power * (e.even + e.odd) + less);
 }
 
 template <class V>
@@ -85,7 +85,7 @@ inline void LstmForward(const ForwardStep& step) {
   const ForwardStep s = step;
   ForVectors(0, s.units, [&](auto v, Index u) JSEQ_LAMBDA {
     using V = decltype(v);
-    const auto sums = PlanesAt(v, s.sums + u, s.units);
+    const auto sums = PlanesAt(v, s.sums + u, s.plane);
     const V i = Sigmoid(sums[0]), f = Sigmoid(sums[1]), g = Tanh(sums[2]), o = Sigmoid(sums[3]);
     const V c = Load<V>(s.c_before + u);
     Record(s, u, i, f, g, o, c, Load<V>(s.h_before + u));
@@ -120,12 +120,12 @@ inline void LstmBackward(const BackwardStep& step) {
 inline void GruForward(const ForwardStep& step) {
   const ForwardStep s = step;
   ForVectors(0, s.units, [&](auto v, Index u) JSEQ_LAMBDA {
-    const auto gates = PlanesAt(v, s.sums + s.units + u, s.units);
+    const auto gates = PlanesAt(v, s.sums + s.plane + u, s.plane);
     gates.Set(Sigmoid(gates[0]), Sigmoid(gates[1]));
   });
   ForVectors(0, s.units, [&](auto v, Index u) JSEQ_LAMBDA {
     using V = decltype(v);
-    const auto sums = PlanesAt(v, s.sums + u, s.units);
+    const auto sums = PlanesAt(v, s.sums + u, s.plane);
     const V r = sums[1], z = sums[2], n = Tanh(sums[0] + r * sums[3]), h = Load<V>(s.h_before + u);
     Record(s, u, n, r, z, sums[3], h);
     Store(s.h + u, (1.f - z) * n + z * h);

@@ -26,14 +26,15 @@ enum Presence { kOptional, kRequired, kForbidden };
 // An empty array stands for one that is absent.
 class Buffers {
  public:
-  Buffers(ffi::RemainingArgs operands, ffi::RemainingRets results)
+  Buffers(ffi::RemainingArgs operands, ffi::RemainingRets results, bool packed)
       : operands_(operands), results_(results), x_(At(kX).dimensions()) {
     const auto matrix = At(kRecurrentKernel).dimensions();
-    if (matrix.size() < 2 || x_.size() < matrix.size()) {
+    const size_t rank = packed ? 4 : 2;
+    if (matrix.size() < rank || x_.size() < matrix.size() - rank + 2) {
       throw std::invalid_argument("x or recurrent_kernel has too few axes");
     }
-    time_axis_ = matrix.size() - 2;
-    hidden_ = matrix[time_axis_];
+    time_axis_ = matrix.size() - rank;
+    hidden_ = matrix[matrix.size() - 2];
   }
 
   Index members() const { return SizeOfAxes(0, time_axis_); }
@@ -117,9 +118,14 @@ Presence LstmOnly(const Layer& layer, Presence presence) {
 template <class T, class F>
 void ReadCells(const Layer& layer, Presence matrices, CellOf<T>* cells, const F& next) {
   const Index hidden = layer.hidden, columns = Gates(layer.cell) * hidden;
+  const auto matrix = [&](const char* name, Index rows) {
+    const Index strips = (hidden + kStrip - 1) / kStrip;
+    if (layer.packed) return next(name, Shape{Gates(layer.cell), strips, rows, kStrip}, matrices);
+    return next(name, Shape{rows, columns}, matrices);
+  };
   for (CellOf<T>* cell = cells; cell < cells + layer.directions; ++cell) {
-    cell->kernel = next("kernel", Shape{layer.inputs, columns}, matrices);
-    cell->recurrent = next("recurrent_kernel", Shape{hidden, columns}, matrices);
+    cell->kernel = matrix("kernel", layer.inputs);
+    cell->recurrent = matrix("recurrent_kernel", hidden);
     cell->bias = next("bias", Shape{columns}, kOptional);
     cell->candidate_bias =
         next("candidate_bias", Shape{hidden}, layer.cell == Cell::kGru ? kOptional : kForbidden);
@@ -143,7 +149,7 @@ float* ReadTape(Buffers& buffers, const Layer& layer, Presence presence) {
                       DataType::U32);
 }
 
-Layer ReadLayer(Buffers& buffers, int gates, int directions, bool reverse) {
+Layer ReadLayer(Buffers& buffers, int gates, int directions, bool reverse, bool packed) {
   if ((gates != 3 && gates != 4) || (directions != 1 && (directions != 2 || reverse))) {
     throw std::invalid_argument("gates must be 3 or 4, and directions 1, or 2 without reverse");
   }
@@ -151,6 +157,7 @@ Layer ReadLayer(Buffers& buffers, int gates, int directions, bool reverse) {
   layer.cell = gates == 4 ? Cell::kLstm : Cell::kGru;
   layer.directions = directions;
   layer.reverse = reverse;
+  layer.packed = packed;
   layer.steps = buffers.steps();
   layer.rows = buffers.rows();
   layer.inputs = buffers.inputs();
@@ -165,6 +172,12 @@ Layer ReadLayer(Buffers& buffers, int gates, int directions, bool reverse) {
   ReadState(buffers, layer, kOptional, layer.h, layer.c);
   ReadCells(layer, kRequired, layer.weights,
             [&](auto... leaf) { return buffers.NextWeight(leaf...); });
+  for (const CellOf<Weight>& cell : layer.weights) {
+    if (packed &&
+        (cell.kernel.dtype != Dtype::kFloat32 || cell.recurrent.dtype != Dtype::kFloat32)) {
+      throw std::invalid_argument("packed weights must be float32");
+    }
+  }
   return layer;
 }
 
@@ -179,6 +192,7 @@ void CallForward(Buffers& buffers, const Layer& layer, const Threads& threads) {
 }
 
 void CallBackward(Buffers& buffers, const Layer& layer, const Threads& threads) {
+  if (layer.packed) throw std::invalid_argument("the backward pass takes no packed weights");
   Cotangents cotangents;
   cotangents.tape = ReadTape(buffers, layer, kRequired);
   cotangents.y = ReadOutput(buffers, layer);
@@ -196,16 +210,16 @@ void CallBackward(Buffers& buffers, const Layer& layer, const Threads& threads) 
 
 template <void (*kCall)(Buffers&, const Layer&, const Threads&)>
 ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                  int32_t gates, int32_t directions, bool reverse) {
+                  int32_t gates, int32_t directions, bool reverse, bool packed) {
   try {
     Threads threads;
     const int chosen = GetSettings().threads;
     threads.count = chosen ? chosen : static_cast<int>(std::max<int64_t>(pool.num_threads(), 1));
     threads.spawn = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
-    Buffers buffers(operands, results);
+    Buffers buffers(operands, results, packed);
     for (Index member = 0; member < buffers.members(); ++member) {
       buffers.Rewind(member);
-      kCall(buffers, ReadLayer(buffers, gates, directions, reverse), threads);
+      kCall(buffers, ReadLayer(buffers, gates, directions, reverse, packed), threads);
     }
     return ffi::Error::Success();
   } catch (const std::bad_alloc&) {
@@ -222,7 +236,8 @@ auto Binding() {
       .RemainingRets()
       .Attr<int32_t>("gates")
       .Attr<int32_t>("directions")
-      .Attr<bool>("reverse");
+      .Attr<bool>("reverse")
+      .Attr<bool>("packed");
 }
 
 }  // namespace

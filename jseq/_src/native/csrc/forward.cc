@@ -5,25 +5,23 @@
 namespace jseq {
 namespace {
 
-// A block of weights takes a quarter of a small L2, and is read in runs that a prefetcher follows.
-constexpr Index kBlockDepth = 64, kBlockColumns = 512;
-
 // The columns of a weight matrix that feed a part's planes.
 struct Panel {
-  Weight matrix;
+  Selection source;
   Index depth;
-  Columns ranges[4];
-  int count;
-  Packing packing;
-  float* packed;
+  bool keep;  // whether the first product leaves it packed in `memory` for the others
+  bool kept = false;
+  float* memory = nullptr;
 };
 
 struct Part {
   Range units;
+  Index plane;  // the width of a plane: `units`, or whole strips if the weights come packed
   Panel input, recurrent;
   float* bias;  // four planes
   float* sums;  // four planes for each slot of a chunk
   Index sums_stride;
+  float* c;  // a plane for each row of a pass
 };
 
 class ForwardLane : Lane {
@@ -36,11 +34,11 @@ class ForwardLane : Lane {
     for (int n = 0; n < plan_.parts; ++n) {
       Part& part = parts_[n];
       part.units = plan_.Units(hidden_, n);
-      part.input = MakePanel(weights_.kernel, layer_.inputs, cell_.input_gates, part.units,
-                             plan_.input_packing);
-      part.recurrent =
-          MakePanel(weights_.recurrent, hidden_, kInOrder, part.units, plan_.recurrent_packing);
-      part.sums_stride = StaggeredStride(4 * part.units.size());
+      part.plane = Padded(part.units.size());
+      part.input = {Select(weights_.kernel, cell_.input_gates, part), layer_.inputs,
+                    plan_.keep_input};
+      part.recurrent = {Select(weights_.recurrent, kInOrder, part), hidden_, plan_.keep_recurrent};
+      part.sums_stride = StaggeredStride(4 * part.plane);
     }
   }
 
@@ -50,20 +48,15 @@ class ForwardLane : Lane {
     h_rows_ = workspace.Take<const float*>(plan_.chunk_slots);
     recent_h_ = workspace.Take<float>(out_.y ? 0 : 2 * plan_.pass_rows * recent_stride_);
     for (Part& part : parts_) {
-      const Index columns = RoundUp(gates_ * part.units.size(), kStrip);
-      for (Panel* panel : {&part.input, &part.recurrent}) {
-        const Index size = panel->packing == Packing::kWhole    ? panel->depth * columns
-                           : panel->packing == Packing::kBlocks ? kBlockDepth * kBlockColumns
-                                                                : 0;
-        panel->packed = workspace.Take<float>(size);
-      }
-      part.bias = workspace.Take<float>(4 * part.units.size());
+      if (!layer_.packed) CarvePanels(workspace, part);
+      part.bias = workspace.Take<float>(4 * part.plane);
       part.sums = workspace.Take<float>(plan_.chunk_slots * part.sums_stride);
+      part.c = workspace.Take<float>(out_.c ? plan_.pass_rows * part.plane : 0);
     }
   }
 
   void Run(const Sequences& sequences, Team& team) {
-    bool packed = false;
+    bool started = false;
     ForPasses(sequences, [&](const Sequence* rows, Index count) {
       if (layer_.mask && out_.y) {
         team.Run([&](int n) {
@@ -76,11 +69,11 @@ class ForwardLane : Lane {
         ListRows(rows);
         for (Index step = 0; step < walk_.steps(); ++step) {
           team.Run([&](int n) {
-            if (!packed) PackWeights(parts_[n]);
+            if (!started) CopyBias(parts_[n]);
             if (step == 0) MultiplyInputs(parts_[n]);
             Step(parts_[n], rows, step);
           });
-          packed = true;
+          started = true;
         }
       }
       WriteFinalState(rows, count);
@@ -88,38 +81,41 @@ class ForwardLane : Lane {
   }
 
  private:
-  Panel MakePanel(Weight matrix, Index depth, const int* gates, Range units,
-                  Packing packing) const {
-    if (packing == Packing::kNone && matrix.dtype != Dtype::kFloat32) packing = Packing::kBlocks;
-    Panel panel{matrix, depth, {}, 0, packing, nullptr};
+  Index Padded(Index units) const { return layer_.packed ? RoundUp(units, kStrip) : units; }
+
+  Selection Select(Weight matrix, const int* gates, const Part& part) const {
+    Selection source{matrix, gates_ * hidden_, {}, 0};
     for (int plane = 0; plane < gates_; ++plane) {
-      const Index first = gates[plane] * hidden_ + units.begin;
-      Columns* last = panel.ranges + std::max(panel.count - 1, 0);
-      if (panel.count > 0 && last->first + last->count == first) {
-        last->count += units.size();
+      const Index first = gates[plane] * Padded(hidden_) + part.units.begin;
+      Columns* last = source.ranges + std::max(source.count - 1, 0);
+      if (source.count > 0 && last->first + last->count == first) {
+        last->count += part.plane;
       } else {
-        panel.ranges[panel.count++] = {first, units.size()};
+        source.ranges[source.count++] = {first, part.plane};
       }
     }
-    return panel;
+    return source;
   }
 
-  void PackWeights(const Part& part) const {
-    const Index width = gates_ * hidden_, units = part.units.size();
-    for (const Panel* panel : {&part.input, &part.recurrent}) {
-      if (panel->packing != Packing::kWhole) continue;
-      routines_.pack(panel->matrix, panel->depth, width, panel->ranges, panel->count,
-                     panel->packed);
+  void CarvePanels(Workspace& workspace, Part& part) const {
+    const Index columns = RoundUp(gates_ * part.plane, kStrip);
+    const bool both_kept = part.input.keep && part.recurrent.keep;
+    float* scratch = workspace.Take<float>(both_kept ? 0 : kScratchSize);
+    for (Panel* panel : {&part.input, &part.recurrent}) {
+      panel->memory = panel->keep ? workspace.Take<float>(panel->depth * columns) : scratch;
     }
-    // Packed strips of a single row are that row.
-    std::fill_n(part.bias, 4 * units, 0.f);
-    if (weights_.bias.data) {
-      routines_.pack(weights_.bias, 1, width, part.input.ranges, part.input.count, part.bias);
+  }
+
+  void CopyBias(const Part& part) const {
+    const auto copy = [&](Weight bias, Index gate, Index plane) {
+      routines_.widen(bias.From(gate * hidden_ + part.units.begin), part.units.size(),
+                      part.bias + plane * part.plane);
+    };
+    std::fill_n(part.bias, 4 * part.plane, 0.f);
+    for (int plane = 0; weights_.bias.data && plane < gates_; ++plane) {
+      copy(weights_.bias, cell_.input_gates[plane], plane);
     }
-    if (weights_.candidate_bias.data) {
-      const Columns own = {part.units.begin, units};
-      routines_.pack(weights_.candidate_bias, 1, hidden_, &own, 1, part.bias + 3 * units);
-    }
+    if (weights_.candidate_bias.data) copy(weights_.candidate_bias, 0, 3);
   }
 
   // Where `h` goes at step `number` of a pass's row `n`. The next step reads it from there.
@@ -143,42 +139,36 @@ class ForwardLane : Lane {
   }
 
   // Completes `product` with a panel as its right operand.
-  void Multiply(Product product, const Panel& panel, const Part& part) const {
+  void Multiply(Product& product, Panel& panel, const Part& part) const {
     product.depth = panel.depth;
-    if (panel.packing == Packing::kWhole) {
-      product.columns = gates_ * part.units.size();
-      product.b = Strips::Packed(panel.packed, panel.depth);
-      return routines_.multiply(product);
+    if (layer_.packed) return MultiplyRanges(product, panel.source);
+    product.columns = gates_ * part.plane;
+    product.b = panel.memory;
+    if (!panel.kept) {
+      product.source = &panel.source;
+      product.keep = panel.kept = panel.keep;
     }
-    const Index width = panel.packing == Packing::kBlocks ? kBlockColumns : gates_ * hidden_;
-    for (const Columns* range = panel.ranges; range < panel.ranges + panel.count; ++range) {
-      for (Index done = 0; done < range->count; done += width) {
-        product.columns = std::min(width, range->count - done);
-        MultiplyUnpacked(product, panel, {range->first + done, product.columns});
-        product.c.first += product.columns;
-        if (product.bias) product.bias += product.columns;
-      }
-    }
+    routines_.multiply(product);
   }
 
-  void MultiplyUnpacked(Product product, const Panel& panel, Columns columns) const {
-    const Index width = gates_ * hidden_;
-    if (panel.packing == Packing::kNone) {
-      const void* first = panel.matrix.From(columns.first).data;
-      product.b = Strips::Plain(static_cast<const float*>(first), width);
-      product.streamed = true;
-      return routines_.multiply(product);
-    }
-    for (Index k = 0; k < panel.depth; k += kBlockDepth, product.accumulate = true) {
-      product.depth = std::min(kBlockDepth, panel.depth - k);
-      routines_.pack(panel.matrix.From(k * width), product.depth, width, &columns, 1, panel.packed);
-      product.a.column = k;
-      product.b = Strips::Packed(panel.packed, product.depth);
+  // Each range of a matrix that came packed is a run of whole strips.
+  void MultiplyRanges(const Product& whole, const Selection& source) const {
+    for (int n = 0; n < source.count; ++n) {
+      const int index = whole.backwards ? source.count - 1 - n : n;
+      Index column = 0;
+      for (int before = 0; before < index; ++before) column += source.ranges[before].count;
+      Product product = whole;
+      product.columns = source.ranges[index].count;
+      // With no source, a product only reads `b`.
+      product.b = static_cast<float*>(const_cast<void*>(source.matrix.data)) +
+                  source.ranges[index].first * whole.depth;
+      product.c.first += column;
+      if (product.bias) product.bias += column;
       routines_.multiply(product);
     }
   }
 
-  void MultiplyInputs(const Part& part) const {
+  void MultiplyInputs(Part& part) const {
     Product product{};
     product.rows = walk_.size();
     product.a = Rows<const float>::Listed(x_rows_);
@@ -187,35 +177,37 @@ class ForwardLane : Lane {
     Multiply(product, part.input, part);
   }
 
-  void Step(const Part& part, const Sequence* rows, Index step) const {
+  void Step(Part& part, const Sequence* rows, Index step) const {
     const Range slots = walk_.Step(step);
-    const Index first = part.units.begin, units = part.units.size();
+    const Index first = part.units.begin, plane = part.plane;
     const Index number = walk_.steps_before() + step;
     float* sums = part.sums + slots.begin * part.sums_stride;
     // The planes that the inputs do not feed start as their bias.
     for (Index n = 0; gates_ < 4 && n < slots.size(); ++n) {
-      std::copy_n(part.bias + 3 * units, units, sums + n * part.sums_stride + 3 * units);
+      std::copy_n(part.bias + 3 * plane, plane, sums + n * part.sums_stride + 3 * plane);
     }
     if (number > 0 || layer_.h) {
       Product product{};
       product.rows = slots.size();
       product.a = Rows<const float>::Listed(h_rows_ + slots.begin);
-      product.c = {sums + cell_.first_recurrent_plane * units, part.sums_stride};
+      product.c = {sums + cell_.first_recurrent_plane * plane, part.sums_stride};
       product.accumulate = true;
       product.backwards = number % 2;
       Multiply(product, part.recurrent, part);
     }
 
     ForwardStep args{};
-    args.units = units;
+    args.units = part.units.size();
+    args.plane = plane;
     args.hidden = hidden_;
     for (Index n = 0; n < slots.size(); ++n) {
       const auto [position, previous] = walk_.slots()[slots.begin + n];
       args.sums = sums + n * part.sums_stride;
       args.h_before = h_rows_[slots.begin + n] + first;
       args.h = NewH(position, number, n) + first;
-      if (out_.c) {  // `c` is carried in the array that returns it.
-        args.c_before = args.c = StateRow(out_.c, rows[n].row) + first;
+      if (out_.c) {
+        args.c_before = args.c = part.c + n * plane;
+        if (number + 1 == rows[n].length) args.c = StateRow(out_.c, rows[n].row) + first;
         if (previous == Slot::kCleared) args.c_before = zeros_;
         if (previous == Slot::kInitial)
           args.c_before = StateRowOrZeros(layer_.c, rows[n].row) + first;

@@ -15,6 +15,9 @@ enum class Dtype { kFloat32, kBfloat16, kFloat16 };
 
 constexpr int Gates(Cell cell) { return cell == Cell::kLstm ? 4 : 3; }
 
+// Products work on strips of this many columns: one cache line of floats.
+constexpr Index kStrip = 16;
+
 // The tape holds this many vectors of H for each step, row and direction.
 constexpr int TapePlanes(Cell cell) { return cell == Cell::kLstm ? 6 : 5; }
 // Fills a tape that `Forward` did not write. It is a NaN that no arithmetic makes.
@@ -48,6 +51,9 @@ struct Layer {
   const float* h = nullptr;         // [D, B, H]; null: zeros
   const float* c = nullptr;         // likewise
   CellOf<Weight> weights[2];
+  // For `Forward` only: each matrix is float32, and cut into strips as [G, strips, rows, kStrip].
+  // A gate's last strip is filled up with anything.
+  bool packed = false;
 
   bool reversed(int direction) const { return reverse || direction == 1; }
 };

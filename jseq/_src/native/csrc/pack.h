@@ -1,45 +1,34 @@
 // Copies that rearrange a matrix for the product, and widen it to float. Part of kernel.cc.
 #pragma once
 
-#include "product.h"
+#include "simd.h"
 
 namespace jseq::JSEQ_ISA {
 
-// Copies `count` columns of a few rows to the packed columns from `column` on.
-template <class T>
-JSEQ_INLINE void PackRange(const T* from, Index width, Index rows, Index count, float* packed,
-                           Index strip_stride, Index column) {
-  for (Index done = 0, run; done < count; done += run) {
-    const Index lane = (column + done) % kStrip;
-    float* to = packed + (column + done) / kStrip * strip_stride + lane;
-    run = Least(kStrip - lane, count - done);
-    const auto copy = [&](Index run) JSEQ_LAMBDA {
+// Packs `rows` rows from `row` on, and the selected columns in `window`, into strips that lie
+// `strip_stride` apart.
+__attribute__((noinline)) inline void Pack(const Selection& source, Index row, Index rows,
+                                           Columns window, float* packed, Index strip_stride) {
+  const Index stride = source.row_stride;
+  WithType(source.matrix.From(row * stride).data, source.matrix.dtype, [&](const auto* data) {
+    const Columns* range = source.ranges;
+    for (Index done = 0, skip = window.first, run; done < window.count; done += run, skip += run) {
+      while (skip >= range->count) skip -= range++->count;
+      run = Least(Least(kStrip - done % kStrip, window.count - done), range->count - skip);
+      const auto* from = data + range->first + skip;
+      float* to = packed + done / kStrip * strip_stride + done % kStrip;
       for (Index k = 0; k < rows; ++k) {
-        // The hardware follows neither so many short reads nor writes that jump between strips.
-        Prefetch(from + k * width + done, 4 * kStrip * sizeof(T));
-        Prefetch(to + k * kStrip, 2 * strip_stride * sizeof(float));
         ForVectors(0, run, [&](auto v, Index j) JSEQ_LAMBDA {
-          Store(to + k * kStrip + j, Load<decltype(v)>(from + k * width + done + j));
+          Store(to + k * kStrip + j, Load<decltype(v)>(from + k * stride + j));
         });
-      }
-    };
-    run == kStrip ? copy(kStrip) : copy(run);  // The usual width is known when compiling.
-  }
-}
-
-inline void Pack(Weight matrix, Index depth, Index width, const Columns* ranges, int count,
-                 float* packed) {
-  // Reading along a few rows at once suits the prefetcher, and makes the writes long enough.
-  constexpr Index kRowsAtOnce = 8;
-  WithType(matrix.data, matrix.dtype, [&](const auto* data) {
-    for (Index k = 0; k < depth; k += kRowsAtOnce) {
-      Index column = 0;
-      for (const Columns* range = ranges; range < ranges + count; column += range++->count) {
-        PackRange(data + k * width + range->first, width, Least(kRowsAtOnce, depth - k),
-                  range->count, packed + k * kStrip, depth * kStrip, column);
       }
     }
   });
+}
+
+inline void Widen(Weight vector, Index count, float* out) {
+  // Packed strips of a single row are that row.
+  Pack({vector, count, {{0, count}}, 1}, 0, 1, {0, count}, out, kStrip);
 }
 
 template <class T, class V>

@@ -16,10 +16,9 @@ constexpr Index kComputeBoundRows = 4;  // with fewer rows, a product waits for 
 constexpr Index kNearWeights = 64 << 10, kFarWeights = 256 << 10;
 // A lane's own copy of the weights is repaid by using it for this many slots.
 constexpr Index kSlotsWorthACopy = 192;
-// Packing a matrix is repaid by using it for more rows than this.
+// Keeping a packed matrix is repaid by using it for more rows than this.
 constexpr Index kRowsWorthPacking = 12;
-// A chunk's products reread their weights, so want many slots, but its sums should stay in L2.
-constexpr Index kFewestSlots = 48, kMostSlots = 192, kWeightsPerSlot = 4096;
+constexpr Index kMostPassRows = 96;
 
 Index GateUnits(const Layer& layer) { return Gates(layer.cell) * layer.hidden; }
 
@@ -60,8 +59,27 @@ Index EvenPiece(Index total, Index most) { return CeilDiv(total, CeilDiv(total, 
 
 void CutChunks(const Layer& layer, Index most_slots, Plan& plan) {
   plan.pass_rows =
-      EvenPiece(CeilDiv(layer.rows, plan.row_groups), std::min(most_slots, kMostSlots / 2));
+      EvenPiece(CeilDiv(layer.rows, plan.row_groups), std::min(most_slots, kMostPassRows));
   plan.chunk_slots = EvenPiece(layer.steps, most_slots / plan.pass_rows) * plan.pass_rows;
+}
+
+Index PartWeights(const Layer& layer, const Plan& plan) {
+  return (layer.inputs + layer.hidden) * GateUnits(layer) / plan.parts;
+}
+
+// A chunk's sums should stay in L2, but each chunk reads the weights again, so large ones want
+// more slots. And a call that fits one chunk need not keep its input weights packed.
+Index ForwardSlots(const Layer& layer, const Plan& plan, Index all_slots) {
+  constexpr Index kFewest = 48, kMost = 192, kSums = 32 << 10, kWeightsPerSlot = 8 << 10;
+  if (all_slots <= kMost) return all_slots;
+  const Index near = kSums / CeilDiv(4 * layer.hidden, plan.parts);
+  return std::clamp(std::max(near, PartWeights(layer, plan) / kWeightsPerSlot), kFewest, kMost);
+}
+
+// Each chunk reads and writes the weights' gradients whole, so chunks are long.
+Index BackwardSlots(const Layer& layer, const Plan& plan) {
+  constexpr Index kFewest = 192, kMost = 512, kWeightsPerSlot = 1 << 10;
+  return std::clamp(PartWeights(layer, plan) / kWeightsPerSlot, kFewest, kMost);
 }
 
 }  // namespace
@@ -74,25 +92,19 @@ Range Share(Index total, Index count, Index index, Index grain) {
 
 Plan PlanForward(const Layer& layer, int threads) {
   Plan plan = Split(layer, UsefulThreads(layer, threads, /*products=*/1));
-  const Index weights = (layer.inputs + layer.hidden) * GateUnits(layer) / plan.parts;
-  CutChunks(layer, std::clamp(weights / kWeightsPerSlot, kFewestSlots, kMostSlots), plan);
-  const Index rows = CeilDiv(layer.rows, plan.row_groups);
-  const Index slots = layer.steps * rows, recurrent_steps = layer.steps - (layer.h == nullptr);
-  const auto packing = [](Index rows, Index products) {
-    if (rows <= kRowsWorthPacking) return Packing::kNone;
-    return products == 1 ? Packing::kBlocks : Packing::kWhole;
-  };
-  plan.input_packing = packing(slots, CeilDiv(slots, plan.chunk_slots));
+  const Index rows = CeilDiv(layer.rows, plan.row_groups), slots = layer.steps * rows;
+  CutChunks(layer, ForwardSlots(layer, plan, slots), plan);
+  plan.keep_input = slots > plan.chunk_slots;
+  const Index recurrent_steps = layer.steps - (layer.h == nullptr);
   // Each step reads the whole matrix again, so one row costs as much as two.
-  plan.recurrent_packing = packing(recurrent_steps * std::max<Index>(rows, 2),
-                                   recurrent_steps * CeilDiv(rows, plan.pass_rows));
+  plan.keep_recurrent = recurrent_steps * CeilDiv(rows, plan.pass_rows) > 1 &&
+                        recurrent_steps * std::max<Index>(rows, 2) > kRowsWorthPacking;
   return plan;
 }
 
 Plan PlanBackward(const Layer& layer, int threads) {
   Plan plan = Split(layer, UsefulThreads(layer, threads, /*products=*/2));
-  // Each chunk reads and writes the weights' gradients whole, so chunks are as long as they come.
-  CutChunks(layer, kMostSlots, plan);
+  CutChunks(layer, BackwardSlots(layer, plan), plan);
   return plan;
 }
 

@@ -19,13 +19,6 @@ constexpr Index RoundUp(Index a, Index unit) { return CeilDiv(a, unit) * unit; }
 // A row stride of an odd number of cache lines, which spreads a column over all the cache's sets.
 constexpr Index StaggeredStride(Index floats) { return (CeilDiv(floats, kStrip) | 1) * kStrip; }
 
-// How the forward pass reads a matrix of weights.
-enum class Packing {
-  kNone,    // where it lies, which suits a few rows of float32
-  kBlocks,  // packing a block at a time into the cache, which suits a single product
-  kWhole,   // packed once, for many products
-};
-
 // Any plan gives the right result, as long as parts <= CeilDiv(H, kStrip) and
 // chunk_slots >= pass_rows.
 struct Plan {
@@ -33,7 +26,8 @@ struct Plan {
   int parts;          // the ranges of hidden units that a lane's team shares out
   Index pass_rows;    // the most rows that a lane takes through time together
   Index chunk_slots;  // the most steps of single rows in a product outside the recurrence
-  Packing input_packing, recurrent_packing;
+  // Whether the forward pass keeps a packed copy of each matrix of weights.
+  bool keep_input, keep_recurrent;
 
   Range Units(Index hidden, int part) const { return Share(hidden, parts, part, kStrip); }
 };

@@ -1,208 +1,172 @@
-// The matrix product, in tiles that stay in registers. Part of kernel.cc.
+// The matrix product: cuts it into bands of rows and blocks that fit the cache. Part of kernel.cc.
 #pragma once
 
-#include "simd.h"
+#include "pack.h"
+#include "tile.h"
 
 namespace jseq::JSEQ_ISA {
 
-constexpr int kStripVectors = kStrip / kLanes;
-// A quarter of the registers are left for the operands. SSE, with no FMA, needs half.
-constexpr int kAccumulators = kLanes == 4 && kRegisters == 16 ? 8 : kRegisters * 3 / 4;
-// More than six rows would run out of general registers on x86.
-constexpr int kTileRows = kAccumulators / kStripVectors < 6 ? kAccumulators / kStripVectors : 6;
+// Rows of a product, in bands of nearly equal height: 4 + 4 rows are faster than 6 + 2.
+class Bands {
+ public:
+  static constexpr Index kMostRows = 192;
 
-// Few rows take several strips at once: eight independent sums hide the latency of an FMA.
-constexpr int TileStrips(int rows) {
-  int strips = 1;
-  while (2 * strips * kStripVectors <= 8 && 2 * strips * kStripVectors * rows <= kAccumulators) {
-    strips *= 2;
+  JSEQ_INLINE Bands(const Product& p, Index first, Index rows) : rows_(rows) {
+    for (Index n = 0; n < rows; ++n) {
+      a_[n] = p.a[first + n];
+      c_[n] = p.c[first + n];
+    }
+    const Index count = (rows + kTileRows - 1) / kTileRows;
+    height_ = count == 1 ? rows : rows / count;
+    tall_rows_ = (rows - height_ * count) * (height_ + 1);
+    tall_ = BandOf<Reading::kPacked>(height_ + 1);
+    short_ = BandOf<Reading::kPacked>(height_);
   }
-  return strips;
+
+  bool single() const { return rows_ == height_; }
+  Index first_height() const { return height_ + (tall_rows_ > 0); }
+  Index widest_tile() const { return TileStrips(height_) * kStrip; }
+
+  // The first band brings a block into the cache for the others.
+  JSEQ_INLINE void MultiplyFirst(const Block& block, BandFunction function) const {
+    function(block, a_, c_, 0);
+  }
+  JSEQ_INLINE void MultiplyOthers(const Block& block) const {
+    Index row = first_height();
+    for (; row < tall_rows_; row += height_ + 1) tall_(block, a_ + row, c_ + row, 0);
+    for (; row < rows_; row += height_) short_(block, a_ + row, c_ + row, 0);
+  }
+
+ private:
+  Index rows_, height_, tall_rows_;
+  BandFunction tall_, short_;
+  const float* a_[kMostRows];
+  float* c_[kMostRows];
+};
+
+inline void MultiplyPacked(const Product& p, const Bands& bands) {
+  // In floats. Several bands share a block in L2. A single one takes small blocks, so that going
+  // backwards finds some in L1.
+  constexpr Index kSmallBlock = 4 << 10, kLargeBlock = 32 << 10, kUncached = 512 << 10;
+  Index columns = bands.widest_tile();
+  while (2 * columns * p.depth <= (bands.single() ? kSmallBlock : kLargeBlock)) columns *= 2;
+  const Index blocks = (p.columns + columns - 1) >> __builtin_ctzll(columns);
+  // A single row is limited by bandwidth, which prefetching does not add to.
+  const BandFunction first = p.depth * p.columns > kUncached && p.rows > 1
+                                 ? BandOf<Reading::kFromMemory>(bands.first_height())
+                                 : BandOf<Reading::kPacked>(bands.first_height());
+  Block block{};
+  block.depth = p.depth;
+  block.accumulate = p.accumulate;
+  block.bias = p.bias;
+  block.strip_stride = p.depth * kStrip;
+  for (Index n = 0; n < blocks; ++n) {
+    block.column = (p.backwards ? blocks - 1 - n : n) * columns;
+    block.columns = Least(columns, p.columns - block.column);
+    block.packed = p.b + block.column * p.depth;
+    bands.MultiplyFirst(block, first);
+    bands.MultiplyOthers(block);
+  }
 }
 
-// How a tile reads its right operand.
-enum class Reading {
-  kStrided,
-  kPacked,
-  // Packed, and too large for any cache. Prefetching repays its instructions only then.
-  kFromMemory,
+// How a product goes over a source.
+struct Sweep {
+  bool in_place;         // nothing else needs a block, so it is not packed
+  Index columns, depth;  // of a block, at most
+  Index rows_at_once;    // that the first band reads along
 };
 
-// Some rows of a product, over part of its depth.
-template <int kRows>
-struct Band {
-  const float* a[kRows];
-  float* c[kRows];
-  Strips b;
-  Index depth;
-  bool accumulate;
-  const float* bias;
-};
+// From memory, the hardware's prefetcher wants few rows at once and long runs along them. But
+// deeper passes spend less on reading and writing c.
+JSEQ_INLINE Sweep PlanSweep(const Product& p, const Bands& bands) {
+  const bool in_place = bands.single() && !p.keep && p.source->matrix.dtype == Dtype::kFloat32;
+  constexpr Sweep kInCache = {false, 128, 256, 256}, kPacking = {false, 512, 64, 16};
+  static_assert(kInCache.columns * (kInCache.depth + 1) <= kScratchSize);
+  static_assert(kPacking.columns * (kPacking.depth + 1) <= kScratchSize);
+  if (p.source_in_cache) return kInCache;
+  if (!in_place) return kPacking;
+  const bool long_runs = p.source->count == 1;
+  return {true, 2048, 64, long_runs && p.rows <= 4 ? 8 : p.rows == 1 ? 32 : 16};
+}
 
-template <Reading kReading, class V, int kVectors, int kRows>
-JSEQ_INLINE void Tile(const Band<kRows>& band, Index column) {
-  constexpr int kWidth = kWidthOf<V>, kPerStrip = kStrip / kWidth;
-  constexpr int kUnroll = kWidth == kLanes ? 4 : 1;
-  constexpr Index kPrefetchBytes = 4096;  // about one memory latency ahead
-  const Index row_stride = kReading == Reading::kStrided ? band.b.row_stride : kStrip;
-  const Index strip_stride = band.b.strip_stride;
-  const float* b = band.b.data + column / kStrip * strip_stride + column % kStrip;
-  const float* a[kRows];
-  V sums[kRows][kVectors];
-  JSEQ_UNROLL
-  for (int i = 0; i < kRows; ++i) {
-    a[i] = band.a[i];
-    JSEQ_UNROLL
-    for (int j = 0; j < kVectors; ++j) sums[i][j] = V{};
+// A selected column's place in the matrix, and how many follow it there.
+JSEQ_INLINE Columns Locate(const Selection& source, Index column) {
+  const Columns* range = source.ranges;
+  while (column >= range->count) column -= range++->count;
+  return {range->first + column, range->count - column};
+}
+
+// Takes the first band along a few rows of a block that is still in the source.
+template <class T>
+JSEQ_INLINE void SweepRows(const Selection& source, const Bands& bands, bool in_place,
+                           Block block) {
+  constexpr Index kAhead = 64;  // columns that are being fetched
+  const Index height = bands.first_height(), tile = TileStrips(height) * kStrip;
+  const Index ahead = tile > kAhead ? tile : kAhead;
+  const BandFunction function =
+      in_place ? BandOf<Reading::kInPlace>(height) : BandOf<Reading::kPacking, T>(height);
+  const Index begin = block.column, end = begin + block.columns;
+  float* const packed = block.packed;
+  for (; block.column < end; block.column += block.columns) {
+    if (!in_place) block.packed = packed + (block.column - begin) / kStrip * block.strip_stride;
+    const Columns here = Locate(source, block.column);
+    block.columns = Least(here.count, end - block.column) & -tile;
+    if (block.columns == 0) {  // This tile is cut short, or lies in two ranges.
+      block.columns = Least(tile, end - block.column);
+      Pack(source, block.k, block.depth, {block.column, block.columns}, block.packed,
+           block.strip_stride);
+      bands.MultiplyFirst(block, BandOf<Reading::kPacked>(height));
+      continue;
+    }
+    // The last few columns of a range go apart, to fetch the start of whatever comes next.
+    if (!in_place && block.columns > ahead) block.columns -= ahead;
+    const Index next = block.columns > ahead ? here.first + ahead
+                       : block.column + block.columns < end
+                           ? Locate(source, block.column + block.columns).first
+                           : Locate(source, begin).first + block.depth * source.row_stride;
+    block.source = source.matrix.From(block.k * source.row_stride + here.first).data;
+    block.next_source = (next - here.first) * Index{sizeof(T)};
+    bands.MultiplyFirst(block, function);
   }
+}
 
-  const auto load_b = [&](int j) JSEQ_LAMBDA {
-    const float* from = b + j / kPerStrip * strip_stride + j % kPerStrip * kWidth;
-    if (kReading == Reading::kFromMemory && j % kPerStrip == 0) Prefetch(from, kPrefetchBytes);
-    return Load<V>(from);
-  };
-  // Whichever operand has fewer vectors is the one held in registers.
-  const auto add_outer_product = [&](Index k) JSEQ_LAMBDA {
-    V held[kRows < kVectors ? kRows : kVectors];
-    if constexpr (kRows < kVectors) {
-      JSEQ_UNROLL
-      for (int i = 0; i < kRows; ++i) held[i] = Splat<V>(a[i][k]);
-      JSEQ_UNROLL
-      for (int j = 0; j < kVectors; ++j) {
-        const V weights = load_b(j);
-        JSEQ_UNROLL
-        for (int i = 0; i < kRows; ++i) sums[i][j] += held[i] * weights;
+// The first band packs each block as it multiplies by it, so the wait for memory overlaps that
+// arithmetic.
+inline void MultiplyUnpacked(const Product& p, const Bands& bands) {
+  const Sweep sweep = PlanSweep(p, bands);
+  Block block{};
+  block.bias = p.bias;
+  // The extra line staggers the strips of the scratch space over the cache's sets.
+  block.strip_stride = (p.keep ? p.depth : Least(p.depth, sweep.depth) | 1) * kStrip;
+  block.source_stride = p.source->row_stride;
+  for (block.column = 0; block.column < p.columns; block.column += sweep.columns) {
+    block.columns = Least(sweep.columns, p.columns - block.column);
+    for (block.k = 0; block.k < p.depth; block.k += sweep.depth) {
+      block.depth = Least(sweep.depth, p.depth - block.k);
+      block.accumulate = p.accumulate || block.k > 0;
+      block.packed = p.keep ? p.b + block.column * p.depth + block.k * kStrip : p.b;
+      for (Index done = 0; done < block.depth; done += sweep.rows_at_once) {
+        Block rows = block;
+        rows.k += done;
+        rows.depth = Least(sweep.rows_at_once, block.depth - done);
+        rows.accumulate |= done > 0;
+        rows.packed += done * kStrip;
+        WithType(nullptr, p.source->matrix.dtype, [&](const auto* type) JSEQ_LAMBDA {
+          SweepRows<std::decay_t<decltype(*type)>>(*p.source, bands, sweep.in_place, rows);
+        });
       }
-    } else {
-      JSEQ_UNROLL
-      for (int j = 0; j < kVectors; ++j) held[j] = load_b(j);
-      JSEQ_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const V factor = Splat<V>(a[i][k]);
-        JSEQ_UNROLL
-        for (int j = 0; j < kVectors; ++j) sums[i][j] += factor * held[j];
-      }
-    }
-    b += row_stride;
-  };
-  Index left = band.depth;
-  for (; kUnroll > 1 && left >= kUnroll; left -= kUnroll) {
-    JSEQ_UNROLL
-    for (int k = 0; k < kUnroll; ++k) add_outer_product(k);
-    JSEQ_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      a[i] += kUnroll;
-      // Keeps the compiler from sharing one index: indexed loads cost more to decode.
-      asm("" : "+r"(a[i]));
+      bands.MultiplyOthers(block);
     }
   }
-#pragma GCC unroll 1
-  for (Index k = 0; k < left; ++k) add_outer_product(k);
-
-  const auto finish = [&](auto addend) JSEQ_LAMBDA {
-    JSEQ_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      float* c = band.c[i] + column;
-      JSEQ_UNROLL
-      for (int j = 0; j < kVectors; ++j) Store(c + j * kWidth, addend(sums[i][j], c, j * kWidth));
-    }
-  };
-  if (band.accumulate) {
-    finish([](V sum, float* c, int j) JSEQ_LAMBDA { return sum + Load<V>(c + j); });
-  } else if (const float* bias = band.bias) {
-    finish([&](V sum, float*, int j) JSEQ_LAMBDA { return sum + Load<V>(bias + column + j); });
-  } else {
-    finish([](V sum, float*, int) JSEQ_LAMBDA { return sum; });
-  }
 }
-
-template <int kRows>
-__attribute__((noinline)) void NarrowTiles(const Band<kRows>& band, Index begin, Index end) {
-  ForVectors(begin, end, [&](auto v, Index j) JSEQ_LAMBDA {
-    Tile<Reading::kStrided, decltype(v), 1>(band, j);
-  });
-}
-
-template <Reading kReading, int kStrips, int kRows>
-__attribute__((noinline)) void Tiles(const Band<kRows>& band, Index begin, Index end) {
-  for (; begin + kStrips * kStrip <= end; begin += kStrips * kStrip) {
-    Tile<kReading, Floats<kLanes>, kStrips * kStripVectors>(band, begin);
-  }
-  if (begin == end) return;
-  if constexpr (kStrips > 1) {
-    Tiles<Reading::kStrided, kStrips / 2>(band, begin, end);
-  } else {
-    NarrowTiles(band, begin, end);
-  }
-}
-
-// A block of a product: rows from `row`, depth k..k_end and columns begin..end.
-struct Block {
-  Reading reading;
-  Index row, k, k_end, begin, end;
-};
-
-template <int kRows>
-JSEQ_INLINE void MultiplyBand(const Product& p, const Block& block) {
-  Band<kRows> band;
-  JSEQ_UNROLL
-  for (int i = 0; i < kRows; ++i) {
-    band.a[i] = p.a[block.row + i] + block.k;
-    band.c[i] = p.c[block.row + i];
-  }
-  band.b = {p.b.data + block.k * p.b.row_stride, p.b.row_stride, p.b.strip_stride};
-  band.depth = block.k_end - block.k;
-  band.accumulate = p.accumulate || block.k > 0;
-  band.bias = p.bias;
-  constexpr int kStrips = TileStrips(kRows);
-  const auto tiles = block.reading == Reading::kPacked ? Tiles<Reading::kPacked, kStrips, kRows>
-                     : block.reading == Reading::kStrided
-                         ? Tiles<Reading::kStrided, kStrips, kRows>
-                         : Tiles<Reading::kFromMemory, kStrips, kRows>;
-  tiles(band, block.begin, block.end);
-}
-
-template <int kRows = kTileRows>
-JSEQ_INLINE void MultiplyRows(Index rows, const Product& p, const Block& block) {
-  if (rows == kRows) return MultiplyBand<kRows>(p, block);
-  if constexpr (kRows > 1) MultiplyRows<kRows - 1>(rows, p, block);
-}
-
-JSEQ_INLINE Index Least(Index a, Index b) { return a < b ? a : b; }
 
 inline void Multiply(const Product& p) {
-  constexpr Index kStreamedDepth = 16;  // as many rows as the prefetcher follows at once
-  // In floats. A packed group takes half of L1. A strided one takes part of L2, so that the rows
-  // of c, which is then a large gradient, are written in long runs.
-  constexpr Index kPackedGroup = 4 << 10, kStridedGroup = 32 << 10, kUncached = 512 << 10;
-
-  // Bands of nearly equal height: 4 + 4 rows are faster than 6 + 2.
-  const Index bands = (p.rows + kTileRows - 1) / kTileRows;
-  const Index height = bands == 1 ? p.rows : p.rows / bands, taller = p.rows - height * bands;
-  const Index slab = p.streamed ? kStreamedDepth : p.depth;
-  // Every band passes over a group of strips while the group is in cache.
-  const bool packed = p.b.row_stride == kStrip;
-  Index group = TileStrips(height) * kStrip;
-  while (2 * group * slab <= (packed ? kPackedGroup : kStridedGroup)) group *= 2;
-  const Index groups = (p.columns + group - 1) >> __builtin_ctzll(group);
-  // A single row is limited by bandwidth, which prefetching does not add to.
-  const bool prefetch = p.depth * p.columns > kUncached && p.rows > 1;
-  const Reading first_reading = !packed    ? Reading::kStrided
-                                : prefetch ? Reading::kFromMemory
-                                           : Reading::kPacked;
-
-  for (Index k = 0; k < p.depth; k += slab) {
-    for (Index n = 0; n < groups; ++n) {
-      const Index begin = (p.backwards ? groups - 1 - n : n) * group;
-      Block block = {
-          first_reading, 0, k, Least(k + slab, p.depth), begin, Least(begin + group, p.columns)};
-      for (Index band = 0; band < bands; ++band) {
-        const Index rows = height + (band < taller);
-        MultiplyRows(rows, p, block);
-        block.row += rows;
-        if (packed) block.reading = Reading::kPacked;  // The first band has fetched the group.
-      }
-    }
+  for (Index row = 0, rows; row < p.rows; row += rows) {
+    const Index left = p.rows - row;
+    rows = left <= Bands::kMostRows ? left : Least(Bands::kMostRows, (left + 1) / 2);
+    const Bands bands(p, row, rows);
+    const bool packed = !p.source || (p.keep && row > 0);
+    packed ? MultiplyPacked(p, bands) : MultiplyUnpacked(p, bands);
   }
 }
 

@@ -5,9 +5,6 @@
 
 namespace jseq {
 
-// Products work on strips of this many columns: one cache line of floats.
-constexpr Index kStrip = 16;
-
 // The rows of a matrix, evenly spaced or listed in a table.
 template <class T>
 struct Rows {
@@ -22,38 +19,44 @@ struct Rows {
   }
 };
 
-// A matrix whose element (k, j) is data[k * row_stride + j / kStrip * strip_stride + j % kStrip].
-struct Strips {
-  const float* data;
-  Index row_stride, strip_stride;
-
-  static Strips Packed(const float* data, Index depth) { return {data, kStrip, depth * kStrip}; }
-  static Strips Plain(const float* data, Index row_stride) { return {data, row_stride, kStrip}; }
+// `count` columns of a matrix, from `first` on.
+struct Columns {
+  Index first, count;
 };
+
+// Some ranges of the columns of a row-major matrix, taken side by side.
+struct Selection {
+  Weight matrix;
+  Index row_stride;
+  Columns ranges[4];
+  int count;
+};
+
+// The floats of scratch space that a product needs if it is not to keep its right operand.
+constexpr Index kScratchSize = 34 << 10;
 
 // c = addend + a b, for a [rows, depth] and b [depth, columns].
 struct Product {
   Index rows, depth, columns;
   Rows<const float> a;
-  Strips b;
+  // b is packed: element (k, j) is at [(j / kStrip * depth + k) * kStrip + j % kStrip].
+  float* b;
   Rows<float> c;
   bool accumulate = false;      // the addend is c itself
   const float* bias = nullptr;  // or else this row, if there is one
   // Take b's strips last to first. A caller that alternates finds the end of b still in cache.
   bool backwards = false;
-  // b is a caller's matrix, to be read once and in the order of its rows.
-  bool streamed = false;
-};
-
-// `count` columns of a weight matrix, from `first` on.
-struct Columns {
-  Index first, count;
+  // If there is a source, that is the right operand, and it is packed as it is used: into `b` for
+  // later products with `keep`, and otherwise a block at a time, with `b` as scratch space.
+  const Selection* source = nullptr;
+  bool keep = false;
+  bool source_in_cache = false;  // and so is as fast to read down as along
 };
 
 // One row's step, over some of the hidden units. Every pointer is to the first of those units.
 struct ForwardStep {
-  Index units, hidden;
-  float* sums;  // four planes of `units` pre-activations, which are overwritten
+  Index units, hidden, plane;
+  float* sums;  // four planes of pre-activations, `plane` apart, which are overwritten
   const float *h_before, *c_before;
   float *h, *c;
   float* tape;             // planes of `hidden`; may be null
@@ -81,9 +84,7 @@ struct CellRoutines {
 struct Routines {
   const char* isa;
   void (*multiply)(const Product&);
-  // Lays `ranges` of the columns of `matrix [depth, width]` side by side as packed strips.
-  void (*pack)(Weight matrix, Index depth, Index width, const Columns* ranges, int count,
-               float* packed);
+  void (*widen)(Weight vector, Index count, float* out);
   // out[j * out_stride + i] = source[i][j], in floats, for i < rows and j < columns.
   void (*transpose)(const void* const* source, Dtype dtype, Index rows, Index columns, float* out,
                     Index out_stride);

@@ -68,11 +68,35 @@ JSEQ_INLINE void Store(float* to, V value) {
   __builtin_memcpy(to, &value, sizeof(V));
 }
 
+// sum + a * b. Left to choose among the forms of FMA, GCC shuffles the sums between registers.
+template <class V>
+JSEQ_INLINE V MultiplyAdd(V sum, V a, V b) {
+#if defined(__FMA__) && defined(__x86_64__) && !defined(__clang__) && !defined(JSEQ_WIDEST)
+  if constexpr (kWidthOf<V> == kLanes) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+#endif
+  return sum + a * b;
+}
+
+// Hides a value from the optimiser, which then cannot trade one induction variable for several.
+template <class T>
+JSEQ_INLINE T Opaque(T value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+JSEQ_INLINE Index Least(Index a, Index b) { return a < b ? a : b; }
+
 // The address may lie outside any array.
 JSEQ_INLINE void Prefetch(const void* near, Index bytes_ahead = 0) {
   __builtin_prefetch(
       reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(near) + bytes_ahead));
 }
+
+// A mask of every lane. The unmasked intrinsics of AVX-512 draw false warnings from GCC 12.
+constexpr uint16_t kAll = 0xFFFF;
 
 struct Bfloat16 {
   uint16_t bits;
@@ -87,6 +111,10 @@ JSEQ_INLINE Words<kWidthOf<V>> LoadHalfWords(const void* from) {
   __builtin_memcpy(&halves, from, sizeof(halves));
 #if defined(__AVX2__)
   if constexpr (kWidthOf<V> == 8) return (Words<8>)_mm256_cvtepu16_epi32((__m128i)halves);
+#endif
+#if defined(__AVX512F__)
+  if constexpr (kWidthOf<V> == 16)
+    return (Words<16>)_mm512_maskz_cvtepu16_epi32(kAll, (__m256i)halves);
 #endif
   if constexpr (kWidthOf<V> == 1) {
     return halves;
@@ -104,6 +132,10 @@ template <class V>
 JSEQ_INLINE V Load(const Float16* from) {
 #if defined(__F16C__)
   if constexpr (kWidthOf<V> == 8) return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from));
+#endif
+#if defined(__AVX512F__)
+  if constexpr (kWidthOf<V> == 16)
+    return _mm512_maskz_cvtph_ps(kAll, _mm256_loadu_si256((const __m256i*)from));
 #endif
   using W = Words<kWidthOf<V>>;
   const W half = LoadHalfWords<V>(from), exponent = half & 0x7C00;
@@ -141,6 +173,10 @@ JSEQ_INLINE V Clamp(V x, float low, float high) {
 #if defined(__AVX2__)
   // These return their second operand if either is NaN. GCC would compare and blend instead.
   if constexpr (kWidthOf<V> == 8) return _mm256_min_ps(highs, _mm256_max_ps(lows, x));
+#endif
+#if defined(__AVX512F__)
+  if constexpr (kWidthOf<V> == 16)
+    return _mm512_maskz_min_ps(kAll, highs, _mm512_maskz_max_ps(kAll, lows, x));
 #endif
   x = x < lows ? lows : x;
   return x > highs ? highs : x;
