@@ -165,6 +165,14 @@ def _by_shape(dense: list[Case], ragged: list[Case], short: list[Case]) -> list[
         *_both_tasks("dense", "Dense LSTM", dense, PEERS, "dense"),
         *_both_tasks("ragged", "Ragged LSTM", ragged, PEERS, "ragged"),
         Suite("short", "Short sequences, inference", short, PEERS, [Target(0.9, 0.6)]),
+        Suite(
+            "prepared",
+            "Short sequences, with jseq.prepare",
+            short,
+            PEERS,
+            [Target(1)],
+            ours="jseq-prepared",
+        ),
         *_both_tasks("gru", "Dense GRU", _vary(dense, cell="gru"), PEERS, "gru"),
         *_both_tasks("peak", "Share of the FMA peak", large(dense), (), near_peak, **share),
         Suite("peak-short", "Share of the FMA peak, short", large(short), (), [near_peak], **share),
@@ -209,7 +217,7 @@ def for_cpu() -> list[Suite]:
             _vary([STREAM], cell=CELLS, task=("stream", "stream-in-scan")),
             ["jseq-xla"],
             [at_least_level],
-            beside=[*ONNX_RUNTIME, "flax"],
+            beside=["jseq-prepared", *ONNX_RUNTIME, "flax"],
         ),
         Suite(
             "reverse",

@@ -8,6 +8,7 @@ import importlib as _importlib
 import typing as _typing
 
 from jseq._src.init import init_gru, init_lstm, init_rnn, init_stack, zero_state
+from jseq._src.prepared import prepare
 from jseq._src.recurrent import gru, lstm, rnn
 from jseq._src.sequence import reverse_sequence, sequence_mask
 from jseq._src.steps import gru_step, lstm_gates, lstm_step, rnn_step
@@ -30,6 +31,7 @@ __all__ = [
     "lstm",
     "lstm_gates",
     "lstm_step",
+    "prepare",
     "reverse_sequence",
     "rnn",
     "rnn_step",

@@ -44,6 +44,10 @@ _TORCH_AVX2 = {
 }
 
 
+def _not_training(case: Case) -> bool:
+    return case.task in ("inference", "stream", "stream-in-scan")
+
+
 def _torch_can(case: Case) -> bool:
     return not case.resets and case.dtype != "mixed"
 
@@ -72,6 +76,7 @@ def for_cpu() -> dict[str, Contender]:
     on_cpu = {"JAX_PLATFORMS": "cpu"}
     contenders = [
         Contender("jseq", _JSEQ, env=on_cpu),
+        Contender("jseq-prepared", _JSEQ, {"prepared": True}, on_cpu, _not_training),
         Contender("jseq-xla", _JSEQ, {"implementation": "xla"}, on_cpu),
         Contender("jseq-avx2", _JSEQ, {"implementation": "native"}, on_cpu | {"JSEQ_ISA": "avx2"}),
         Contender("flax", _FLAX, env=on_cpu),

@@ -52,8 +52,11 @@ def device_data(case: Case) -> Data:
     return jax.device_put(data._replace(params=params, x=data.x.astype(x_dtype)))
 
 
-def recurrent_trial(case: Case, forward: Forward) -> Trial:
+def recurrent_trial(
+    case: Case, forward: Forward, prepare: Callable = lambda params: params
+) -> Trial:
     data = device_data(case)
+    data = data._replace(params=prepare(data.params))
 
     def outputs(params: dict, data: Data) -> jax.Array:
         return forward(data._replace(params=params))[0]

@@ -12,7 +12,9 @@ from bench.cases import Case, Data
 from bench.contenders import Trial, demo, jax_trials
 
 
-def build(case: Case, implementation: str | None = None, unroll: int | None = None) -> Trial:
+def build(
+    case: Case, implementation: str | None = None, unroll: int | None = None, prepared: bool = False
+) -> Trial:
     if case.task == "demo":
         return _demo_trial()
     if case.task == "reverse":
@@ -26,6 +28,8 @@ def build(case: Case, implementation: str | None = None, unroll: int | None = No
         y, h = jseq.gru(data.params, data.x, data.state[0] if data.state else None, **options)
         return y, (h,)
 
+    if prepared:
+        return jax_trials.recurrent_trial(case, forward, jseq.prepare)
     if unroll is None:
         return jax_trials.recurrent_trial(case, forward)
     from jseq._src import scan_plan

@@ -19,10 +19,9 @@ from jseq._src.params import (
     Layout,
     Params,
     arithmetic_dtype,
-    as_dicts,
     cell_name,
-    read_layout,
 )
+from jseq._src.prepared import Prepared, read_params
 
 Initializer = Callable[..., Any]
 
@@ -251,7 +250,7 @@ def _checked_draw(name: str, drawn: Any, shape: Shape) -> Any:
     return drawn
 
 
-def zero_state(params: Params, batch_shape: int | Sequence[int] = ()) -> Any:
+def zero_state(params: Params | Prepared, batch_shape: int | Sequence[int] = ()) -> Any:
     """The state that `lstm`, `gru` or `rnn` starts from when it is given none.
 
     Args:
@@ -268,9 +267,9 @@ def zero_state(params: Params, batch_shape: int | Sequence[int] = ()) -> Any:
         >>> h.shape
         (2, 5, 12)
     """
-    layout = read_layout(params)
+    layout, cells = read_params(params)
     sizes = batch_shape if isinstance(batch_shape, Sequence) else (batch_shape,)
     batch = [checks.integer("batch_shape", size, minimum=0) for size in sizes]
-    dtype = arithmetic_dtype(as_dicts(params))
+    dtype = arithmetic_dtype(cells)
     widths = layout.state_widths.values()
-    return public_state(tuple(jnp.zeros((len(params), *batch, width), dtype) for width in widths))
+    return public_state(tuple(jnp.zeros((len(cells), *batch, width), dtype) for width in widths))

@@ -25,6 +25,7 @@ class Layer(NamedTuple):
     state: State | None  # leaves [D, *batch, H]; None means zeros
     flags: Flags
     keep: Array | None = None  # [D, *batch, H], the scaled masks of recurrent dropout
+    packed: tuple[Cell, ...] | None = None  # `cells` as `prepare` packed them, for the kernel
 
 
 def scan_layer(
@@ -41,7 +42,7 @@ def scan_layer(
 def planned_scan(
     planner: Callable[[Sizes], Plan], equations: Equations, reversed: tuple[bool, ...], layer: Layer
 ) -> tuple[Array, State]:
-    cells, x, state, flags, keep = layer
+    cells, x, state, flags, keep, _ = layer
     (steps, *batch, inputs), (width, units) = x.shape, cells[0]["recurrent_kernel"].shape
     plan = planner(Sizes(steps, math.prod(batch), inputs, width))
     if state is None:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -89,12 +89,20 @@ def read_layout(params: Any, kind: str | None = None) -> Layout:
     """Checks a whole tree of built-in cells, which must be of `kind` if that is given."""
     num_layers, directions = read_stack(params)
     layout = _infer_layout("params['l0']", params["l0"], kind)
-    for layer in range(num_layers):
-        shapes = layout.leaf_shapes(directions * layout.output_size if layer else layout.input_size)
-        for direction in range(directions):
+    layout = layout._replace(num_layers=num_layers, directions=directions)
+    check_cells(params, layout, layout.leaf_shapes)
+    return layout
+
+
+def check_cells(
+    params: Params, layout: Layout, leaf_shapes: Callable[[int], dict[str, Shape]]
+) -> None:
+    """Checks that each cell has the leaves that `leaf_shapes(its input width)` lists."""
+    for layer in range(layout.num_layers):
+        shapes = leaf_shapes(layout.directions * layout.output_size if layer else layout.input_size)
+        for direction in range(layout.directions):
             name = cell_name(layer, direction)
             _check_leaves(f"params[{name!r}]", params[name], shapes)
-    return layout._replace(num_layers=num_layers, directions=directions)
 
 
 def read_cell(cell: Any, kind: str) -> Layout:

@@ -19,12 +19,11 @@ from jseq._src.params import (
     Layout,
     Params,
     arithmetic_dtype,
-    as_dicts,
     cast,
     cast_like,
     common_dtype,
-    read_layout,
 )
+from jseq._src.prepared import Prepared, is_packed, read_params, unpacked
 from jseq._src.scan import Flags
 from jseq._src.stack import (
     Stack,
@@ -40,7 +39,7 @@ Implementation = Literal["xla", "native"] | None
 
 
 def lstm(
-    params: Params,
+    params: Params | Prepared,
     x: ArrayLike,
     state: tuple[ArrayLike, ArrayLike] | None = None,
     *,
@@ -63,7 +62,7 @@ def lstm(
     `resets`, and `key`, may be traced; the others are static.
 
     Args:
-        params: as from `jseq.init_lstm`.
+        params: as from `jseq.init_lstm` or `jseq.prepare`.
         x: `[T, *batch, I]`, or `[*batch, T, I]` with `batch_first`. `batch` is any number of axes.
         state: `(h, c)`, each `[L*D, *batch, H]` whatever `batch_first` says. None means zeros.
         lengths: `[*batch]` integers. The steps from a row's length on are masked.
@@ -99,7 +98,7 @@ def lstm(
 
 
 def gru(
-    params: Params,
+    params: Params | Prepared,
     x: ArrayLike,
     state: ArrayLike | None = None,
     *,
@@ -137,7 +136,7 @@ def gru(
 
 
 def rnn(
-    params: Params,
+    params: Params | Prepared,
     x: ArrayLike,
     state: ArrayLike | None = None,
     *,
@@ -198,7 +197,7 @@ def _check_and_run(
     timing: Timing,
     key: Any,
 ) -> tuple[Array, Any]:
-    layout = read_layout(params, equations.kind)
+    layout, params = read_params(params, equations.kind)
     stack = checked_stack(
         layout.num_layers, layout.directions, options.batch_first, options.reverse, options.dropout
     )
@@ -214,7 +213,6 @@ def _check_and_run(
     timing = checked_timing(timing, steps, batch, stack.batch_first)
     key = checked_key(stack, key, recurrent_dropout)
 
-    params = as_dicts(params)
     arrays = params, x, state, timing
     if not wants_kernel(implementation, equations, layout, recurrent_dropout, *arrays):
         implementation = "xla"
@@ -242,11 +240,13 @@ def _run(
     rate = call.recurrent_dropout
 
     def run_layer(index: int, cells: tuple[Cell, ...], x: Array, state: Any, flags: Flags) -> Any:
-        keep = None
+        keep, packed = None, None
+        if is_packed(cells[0]):  # XLA drops the unpacking if only the forward kernel runs.
+            cells, packed = tuple(map(unpacked, cells)), cells
         if rate:
             shape = (len(cells), *x.shape[1:-1], len(cells[0]["recurrent_kernel"]))
             keep = keep_mask(key, (1, index), rate, shape).astype(dtype) / (1 - rate)
-        y, state = _run_layer(call, Layer(cells, cast(x, dtype), state, flags, keep))
+        y, state = _run_layer(call, Layer(cells, cast(x, dtype), state, flags, keep, packed))
         return cast(y, y_dtype), state
 
     y, final = run_stack(

@@ -1,7 +1,5 @@
 """Which implementation runs, and the public names and defaults."""
 
-import inspect
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -106,51 +104,3 @@ def test_the_instruction_set_can_be_forced_and_is_reported():
     report = run_python("-m", "jseq", JSEQ_ISA="baseline")
     assert "baseline" in report
     assert jax.__version__ in report
-
-
-def test_importing_jseq_leaves_out_flax_and_the_converters():
-    run_python("-c", "import sys, jseq; assert not {'flax', 'jseq.convert'} & set(sys.modules)")
-
-
-SEQUENCE = {
-    "lengths": None, "mask": None, "resets": None, "batch_first": False, "reverse": False,
-    "dropout": 0.0, "key": None,
-}  # fmt: skip
-RNN_STEP = {"activation": jnp.tanh, "precision": None}
-LSTM_STEP = RNN_STEP | {"gate_activation": jax.nn.sigmoid}
-GRU_STEP = LSTM_STEP | {"reset_after": True}
-BUILT_IN = SEQUENCE | {"recurrent_dropout": 0.0, "implementation": None}
-STACK = {"num_layers": 1, "bidirectional": False}
-INIT = STACK | {
-    "use_bias": True,
-    "kernel_init": ...,
-    "recurrent_kernel_init": ...,
-    "dtype": jnp.float32,
-}
-LSTM_INIT = INIT | {"proj_size": None, "use_peepholes": False, "forget_bias": 1.0}
-SIGNATURES = {
-    "init_lstm": ("key input_size hidden_size", LSTM_INIT),
-    "init_gru": ("key input_size hidden_size", INIT),
-    "init_rnn": ("key input_size hidden_size", INIT),
-    "init_stack": ("init_cell key input_size output_size", STACK),
-    "lstm": ("params x state", BUILT_IN | LSTM_STEP),
-    "gru": ("params x state", BUILT_IN | GRU_STEP),
-    "rnn": ("params x state", BUILT_IN | RNN_STEP),
-    "lstm_step": ("cell x state", LSTM_STEP),
-    "gru_step": ("cell x h", GRU_STEP),
-    "rnn_step": ("cell x h", RNN_STEP),
-    "zero_state": ("params batch_shape", {}),
-    "unroll": ("step params x state", SEQUENCE),
-    "reverse_sequence": ("x lengths", {"seq_axis": ..., "batch_axis": 0}),
-    "sequence_mask": ("lengths maxlen", {"dtype": bool}),
-}
-
-
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_names_and_defaults_are_fixed(name):
-    positional, keywords = SIGNATURES[name]
-    parameters = inspect.signature(getattr(jseq, name)).parameters.values()
-    assert [p.name for p in parameters if p.kind != p.KEYWORD_ONLY] == positional.split()
-    defaults = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY}
-    assert defaults.keys() == keywords.keys()
-    assert all(keywords[name] in (..., default) for name, default in defaults.items())

@@ -23,6 +23,7 @@ OPERANDS = {
     "kernel": zeros(INPUTS, 4 * H), "recurrent_kernel": zeros(H, 4 * H), "bias": NOTHING,
     "candidate_bias": NOTHING,
 }  # fmt: skip
+PACKED = {"kernel": zeros(4, 1, INPUTS, 16), "recurrent_kernel": zeros(4, 1, H, 16)}
 RESULTS = {"y": zeros(T, B, H), "hn": zeros(1, B, H), "cn": zeros(1, B, H), "tape": NOTHING}
 
 
@@ -41,6 +42,7 @@ def call_forward(changes, gates=4, directions=1, packed=False):
 
 def test_well_formed_operands_pass():
     assert_close(call_forward({}), list(RESULTS.values()))
+    assert_close(call_forward(PACKED, packed=True), list(RESULTS.values()))
 
 
 @pytest.mark.parametrize(
@@ -57,6 +59,9 @@ def test_well_formed_operands_pass():
         ({"tape": zeros(T, B, 1, H, dtype="u4")}, {}, "tape has the wrong"),
         ({"tape": None}, {}, "wrong number"),
         ({"candidate_bias": None}, {}, "wrong"),
+        ({}, {"packed": True}, "too few axes"),
+        (PACKED | {"kernel": zeros(4, 1, INPUTS, 8)}, {"packed": True}, "kernel has the wrong"),
+        (PACKED | {"kernel": zeros(4, 1, INPUTS, 16, dtype="f2")}, {"packed": True}, "float32"),
         ({}, {"gates": 7}, "gates"),
         ({}, {"directions": 3}, "directions"),
     ],

@@ -38,6 +38,7 @@ FUNCTIONS = {
     "rnn_step": f"cell, x, h, *, {CELL}",
     "lstm_gates": "cell, x, h",
     "zero_state": "params, batch_shape=()",
+    "prepare": "params",
     "unroll": f"step, params, x, state, *, {UNROLLING}",
     "init_stack": f"init_cell, key, input_size, output_size, *, {STACK}",
     "reverse_sequence": "x, lengths, *, seq_axis, batch_axis=0",

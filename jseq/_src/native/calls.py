@@ -3,7 +3,8 @@
 A layer's arrays travel in dicts, where an absent key is an absent feature or a zero:
 
     inputs     x [T, *batch, I], mask and resets [T, *batch], h and c [D, *batch, H], and each
-               of the cells' leaves under `weight_name`
+               of the cells' leaves under `weight_name`; perhaps also the matrices again,
+               packed, under `packed_name`, which only the forward kernel reads
     outputs    y [T, *batch, D*H], h and c [D, *batch, H]
     tape       [T, *batch, D, words], what the backward kernel needs of the forward pass
 
@@ -52,6 +53,18 @@ class Spec(NamedTuple):
 
 def weight_name(direction: int, leaf: str) -> str:
     return f"{direction}/{leaf}"
+
+
+def packed_name(name: str) -> str:
+    return f"{name}/packed"
+
+
+def without_packed(arrays: Arrays) -> Arrays:
+    return {name: array for name, array in arrays.items() if not name.endswith(packed_name(""))}
+
+
+def has_packed(inputs: Arrays) -> bool:
+    return packed_name(weight_name(0, "kernel")) in inputs
 
 
 def is_weight(name: str) -> bool:
@@ -119,7 +132,8 @@ def _call(
 ) -> Arrays:
     """The handlers have fixed positions, with an empty array in those that are not used."""
     nothing = np.zeros(0, np.float32)
-    named = map(inputs.get, ("x", "mask", "resets", "h", "c", *spec.weight_names))
+    names = ("x", "mask", "resets", "h", "c", *spec.weight_names)
+    named = (inputs.get(packed_name(name), inputs.get(name)) for name in names)
     operands = [nothing if array is None else array for array in (*named, *more)]
     wanted = [types.get(name, nothing) for name in results]
     call = jax.ffi.ffi_call(target, [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in wanted])
@@ -128,7 +142,7 @@ def _call(
         gates=np.int32(GATES[spec.equations.kind]),
         directions=np.int32(len(spec.reversed)),
         reverse=spec.reversed[0],
-        packed=False,
+        packed=has_packed(inputs),
     )
     return {name: value for name, value in zip(results, values, strict=True) if name in types}
 

@@ -25,6 +25,7 @@ from jseq._src.cells import Equations, State
 from jseq._src.layer_scan import Layer
 from jseq._src.native import calls, support
 from jseq._src.native.calls import Arrays, Spec
+from jseq._src.prepared import MATRICES
 
 Names = tuple[str, ...]
 _WEIGHT_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
@@ -41,6 +42,9 @@ def native_layer(
         for leaf, a in cell.items():
             readable = a if a.dtype in _WEIGHT_DTYPES else a.astype(jnp.float32)
             inputs[calls.weight_name(direction, leaf)] = readable
+    if layer.packed and all(c[m].dtype == jnp.float32 for c in layer.packed for m in MATRICES):
+        for (direction, cell), leaf in itertools.product(enumerate(layer.packed), MATRICES):
+            inputs[calls.packed_name(calls.weight_name(direction, leaf))] = cell[leaf]
     outputs = _forward(spec, tracing.vary_together(inputs), wanted=("y", *spec.state_names))
     return outputs["y"], tuple(outputs[name] for name in spec.state_names)
 
@@ -160,6 +164,8 @@ def _forward_jvp(
     outputs = _forward(spec, inputs, wanted=(*wanted, "tape"))
     pushed = {"tape": ad.Zero(jax.typeof(outputs["tape"]).to_tangent_aval())}
     if smooth := set(wanted) - {"tape"}:
+        # Like the tape, packed matrices are only a cache: the plain ones carry the derivative.
+        inputs, moving = calls.without_packed(inputs), calls.without_packed(moving)
         pushed |= _tangent(spec, inputs, outputs["tape"], _nonzero(moving), wanted=smooth)
     return [outputs[name] for name in wanted], [pushed[name] for name in wanted]
 

@@ -11,7 +11,7 @@ from jax.interpreters import mlir
 from jseq._src import tracing
 from jseq._src.cells import Equations
 from jseq._src.native import library
-from jseq._src.native.calls import Arrays, Spec, is_weight
+from jseq._src.native.calls import Arrays, Spec, has_packed, is_weight
 from jseq._src.params import Layout, arithmetic_dtype
 from jseq._src.stack import warn
 
@@ -113,5 +113,7 @@ def is_worth_a_call(spec: Spec, inputs: Arrays, taped: bool) -> bool:
     x = inputs["x"]
     if x.size == 0:
         return False
+    if spec.required or taped or has_packed(inputs):  # The scan would first have to unpack.
+        return True
     weights = sum(array.size for name, array in inputs.items() if is_weight(name))
-    return spec.required or taped or x.size > x.shape[-1] or weights > _INLINED_WEIGHTS
+    return x.size > x.shape[-1] or weights > _INLINED_WEIGHTS

@@ -16,8 +16,8 @@ constexpr Index kComputeBoundRows = 4;  // with fewer rows, a product waits for 
 constexpr Index kNearWeights = 64 << 10, kFarWeights = 256 << 10;
 // A lane's own copy of the weights is repaid by using it for this many slots.
 constexpr Index kSlotsWorthACopy = 192;
-// Keeping a packed matrix is repaid by using it for more rows than this.
-constexpr Index kRowsWorthPacking = 12;
+// Weights that fill more of L3 than this push their own packed copy out of it.
+constexpr Index kCachedWeights = 2 << 20;
 constexpr Index kMostPassRows = 96;
 
 Index GateUnits(const Layer& layer) { return Gates(layer.cell) * layer.hidden; }
@@ -68,12 +68,21 @@ Index PartWeights(const Layer& layer, const Plan& plan) {
 }
 
 // A chunk's sums should stay in L2, but each chunk reads the weights again, so large ones want
-// more slots. And a call that fits one chunk need not keep its input weights packed.
+// more slots. And a call that fits one chunk reads its input weights only once.
 Index ForwardSlots(const Layer& layer, const Plan& plan, Index all_slots) {
   constexpr Index kFewest = 48, kMost = 192, kSums = 32 << 10, kWeightsPerSlot = 8 << 10;
   if (all_slots <= kMost) return all_slots;
   const Index near = kSums / CeilDiv(4 * layer.hidden, plan.parts);
   return std::clamp(std::max(near, PartWeights(layer, plan) / kWeightsPerSlot), kFewest, kMost);
+}
+
+// Whether a packed copy of a matrix repays its writing, over this many products of `rows` rows.
+bool IsWorthKeeping(const Layer& layer, const Plan& plan, Index products, Index rows) {
+  Index break_even = rows == 1 ? 6 : 3;
+  if (PartWeights(layer, plan) * plan.parts * layer.directions > kCachedWeights) break_even *= 2;
+  // Whole rows of a matrix are read in place nearly as fast, for a few rows of the state.
+  if (plan.parts == 1 && rows <= kComputeBoundRows) break_even *= 2;
+  return products > break_even;
 }
 
 // Each chunk reads and writes the weights' gradients whole, so chunks are long.
@@ -94,11 +103,10 @@ Plan PlanForward(const Layer& layer, int threads) {
   Plan plan = Split(layer, UsefulThreads(layer, threads, /*products=*/1));
   const Index rows = CeilDiv(layer.rows, plan.row_groups), slots = layer.steps * rows;
   CutChunks(layer, ForwardSlots(layer, plan, slots), plan);
-  plan.keep_input = slots > plan.chunk_slots;
+  plan.keep_input = IsWorthKeeping(layer, plan, CeilDiv(slots, plan.chunk_slots), plan.chunk_slots);
   const Index recurrent_steps = layer.steps - (layer.h == nullptr);
-  // Each step reads the whole matrix again, so one row costs as much as two.
-  plan.keep_recurrent = recurrent_steps * CeilDiv(rows, plan.pass_rows) > 1 &&
-                        recurrent_steps * std::max<Index>(rows, 2) > kRowsWorthPacking;
+  plan.keep_recurrent =
+      IsWorthKeeping(layer, plan, recurrent_steps * CeilDiv(rows, plan.pass_rows), plan.pass_rows);
   return plan;
 }
 
