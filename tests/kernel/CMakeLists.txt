@@ -2,8 +2,12 @@
 add_executable(check_core check_core.cc)
 target_link_libraries(check_core PRIVATE jseq_core)
 
-# AVX-512's vectors and tiles, compiled to plain instructions so that any CPU can test them.
-add_library(jseq_kernel_widest OBJECT ${csrc}/kernel.cc)
-target_compile_definitions(jseq_kernel_widest PRIVATE JSEQ_ISA=widest JSEQ_WIDEST)
-target_compile_options(jseq_kernel_widest PRIVATE -Wno-psabi -O1)
-target_sources(check_core PRIVATE $<TARGET_OBJECTS:jseq_kernel_widest>)
+# AVX-512's vectors and tiles, compiled to plain instructions so that a sanitizer sees them anywhere.
+option(JSEQ_TEST_WIDEST "Also test AVX-512's tiles without its instructions" OFF)
+if(JSEQ_TEST_WIDEST)
+  add_library(jseq_kernel_widest OBJECT ${csrc}/kernel.cc)
+  target_compile_definitions(jseq_kernel_widest PRIVATE JSEQ_ISA=widest JSEQ_WIDEST)
+  target_compile_options(jseq_kernel_widest PRIVATE -Wno-psabi)
+  target_sources(check_core PRIVATE $<TARGET_OBJECTS:jseq_kernel_widest>)
+  target_compile_definitions(check_core PRIVATE JSEQ_TEST_WIDEST)
+endif()

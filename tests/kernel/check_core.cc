@@ -1,7 +1,9 @@
 // Tests the core against reference.h on every instruction set that this CPU has.
 //
-//   check_core random COUNT   random sizes, flags, plans and threads, forward and backward
-//   check_core grids          MegEngine's grids of LSTM cells and stacks
+//   check_core RANDOM_CASES GRID_STRIDE [ISA]
+//
+// A random case has random sizes, flags, plans and threads, forward and backward. The grids are
+// MegEngine's, of LSTM cells and stacks: every GRID_STRIDE-th case of them runs, or none for 0.
 //
 // Every array has exactly its size and starts as NaN, so the sanitizers see any overrun and the
 // comparisons see anything left unwritten.
@@ -294,13 +296,15 @@ void CheckStack(const Routines& routines, Layer sizes, int layers, bool bias) {
   }
 }
 
-int CheckGrids(const Routines& routines) {
-  int cases = 0;
+int CheckGrids(const Routines& routines, int stride) {
+  int index = 0, cases = 0;
   Layer sizes;
   const auto check = [&](Index steps, Index inputs, Index hidden, int layers, int directions,
                          bool bias) {
     for (Index rows : {1, 2, 4}) {
-      current_case = std::string(routines.isa) + ", grid case " + std::to_string(cases++);
+      if (index++ % stride) continue;
+      current_case = std::string(routines.isa) + ", grid case " + std::to_string(index);
+      ++cases;
       sizes.steps = steps, sizes.rows = rows, sizes.inputs = inputs, sizes.hidden = hidden;
       sizes.directions = directions;
       CheckStack(routines, sizes, layers, bias);
@@ -320,21 +324,29 @@ int CheckGrids(const Routines& routines) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  const bool grids = argc == 2 && std::string(argv[1]) == "grids";
-  if (!grids && (argc != 3 || std::string(argv[1]) != "random")) {
-    std::fprintf(stderr, "usage: check_core random COUNT | check_core grids\n");
+  if (argc != 3 && argc != 4) {
+    std::fprintf(stderr, "usage: check_core RANDOM_CASES GRID_STRIDE [ISA]\n");
     return 2;
   }
+  const int random_cases = std::atoi(argv[1]), grid_stride = std::atoi(argv[2]);
   std::vector<const Routines*> sets = SupportedRoutines();
+#ifdef JSEQ_TEST_WIDEST
   sets.push_back(&widest::kRoutines);
+#endif
   unsigned seed = 0;
+  bool ran = false;
   for (const Routines* routines : sets) {
-    const int cases = grids ? CheckGrids(*routines) : std::atoi(argv[2]);
-    for (int n = 0; !grids && n < cases; ++n) {
+    if (argc == 4 && argv[3] != std::string(routines->isa)) continue;
+    for (int n = 0; n < random_cases; ++n) {
       current_case = std::string(routines->isa) + ", seed " + std::to_string(seed);
       generator.seed(seed++);
       CheckRandomCase(*routines);
     }
-    std::printf("%s: %d cases passed\n", routines->isa, cases);
+    const int grid_cases = grid_stride ? CheckGrids(*routines, grid_stride) : 0;
+    std::printf("%s: %d random and %d grid cases passed\n", routines->isa, random_cases,
+                grid_cases);
+    ran = true;
   }
+  current_case = "this CPU";
+  Require(ran, "no such instruction set");
 }

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Tests the kernel's core with GCC, with Clang under three sanitizers, and on NEON under QEMU.
-# `run.sh BUILD...` runs only the builds named.
+# Tests the kernel's core with GCC, with Clang under three sanitizers, on NEON under QEMU, and on
+# AVX-512 under Bochs if this CPU lacks it. `run.sh BUILD...` runs only the builds named.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -13,39 +13,41 @@ build() {
   check=$folder/tests/kernel/check_core
 }
 
+# sanitized NAME SANITIZERS RANDOM_CASES CMAKE_OPTION...
 sanitized() {
   build "$1" -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None \
-    -DCMAKE_CXX_FLAGS="-O1 -gline-tables-only -fsanitize=$2 -fno-sanitize-recover=all"
+    -DCMAKE_CXX_FLAGS="-O1 -gline-tables-only -DJSEQ_UNROLL= -fsanitize=$2 -fno-sanitize-recover=all" \
+    "${@:4}"
   # Older sanitizers crash at start where addresses are randomised over many bits.
   local fixed_addresses=(setarch "$(uname -m)" -R)
   "${fixed_addresses[@]}" true 2>/dev/null || fixed_addresses=(env)
-  "${fixed_addresses[@]}" "$check" random "$3"
+  "${fixed_addresses[@]}" "$check" "$3" 0
 }
 
 run_gcc() {
-  build gcc -DCMAKE_CXX_COMPILER=g++
-  "$check" random 400
-  "$check" grids
+  build gcc -DCMAKE_CXX_COMPILER=g++ -DCMAKE_EXE_LINKER_FLAGS=-static
+  "$check" 400 1
+  if ! grep -qsw avx512bw /proc/cpuinfo; then bash tests/kernel/emulate.sh "$check" 60 11 avx512; fi
 }
 
 run_clang() {
   build clang -DCMAKE_CXX_COMPILER=clang++
-  "$check" random 200
+  "$check" 200 0
 }
 
-run_address() { sanitized address address,undefined 150; }
+run_address() { sanitized address address,undefined 150 -DJSEQ_TEST_WIDEST=ON; }
 
 run_thread() { sanitized thread thread 100; }
 
 run_neon() {
   build neon -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_SYSTEM_NAME=Linux \
     -DCMAKE_SYSTEM_PROCESSOR=aarch64
-  qemu-aarch64 -L /usr/aarch64-linux-gnu "$check" grids
-  qemu-aarch64 -L /usr/aarch64-linux-gnu "$check" random 40
+  qemu-aarch64 -L /usr/aarch64-linux-gnu "$check" 40 1
 }
 
-if [ $# = 0 ]; then set -- gcc clang address thread neon; fi
-for name in "$@"; do
-  echo "== $name"
-  "run_$name"
-done
+if [ $# = 1 ]; then
+  "run_$1" 2>&1 | sed "s/^/$1: /"
+else
+  if [ $# = 0 ]; then set -- gcc address neon thread clang; fi
+  printf '%s\n' "$@" | xargs -n 1 -P 2 bash tests/kernel/run.sh
+fi

@@ -12,7 +12,9 @@
 
 #define JSEQ_INLINE inline __attribute__((always_inline))
 #define JSEQ_LAMBDA __attribute__((always_inline))
+#ifndef JSEQ_UNROLL  // The sanitizers' builds leave the loops rolled, or take minutes to compile.
 #define JSEQ_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace jseq::JSEQ_ISA {
 
