@@ -266,7 +266,8 @@ void CheckRandomCase(const Routines& routines) {
   problem.AddRandomFlags();
 
   const int threads = Between(1, 12);
-  const Plan plan = SomePlan(PlanForward(problem.layer, threads), problem.layer);
+  Plan plan = SomePlan(PlanForward(problem.layer, threads), problem.layer);
+  plan.inputs_ahead |= plan.parts == 1 && Chance(30);
   Arrays inference = problem.Forward(routines, plan, threads, false);
   const reference::Arrays expected = reference::Run(problem.layer, Widen(problem.inputs));
   RequireClose(inference, expected);

@@ -1,22 +1,14 @@
 // The forward pass. For each chunk of steps: one product of all its inputs, and then for each step
 // the recurrent product and the cell. Each part of a team does all that for its own hidden units.
 #include "lane.h"
+#include "panel.h"
 
 namespace jseq {
 namespace {
 
-// The columns of a weight matrix that feed a part's planes.
-struct Panel {
-  Selection source;
-  Index depth;
-  bool keep;  // whether the first product leaves it packed in `memory` for the others
-  bool kept = false;
-  float* memory = nullptr;
-};
-
 struct Part {
   Range units;
-  Index plane;  // the width of a plane: `units`, or whole strips if the weights come packed
+  Index plane;  // the width of a plane of sums
   Panel input, recurrent;
   float* bias;  // four planes
   float* sums;  // four planes for each slot of a chunk
@@ -34,21 +26,27 @@ class ForwardLane : Lane {
     for (int n = 0; n < plan_.parts; ++n) {
       Part& part = parts_[n];
       part.units = plan_.Units(hidden_, n);
-      part.plane = Padded(part.units.size());
-      part.input = {Select(weights_.kernel, cell_.input_gates, part), layer_.inputs,
-                    plan_.keep_input};
-      part.recurrent = {Select(weights_.recurrent, kInOrder, part), hidden_, plan_.keep_recurrent};
+      part.plane = PlaneWidth(layer_, part.units.size());
+      part.input = {layer_,     weights_.kernel, layer_.inputs, cell_.input_gates,
+                    part.units, plan_.keep_input};
+      part.recurrent = {layer_,   weights_.recurrent, hidden_,
+                        kInOrder, part.units,         plan_.keep_recurrent};
       part.sums_stride = StaggeredStride(4 * part.plane);
     }
   }
 
   void Carve(Workspace& workspace) {
     CarveCommon(workspace);
+    if (plan_.inputs_ahead) {
+      ahead_.Carve(workspace, plan_);
+      next_sums_ = workspace.Take<float>(plan_.chunk_slots * parts_[0].sums_stride);
+    }
     x_rows_ = workspace.Take<const float*>(plan_.chunk_slots);
     h_rows_ = workspace.Take<const float*>(plan_.chunk_slots);
     recent_h_ = workspace.Take<float>(out_.y ? 0 : 2 * plan_.pass_rows * recent_stride_);
     for (Part& part : parts_) {
-      if (!layer_.packed) CarvePanels(workspace, part);
+      part.input.Carve(workspace);
+      part.recurrent.Carve(workspace);
       part.bias = workspace.Take<float>(4 * part.plane);
       part.sums = workspace.Take<float>(plan_.chunk_slots * part.sums_stride);
       part.c = workspace.Take<float>(out_.c ? plan_.pass_rows * part.plane : 0);
@@ -56,7 +54,7 @@ class ForwardLane : Lane {
   }
 
   void Run(const Sequences& sequences, Team& team) {
-    bool started = false;
+    for (const Part& part : parts_) CopyBias(part);
     ForPasses(sequences, [&](const Sequence* rows, Index count) {
       if (layer_.mask && out_.y) {
         team.Run([&](int n) {
@@ -65,44 +63,42 @@ class ForwardLane : Lane {
         });
       }
       walk_.Start(layer_, direction_, /*unwind=*/false, rows, count);
-      while (walk_.Next()) {
-        ListRows(rows);
-        for (Index step = 0; step < walk_.steps(); ++step) {
-          team.Run([&](int n) {
-            if (!started) CopyBias(parts_[n]);
-            if (step == 0) MultiplyInputs(parts_[n]);
-            Step(parts_[n], rows, step);
-          });
-          started = true;
-        }
-      }
+      plan_.inputs_ahead ? RunWithInputsAhead(team, rows, count) : RunInParts(team, rows);
       WriteFinalState(rows, count);
     });
   }
 
  private:
-  Index Padded(Index units) const { return layer_.packed ? RoundUp(units, kStrip) : units; }
-
-  Selection Select(Weight matrix, const int* gates, const Part& part) const {
-    Selection source{matrix, gates_ * hidden_, {}, 0};
-    for (int plane = 0; plane < gates_; ++plane) {
-      const Index first = gates[plane] * Padded(hidden_) + part.units.begin;
-      Columns* last = source.ranges + std::max(source.count - 1, 0);
-      if (source.count > 0 && last->first + last->count == first) {
-        last->count += part.plane;
-      } else {
-        source.ranges[source.count++] = {first, part.plane};
+  void RunInParts(Team& team, const Sequence* rows) {
+    while (walk_.Next()) {
+      ListInputs(walk_);
+      ListStates(rows);
+      for (Index step = 0; step < walk_.steps(); ++step) {
+        team.Run([&](int n) {
+          if (step == 0) MultiplyInputs(parts_[n], walk_.size(), parts_[n].sums);
+          Step(parts_[n], rows, step);
+        });
       }
     }
-    return source;
   }
 
-  void CarvePanels(Workspace& workspace, Part& part) const {
-    const Index columns = RoundUp(gates_ * part.plane, kStrip);
-    const bool both_kept = part.input.keep && part.recurrent.keep;
-    float* scratch = workspace.Take<float>(both_kept ? 0 : kScratchSize);
-    for (Panel* panel : {&part.input, &part.recurrent}) {
-      panel->memory = panel->keep ? workspace.Take<float>(panel->depth * columns) : scratch;
+  // The team of two meets only once for each chunk.
+  void RunWithInputsAhead(Team& team, const Sequence* rows, Index count) {
+    Part& part = parts_[0];
+    const auto multiply_next_inputs = [&] {
+      if (!ahead_.Next()) return;
+      ListInputs(ahead_);
+      MultiplyInputs(part, ahead_.size(), next_sums_);
+    };
+    ahead_.Start(layer_, direction_, /*unwind=*/false, rows, count);
+    multiply_next_inputs();
+    while (walk_.Next()) {
+      std::swap(part.sums, next_sums_);
+      team.Run([&](int member) {
+        if (member == 1) return multiply_next_inputs();
+        ListStates(rows);
+        for (Index step = 0; step < walk_.steps(); ++step) Step(part, rows, step);
+      });
     }
   }
 
@@ -124,12 +120,17 @@ class ForwardLane : Lane {
     return recent_h_ + (number % 2 * plan_.pass_rows + n) * recent_stride_;
   }
 
-  void ListRows(const Sequence* rows) {
+  void ListInputs(const Walk& walk) {
+    for (Index n = 0; n < walk.size(); ++n) {
+      x_rows_[n] = layer_.x + walk.slots()[n].position * layer_.inputs;
+    }
+  }
+
+  void ListStates(const Sequence* rows) {
     for (Index step = 0; step < walk_.steps(); ++step) {
       const Range slots = walk_.Step(step);
       for (Index n = slots.begin; n < slots.end; ++n) {
-        const auto [position, previous] = walk_.slots()[n];
-        x_rows_[n] = layer_.x + position * layer_.inputs;
+        const Index previous = walk_.slots()[n].previous;
         h_rows_[n] = previous == Slot::kCleared ? zeros_
                      : previous == Slot::kInitial
                          ? StateRowOrZeros(layer_.h, rows[n - slots.begin].row)
@@ -138,43 +139,13 @@ class ForwardLane : Lane {
     }
   }
 
-  // Completes `product` with a panel as its right operand.
-  void Multiply(Product& product, Panel& panel, const Part& part) const {
-    product.depth = panel.depth;
-    if (layer_.packed) return MultiplyRanges(product, panel.source);
-    product.columns = gates_ * part.plane;
-    product.b = panel.memory;
-    if (!panel.kept) {
-      product.source = &panel.source;
-      product.keep = panel.kept = panel.keep;
-    }
-    routines_.multiply(product);
-  }
-
-  // Each range of a matrix that came packed is a run of whole strips.
-  void MultiplyRanges(const Product& whole, const Selection& source) const {
-    for (int n = 0; n < source.count; ++n) {
-      const int index = whole.backwards ? source.count - 1 - n : n;
-      Index column = 0;
-      for (int before = 0; before < index; ++before) column += source.ranges[before].count;
-      Product product = whole;
-      product.columns = source.ranges[index].count;
-      // With no source, a product only reads `b`.
-      product.b = static_cast<float*>(const_cast<void*>(source.matrix.data)) +
-                  source.ranges[index].first * whole.depth;
-      product.c.first += column;
-      if (product.bias) product.bias += column;
-      routines_.multiply(product);
-    }
-  }
-
-  void MultiplyInputs(Part& part) const {
+  void MultiplyInputs(Part& part, Index slots, float* sums) const {
     Product product{};
-    product.rows = walk_.size();
+    product.rows = slots;
     product.a = Rows<const float>::Listed(x_rows_);
-    product.c = {part.sums, part.sums_stride};
+    product.c = {sums, part.sums_stride};
     product.bias = part.bias;
-    Multiply(product, part.input, part);
+    part.input.Multiply(routines_, product);
   }
 
   void Step(Part& part, const Sequence* rows, Index step) const {
@@ -193,7 +164,7 @@ class ForwardLane : Lane {
       product.c = {sums + cell_.first_recurrent_plane * plane, part.sums_stride};
       product.accumulate = true;
       product.backwards = number % 2;
-      Multiply(product, part.recurrent, part);
+      part.recurrent.Multiply(routines_, product);
     }
 
     ForwardStep args{};
@@ -237,6 +208,9 @@ class ForwardLane : Lane {
   const Index recent_stride_;
   float* recent_h_;                  // the last two steps' `h`, when there is no `y` to hold them
   const float **x_rows_, **h_rows_;  // for each slot of a chunk
+  // With `inputs_ahead`, the next chunk and its sums. Another thread writes them.
+  alignas(128) Walk ahead_;
+  float* next_sums_;
 };
 
 }  // namespace

@@ -92,7 +92,7 @@ void RunCall(const Call& call, const Threads& threads, const F& finish,
     for (L& lane : lanes) lane.Carve(workspace);
   });
   sequences.Deal(call.layer, call.plan.row_groups);
-  RunLanes(threads, count, call.plan.parts,
+  RunLanes(threads, count, call.plan.TeamSize(),
            [&](int index, Team& team) { lanes[index].Run(sequences, team); });
   finish(lanes);
 }

@@ -100,9 +100,13 @@ Range Share(Index total, Index count, Index index, Index grain) {
 }
 
 Plan PlanForward(const Layer& layer, int threads) {
-  Plan plan = Split(layer, UsefulThreads(layer, threads, /*products=*/1));
+  const Index useful = UsefulThreads(layer, threads, /*products=*/1);
+  Plan plan = Split(layer, useful);
   const Index rows = CeilDiv(layer.rows, plan.row_groups), slots = layer.steps * rows;
   CutChunks(layer, ForwardSlots(layer, plan, slots), plan);
+  // A step too small to share may leave threads idle.
+  plan.inputs_ahead = plan.parts == 1 && useful >= 2 * layer.directions * plan.row_groups &&
+                      slots > plan.chunk_slots;
   plan.keep_input = IsWorthKeeping(layer, plan, CeilDiv(slots, plan.chunk_slots), plan.chunk_slots);
   const Index recurrent_steps = layer.steps - (layer.h == nullptr);
   plan.keep_recurrent =

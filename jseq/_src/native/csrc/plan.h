@@ -29,6 +29,11 @@ struct Plan {
   // Whether the forward pass keeps a packed copy of each matrix of weights.
   bool keep_input, keep_recurrent;
 
+  // Whether a second thread makes each chunk's input product while the first runs the chunk before.
+  // For the forward pass, with a single part.
+  bool inputs_ahead;
+
+  int TeamSize() const { return parts + inputs_ahead; }
   Range Units(Index hidden, int part) const { return Share(hidden, parts, part, kStrip); }
 };
 
