@@ -7,6 +7,9 @@
 //
 // Every array has exactly its size and starts as NaN, so the sanitizers see any overrun and the
 // comparisons see anything left unwritten.
+#include <termios.h>
+#include <unistd.h>
+
 #include <chrono>
 #include <cstdio>
 #include <cstring>
@@ -36,6 +39,7 @@ bool Chance(int percent) { return Between(0, 99) < percent; }
 void Require(bool condition, const std::string& what) {
   if (condition) return;
   std::fprintf(stderr, "FAILED: %s in %s\n", what.c_str(), current_case.c_str());
+  tcdrain(STDERR_FILENO);  // Under Bochs the machine stops with this process.
   std::exit(1);
 }
 

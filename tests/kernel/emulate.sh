@@ -41,7 +41,8 @@ TERM=vt100 timeout 900 script --quiet --command "bochs -q -f bochsrc -rc command
   </dev/null >/dev/null || true
 
 if ! grep -aq 'Attempted to kill init! exitcode=0x00000000' console.log; then
-  tail -n 30 console.log bochs.log >&2
+  cat console.log >&2 || true
+  tail -n 10 bochs.log >&2
   exit 1
 fi
 echo "Passed under Bochs: $*"
