@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jseq._src.cells import Equations
 from jseq._src.checks import Shape
+from jseq._src.native.support import unsupported_feature
 from jseq._src.params import GATES, Cell, Layout, Params, as_dicts, check_cells, read_layout
 
 MATRICES = ("kernel", "recurrent_kernel")
@@ -63,7 +65,7 @@ def prepare(params: Params | Prepared) -> Prepared:
 
 
 def _is_worth_packing(layout: Layout, cells: Params) -> bool:
-    if layout.kind == "rnn" or layout.proj_size or layout.use_peepholes:
+    if unsupported_feature(Equations(layout.kind), layout, recurrent_dropout=0.0):
         return False
     # The kernel also multiplies by the zeros that fill up each gate's last strip.
     filling = -layout.hidden_size % _STRIP

@@ -1,4 +1,4 @@
-"""Which implementation runs, and the public names and defaults."""
+"""Which implementation runs."""
 
 import jax
 import jax.numpy as jnp

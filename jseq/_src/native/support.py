@@ -42,7 +42,7 @@ def wants_kernel(
     """Whether to trace a call with the kernel. Raises if the kernel is named and cannot serve."""
     if implementation == "xla":
         return False
-    reason = _unsupported_feature(equations, layout, recurrent_dropout)
+    reason = unsupported_feature(equations, layout, recurrent_dropout)
     if arithmetic_dtype(params, x, state) != np.float32:
         reason = "it has no float64"
     reason = reason or _unsupported_arrays(params, x, (state, timing))
@@ -60,7 +60,7 @@ def _warn_once(missing: str) -> None:
     warn(f"jseq has no CPU kernel, since {missing}. The scan gives the same results, more slowly.")
 
 
-def _unsupported_feature(eq: Equations, layout: Layout, recurrent_dropout: float) -> str | None:
+def unsupported_feature(eq: Equations, layout: Layout, recurrent_dropout: float) -> str | None:
     lacking = {
         "plain RNN": eq.kind == "rnn",
         "GRU with reset_after=False": not eq.reset_after,
@@ -113,7 +113,7 @@ def is_worth_a_call(spec: Spec, inputs: Arrays, taped: bool) -> bool:
     x = inputs["x"]
     if x.size == 0:
         return False
-    if spec.required or taped or has_packed(inputs):  # The scan would first have to unpack.
+    if spec.required or taped or has_packed(inputs):  # The scan would unpack packed weights.
         return True
     weights = sum(array.size for name, array in inputs.items() if is_weight(name))
     return x.size > x.shape[-1] or weights > _INLINED_WEIGHTS

@@ -5,17 +5,23 @@
 
 namespace jseq::JSEQ_ISA {
 
+// A selected column's place in the matrix, and how many follow it there.
+JSEQ_INLINE Columns Locate(const Selection& source, Index column) {
+  const Columns* range = source.ranges;
+  while (column >= range->count) column -= range++->count;
+  return {range->first + column, range->count - column};
+}
+
 // Packs `rows` rows from `row` on, and the selected columns in `window`, into strips that lie
 // `strip_stride` apart.
 __attribute__((noinline)) inline void Pack(const Selection& source, Index row, Index rows,
                                            Columns window, float* packed, Index strip_stride) {
   const Index stride = source.row_stride;
   WithType(source.matrix.From(row * stride).data, source.matrix.dtype, [&](const auto* data) {
-    const Columns* range = source.ranges;
-    for (Index done = 0, skip = window.first, run; done < window.count; done += run, skip += run) {
-      while (skip >= range->count) skip -= range++->count;
-      run = Least(Least(kStrip - done % kStrip, window.count - done), range->count - skip);
-      const auto* from = data + range->first + skip;
+    for (Index done = 0, run; done < window.count; done += run) {
+      const Columns here = Locate(source, window.first + done);
+      run = Least(Least(kStrip - done % kStrip, window.count - done), here.count);
+      const auto* from = data + here.first;
       float* to = packed + done / kStrip * strip_stride + done % kStrip;
       for (Index k = 0; k < rows; ++k) {
         ForVectors(0, run, [&](auto v, Index j) JSEQ_LAMBDA {

@@ -89,13 +89,6 @@ JSEQ_INLINE Sweep PlanSweep(const Product& p, const Bands& bands) {
   return {true, 2048, 64, long_runs && p.rows <= 4 ? 8 : p.rows == 1 ? 32 : 16};
 }
 
-// A selected column's place in the matrix, and how many follow it there.
-JSEQ_INLINE Columns Locate(const Selection& source, Index column) {
-  const Columns* range = source.ranges;
-  while (column >= range->count) column -= range++->count;
-  return {range->first + column, range->count - column};
-}
-
 // Takes the first band along a few rows of a block that is still in the source.
 template <class T>
 JSEQ_INLINE void SweepRows(const Selection& source, const Bands& bands, bool in_place,
