@@ -1,17 +1,18 @@
 """Trained recurrent weights from other frameworks, and back to PyTorch and ONNX."""
 
-from jseq.convert._equinox import from_equinox
-from jseq.convert._flax import from_flax
-from jseq.convert._haiku import from_haiku
-from jseq.convert._imported import Imported
-from jseq.convert._keras import from_keras
-from jseq.convert._load import load
-from jseq.convert._megengine import from_megengine
-from jseq.convert._mindspore import from_mindspore
-from jseq.convert._onnx import from_onnx
-from jseq.convert._onnx_export import to_onnx
-from jseq.convert._torch import from_torch
-from jseq.convert._torch_export import to_torch
+from jseq.convert import old_paths
+from jseq.convert.equinox import from_equinox
+from jseq.convert.flax.weights import from_flax
+from jseq.convert.haiku import from_haiku
+from jseq.convert.imported import Imported
+from jseq.convert.keras.weights import from_keras
+from jseq.convert.loading import load
+from jseq.convert.megengine import from_megengine
+from jseq.convert.mindspore.weights import from_mindspore
+from jseq.convert.onnx.export import to_onnx
+from jseq.convert.onnx.nodes import from_onnx
+from jseq.convert.torch.export import to_torch
+from jseq.convert.torch.weights import from_torch
 
 __all__ = [
     "Imported",
@@ -27,3 +28,5 @@ __all__ = [
     "to_onnx",
     "to_torch",
 ]
+
+old_paths.register()

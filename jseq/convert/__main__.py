@@ -3,8 +3,9 @@
 import argparse
 import sys
 
-from jseq.convert._imported import settle_layer, summarise
-from jseq.convert._load import open_layers
+from jseq.convert.common.found import settle_layer
+from jseq.convert.imported import summarise
+from jseq.convert.loading import open_layers
 
 
 def main(arguments: list[str] | None = None) -> None:

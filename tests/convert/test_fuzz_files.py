@@ -13,9 +13,9 @@ from harness import assert_same
 from saved_models import VECTORS, mindspore_checkpoint, torch_weights
 
 from jseq import convert
-from jseq.convert._guards import Budget
-from jseq.convert._mindspore_file import read_checkpoint
-from jseq.convert._torch_file import read_legacy
+from jseq.convert.common.guards import Budget
+from jseq.convert.mindspore.file import read_checkpoint
+from jseq.convert.torch.file import read_legacy
 
 ODD_VALUES = [None, True, -1, 2**70, "", "LSTM", "Bidirectional", "RNN", [], [[]], {}, 0.5]
 
@@ -79,7 +79,7 @@ def test_damaged_bytes(name, tmp_path):
 
 
 def test_pickle_inspection(monkeypatch):
-    monkeypatch.setattr("jseq.convert._torch_file._unpickle", lambda *_: "passed")
+    monkeypatch.setattr("jseq.convert.torch.file._unpickle", lambda *_: "passed")
     parts = (
         0x1950A86A20F9469CFC6C,
         1001,

@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jseq.convert._arrays import flatten, group_by_module
-from jseq.convert._imported import Found, Imported, pick, refusal
-from jseq.convert._torch import EXPECTED, find_torch
+from jseq.convert.common.arrays import flatten, group_by_module
+from jseq.convert.common.found import Found, pick, refusal
+from jseq.convert.imported import Imported
+from jseq.convert.torch.weights import EXPECTED, find_torch
 
 # An optimiser saves its state under the parameter's name, behind one of these.
 _OPTIMISER_SLOT = re.compile(

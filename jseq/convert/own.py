@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from jseq._src.params import CELL_NAME, read_layout
-from jseq.convert._arrays import Cell, group_by_module, take
-from jseq.convert._imported import DEFAULTS, Draft, Found
+from jseq.convert.common.arrays import Cell, group_by_module, take
+from jseq.convert.common.draft import Draft
+from jseq.convert.common.found import Found
+from jseq.convert.imported import DEFAULTS
 
 
 def find_jseq(arrays: Mapping[str, Any]) -> Found:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jseq.convert._activations import describe, onnx_form
-from jseq.convert._arrays import split_bias
-from jseq.convert._export import prepare
+from jseq.convert.common.activations import describe, onnx_form
+from jseq.convert.common.arrays import split_bias
+from jseq.convert.common.export import prepare
 
 
 def to_torch(params: Mapping[str, Any], **options: Any) -> dict[str, np.ndarray]:

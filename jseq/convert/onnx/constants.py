@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jseq.convert._guards import Budget, check_depth, require
-from jseq.convert._onnx_graph import STANDARD_DOMAINS, Scope
+from jseq.convert.common.guards import Budget, check_depth, require
+from jseq.convert.onnx.graph import STANDARD_DOMAINS, Scope
 
 # These only move the values of their first input, or Concat those of all.
 _MOVING = {

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jseq._src.params import cell_name
-from jseq.convert._activations import BY_NAME, Activation, Parametric, exact_gelu
-from jseq.convert._arrays import Cell, as_weight, kind_of, make_cell
-from jseq.convert._imported import TIME_REVERSED, UNMERGED, Draft, Found, add_layer, refusal
+from jseq.convert.common.activations import BY_NAME, Activation, Parametric, exact_gelu
+from jseq.convert.common.arrays import Cell, as_weight, kind_of, make_cell
+from jseq.convert.common.draft import TIME_REVERSED, UNMERGED, Draft
+from jseq.convert.common.found import Found, add_layer, refusal
 
 # A layer as Keras serialises it: {"class_name": ..., "config": {...}}.
 Spec = Mapping[str, Any]

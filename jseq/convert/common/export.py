@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from jseq._src.params import cell_name, read_layout
-from jseq.convert._activations import describe
-from jseq.convert._arrays import Cell, as_weight
-from jseq.convert._imported import DEFAULTS
+from jseq.convert.common.activations import describe
+from jseq.convert.common.arrays import Cell, as_weight
+from jseq.convert.imported import DEFAULTS
 
 
 def prepare(

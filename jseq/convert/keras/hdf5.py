@@ -7,8 +7,8 @@ from typing import IO, Any
 import jax.numpy as jnp
 import numpy as np
 
-from jseq.convert._arrays import Stored, not_float
-from jseq.convert._guards import Budget, check_depth, require
+from jseq.convert.common.arrays import Stored, not_float
+from jseq.convert.common.guards import Budget, check_depth, require
 
 
 class Hdf5:

@@ -9,11 +9,11 @@ import zipfile
 from collections.abc import Iterator
 from typing import IO, Any
 
-from jseq.convert._guards import Budget, check_depth, read_member
-from jseq.convert._hdf5 import Hdf5
-from jseq.convert._imported import Found, add_layer, refusal
-from jseq.convert._keras import find_keras, group_cells, group_layers, layer_scope
-from jseq.convert._keras_layer import RECURRENT_CLASSES, Spec, Version, add_keras_layer
+from jseq.convert.common.found import Found, add_layer, refusal
+from jseq.convert.common.guards import Budget, check_depth, read_member
+from jseq.convert.keras.hdf5 import Hdf5
+from jseq.convert.keras.layer import RECURRENT_CLASSES, Spec, Version, add_keras_layer
+from jseq.convert.keras.weights import find_keras, group_cells, group_layers, layer_scope
 
 _KERAS1_WEIGHT = re.compile(r"_U(_[ifcozrh])?(:\d+)?$")
 _WORD_START = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from jseq.convert._arrays import group_by_module, kind_of, make_cell, take
-from jseq.convert._imported import Draft, Found, Imported
+from jseq.convert.common.arrays import group_by_module, kind_of, make_cell, take
+from jseq.convert.common.draft import Draft
+from jseq.convert.common.found import Found
+from jseq.convert.imported import Imported
 
 _FIELDS = ("weight_ih", "weight_hh", "bias", "bias_n")
 

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from jseq._src.params import cell_name
-from jseq.convert._arrays import GATE_ORDER, as_weight, group_by_module, make_cell
-from jseq.convert._imported import Draft, Found, Imported, refusal
+from jseq.convert.common.arrays import GATE_ORDER, as_weight, group_by_module, make_cell
+from jseq.convert.common.draft import Draft
+from jseq.convert.common.found import Found, refusal
+from jseq.convert.imported import Imported
 
 _BUFFER = "_flatten_weights"
 

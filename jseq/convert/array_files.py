@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from jseq.convert._arrays import Stored, not_float
-from jseq.convert._equinox import find_equinox
-from jseq.convert._flax import find_flax
-from jseq.convert._guards import Budget, open_member, require
-from jseq.convert._haiku import find_haiku
-from jseq.convert._imported import Found, add_layer
-from jseq.convert._jseq import find_jseq
-from jseq.convert._keras import find_keras
-from jseq.convert._megengine import find_megengine
-from jseq.convert._mindspore import find_flat_lstms, without_optimiser_state
-from jseq.convert._torch import find_torch
+from jseq.convert.common.arrays import Stored, not_float
+from jseq.convert.common.found import Found, add_layer
+from jseq.convert.common.guards import Budget, open_member, require
+from jseq.convert.equinox import find_equinox
+from jseq.convert.flax.weights import find_flax
+from jseq.convert.haiku import find_haiku
+from jseq.convert.keras.weights import find_keras
+from jseq.convert.megengine import find_megengine
+from jseq.convert.mindspore.weights import find_flat_lstms, without_optimiser_state
+from jseq.convert.own import find_jseq
+from jseq.convert.torch.weights import find_torch
 
 _NPY_HEADER_BYTES = 2**14  # NumPy's own limit is 10,000.
 

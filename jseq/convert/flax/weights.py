@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jseq.convert._activations import Activation
-from jseq.convert._arrays import (
+from jseq.convert.common.activations import Activation
+from jseq.convert.common.arrays import (
     Cell,
     flatten,
     group_by_module,
@@ -18,7 +18,9 @@ from jseq.convert._arrays import (
     others_within,
     take,
 )
-from jseq.convert._imported import TIME_REVERSED, UNMERGED, Draft, Found, Imported, pick
+from jseq.convert.common.draft import TIME_REVERSED, UNMERGED, Draft
+from jseq.convert.common.found import Found, pick
+from jseq.convert.imported import Imported
 
 _LEAVES = r"(?:[ih][ifgorzn]?|if_|dense_[ih])/(?:kernel|bias)"
 _WRAPPERS = re.compile(r"(?:^|[./])(?:(forward|backward)_rnn(?:[./]cell)?|cell)$")

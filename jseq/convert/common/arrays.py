@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jseq.convert._guards import MAX_REPEATS, check_depth
+from jseq.convert.common.guards import MAX_REPEATS, check_depth
 
 Cell = dict[str, np.ndarray]
 GATE_ORDER = {"lstm": "ifgo", "gru": "rzn", "rnn": "h"}

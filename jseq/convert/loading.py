@@ -8,21 +8,23 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from jseq.convert import _keras_file, _torch_file
-from jseq.convert._array_files import find_in_arrays, read_npz, read_safetensors
-from jseq.convert._guards import Budget, parsing
-from jseq.convert._imported import Found, Imported, import_layers
-from jseq.convert._mindspore import find_mindspore
-from jseq.convert._mindspore_file import read_checkpoint
-from jseq.convert._onnx import find_onnx_file
-from jseq.convert._torch import find_torch
+from jseq.convert.array_files import find_in_arrays, read_npz, read_safetensors
+from jseq.convert.common.found import Found, import_layers
+from jseq.convert.common.guards import Budget, parsing
+from jseq.convert.imported import Imported
+from jseq.convert.keras import file as keras_file
+from jseq.convert.mindspore.file import read_checkpoint
+from jseq.convert.mindspore.weights import find_mindspore
+from jseq.convert.onnx.nodes import find_onnx_file
+from jseq.convert.torch import file as torch_file
+from jseq.convert.torch.weights import find_torch
 
 # The first pattern that matches a file's opening bytes names its format.
 _FORMATS = {
     "safetensors file": rb"....\0\0\0\0\{",
     "zip archive": rb"PK(\x03\x04|\x05\x06)",
     "HDF5 file": rb"\x89HDF\r\n\x1a\n",
-    "PyTorch checkpoint": rb"\x80.{1,10}" + re.escape(_torch_file.LEGACY_MAGIC),
+    "PyTorch checkpoint": rb"\x80.{1,10}" + re.escape(torch_file.LEGACY_MAGIC),
     "MindSpore checkpoint": rb"\x0a[\x80-\xff]{0,5}[\x0b-\x7f]\x0a|\x0a[\x80-\xff]{1,5}.\x0a",
     "ONNX model": rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]",
 }
@@ -114,9 +116,9 @@ def _find(file_format: str, path: Path, file: IO[bytes], resources: contextlib.E
         case "safetensors file":
             return find_in_arrays(read_safetensors(path, resources))
         case "HDF5 file":
-            return _keras_file.find_in_hdf5(file, budget, resources)
+            return keras_file.find_in_hdf5(file, budget, resources)
         case "PyTorch checkpoint":
-            return find_torch(_torch_file.read_legacy(file, size, budget))
+            return find_torch(torch_file.read_legacy(file, size, budget))
         case "MindSpore checkpoint":
             return find_mindspore(read_checkpoint(file.read()))
         case "ONNX model":
@@ -124,9 +126,9 @@ def _find(file_format: str, path: Path, file: IO[bytes], resources: contextlib.E
     archive = resources.enter_context(zipfile.ZipFile(file))
     members = archive.namelist()
     if any(name.partition("/")[2] == "data.pkl" for name in members):
-        return find_torch(_torch_file.read_zip(file, archive, budget))
+        return find_torch(torch_file.read_zip(file, archive, budget))
     if "model.weights.h5" in members or {"config.json", "metadata.json"} <= set(members):
-        return _keras_file.find_in_zip(archive, budget, resources)
+        return keras_file.find_in_zip(archive, budget, resources)
     if any(name.partition("/")[2] == "archive_format" for name in members):
         raise ValueError(f"{path} is from torch.export, which is unsupported: save a state_dict")
     if all(name.endswith(".npy") for name in members):

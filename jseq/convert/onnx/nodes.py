@@ -8,12 +8,14 @@ from typing import IO, Any
 import numpy as np
 
 from jseq._src.params import cell_name
-from jseq.convert._activations import Activation, describe, from_onnx_form
-from jseq.convert._arrays import GATE_ORDER, Cell, as_weight, make_cell, reorder
-from jseq.convert._guards import Budget, parsing, require
-from jseq.convert._imported import Draft, Found, Imported, add_layer, import_layers
-from jseq.convert._onnx_constants import Constants
-from jseq.convert._onnx_graph import STANDARD_DOMAINS, Scope, walk
+from jseq.convert.common.activations import Activation, describe, from_onnx_form
+from jseq.convert.common.arrays import GATE_ORDER, Cell, as_weight, make_cell, reorder
+from jseq.convert.common.draft import Draft
+from jseq.convert.common.found import Found, add_layer, import_layers
+from jseq.convert.common.guards import Budget, parsing, require
+from jseq.convert.imported import Imported
+from jseq.convert.onnx.constants import Constants
+from jseq.convert.onnx.graph import STANDARD_DOMAINS, Scope, walk
 
 ONNX_GATE_ORDER = {"lstm": "iofg", "gru": "zrn", "rnn": "h"}
 # The option that each of a direction's activations stands for.

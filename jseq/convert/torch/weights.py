@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from jseq._src.params import cell_name
-from jseq.convert._arrays import Cell, flatten, kind_of, make_cell, take
-from jseq.convert._imported import Draft, Found, Imported, add_layer, pick, refusal
+from jseq.convert.common.arrays import Cell, flatten, kind_of, make_cell, take
+from jseq.convert.common.draft import Draft
+from jseq.convert.common.found import Found, add_layer, pick, refusal
+from jseq.convert.imported import Imported
 
 _PARAMETER = re.compile(
     r"(?:^|(?<=[./_]))(?P<role>weight|bias|w|b)_(?P<link>ih|hh|hr)"

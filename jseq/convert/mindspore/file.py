@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jseq.convert._arrays import Stored
+from jseq.convert.common.arrays import Stored
 
 _CRC_MARK, _CRC_BYTES = b"crc_num", 10
 _DTYPES: dict[str, Any] = {"BFloat16": jnp.bfloat16, "Bool": np.bool_}

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jseq._src.params import CELL_NAME
-from jseq.convert._activations import Activation
-from jseq.convert._arrays import flatten
-from jseq.convert._imported import Found, Imported, pick
-from jseq.convert._keras_layer import Version, Weights, add_keras_layer
+from jseq.convert.common.activations import Activation
+from jseq.convert.common.arrays import flatten
+from jseq.convert.common.found import Found, pick
+from jseq.convert.imported import Imported
+from jseq.convert.keras.layer import Version, Weights, add_keras_layer
 
 _WEIGHT = re.compile(r"(?:(?P<scope>.*)[./])?(?P<leaf>[^./]*?)(?:_\d+)?(?::\d+)?", re.DOTALL)
 _CELL_SCOPE = re.compile(

@@ -9,8 +9,8 @@ import warnings
 import zipfile
 from typing import IO, Any
 
-from jseq.convert._arrays import Stored, flatten
-from jseq.convert._guards import Budget, read_member, require
+from jseq.convert.common.arrays import Stored, flatten
+from jseq.convert.common.guards import Budget, read_member, require
 
 # The pickled number that opens the format from before PyTorch 1.6.
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"

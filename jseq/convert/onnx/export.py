@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jseq.convert._activations import describe, onnx_form
-from jseq.convert._arrays import GATE_ORDER, Cell, reorder, split_bias
-from jseq.convert._export import prepare
-from jseq.convert._guards import require
-from jseq.convert._onnx import ONNX_ACTIVATIONS, ONNX_GATE_ORDER
+from jseq.convert.common.activations import describe, onnx_form
+from jseq.convert.common.arrays import GATE_ORDER, Cell, reorder, split_bias
+from jseq.convert.common.export import prepare
+from jseq.convert.common.guards import require
+from jseq.convert.onnx.nodes import ONNX_ACTIVATIONS, ONNX_GATE_ORDER
 
 if TYPE_CHECKING:
     import onnx

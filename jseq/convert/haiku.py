@@ -7,8 +7,10 @@ from typing import Any
 
 import jax
 
-from jseq.convert._arrays import flatten, group_by_module, make_cell, others_within, take
-from jseq.convert._imported import Draft, Found, Imported, pick
+from jseq.convert.common.arrays import flatten, group_by_module, make_cell, others_within, take
+from jseq.convert.common.draft import Draft
+from jseq.convert.common.found import Found, pick
+from jseq.convert.imported import Imported
 
 _LEAVES = r"w_i|w_h|b|linear(?:_\d+)?/[wb]"
 _DEFAULT_NAME = re.compile(r"(?:^|[./])(lstm|vanilla_rnn)(_\d+)?$")

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from jseq.convert._guards import Budget, check_depth
+from jseq.convert.common.guards import Budget, check_depth
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 # Functions that call functions can expand without bound. This is about what a node costs here.

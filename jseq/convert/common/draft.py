@@ -1,0 +1,114 @@
+"""How a layer as its source describes it becomes an `Imported`."""
+
+import dataclasses
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jseq._src.params import read_layout
+from jseq.convert.common.activations import BY_NAME, Activation, describe
+from jseq.convert.common.arrays import Cell
+from jseq.convert.imported import DEFAULTS, Imported, one_bias_row
+
+# Kept in `options` even at their defaults, because frameworks disagree on them.
+_ALWAYS_STATED = {("gru", "reset_after"), ("rnn", "activation")}
+_SYNONYMS = {
+    "nonlinearity": "activation",
+    "recurrent_activation": "gate_activation",
+    "go_backwards": "reverse",
+}
+# The ends of notes that several frameworks need.
+UNMERGED = "is left to you: y holds both directions, forward first"
+TIME_REVERSED = "returns time reversed, but y is in input order: flip it for the layers that follow"
+
+
+@dataclasses.dataclass
+class Draft:
+    """A layer as its source describes it, before the caller's options fill the gaps."""
+
+    kind: str
+    params: dict[str, Cell]
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Options that the caller must give, each with the reason.
+    unknown: dict[str, str] = dataclasses.field(default_factory=dict)
+    # Options that the source does not record and that are taken at its framework's default.
+    assumed: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    activations: Mapping[str, Activation] = dataclasses.field(default_factory=lambda: BY_NAME)
+
+    def settle(self, given: Mapping[str, Any]) -> tuple[Imported, list[str]]:
+        """The layer, and what its user must be told."""
+        read_layout(one_bias_row(self.params), self.kind)
+        defaults = DEFAULTS[self.kind]
+        chosen = dict(self._option(key, value) for key, value in given.items() if value is not None)
+        if missing := [why for key, why in self.unknown.items() if key not in chosen]:
+            raise ValueError("; ".join(missing))
+        options = defaults | self.options | chosen
+        if options["reverse"] and "l0_reverse" in self.params:
+            raise ValueError("a bidirectional layer that also runs in reverse is unsupported")
+        notes = list(self.notes)
+        if guesses := [f"{k}={describe(options[k])}" for k in self.assumed if k not in chosen]:
+            notes.append(
+                f"assumed {', '.join(guesses)}, which the weights do not record; "
+                "state these options to confirm or override them"
+            )
+        stated = {
+            key: value
+            for key, value in options.items()
+            if value is not defaults[key] or (self.kind, key) in _ALWAYS_STATED
+        }
+        dtype = np.result_type(*{leaf.dtype for leaf in jax.tree.leaves(self.params)})
+        params = {
+            name: {key: jnp.asarray(leaf.astype(dtype, copy=False)) for key, leaf in cell.items()}
+            for name, cell in self.params.items()
+        }
+        return Imported(self.kind, params, stated), notes
+
+    def note_ignored(self, extras: list[str]) -> None:
+        """Weights within the layer's name that its framework's own layer does not have."""
+        if extras:
+            self.notes.append(
+                f"ignored {extras[:4]}, which the standard layer does not have: "
+                "if this is a custom cell that uses them, its results will differ"
+            )
+
+    def finish(self, **given: Any) -> Imported:
+        layer, notes = self.settle(given)
+        for note in notes:
+            warn(note)
+        return layer
+
+    def _option(self, given_key: str, value: Any) -> tuple[str, Any]:
+        key = _SYNONYMS.get(given_key, given_key)
+        defaults = DEFAULTS[self.kind]
+        if key not in defaults or (given_key == "nonlinearity" and self.kind != "rnn"):
+            raise ValueError(
+                f"{given_key!r} is not an option of this {self.kind.upper()}, "
+                f"which takes {', '.join(defaults)}"
+            )
+        if isinstance(defaults[key], bool):
+            if not isinstance(value, bool | np.bool_):
+                raise ValueError(f"{given_key} must be True or False, got {value!r}")
+            return key, bool(value)
+        if callable(value):
+            return key, value
+        if not isinstance(value, str) or value not in self.activations:
+            raise ValueError(
+                f"{given_key} must be a function or one of {', '.join(self.activations)}, "
+                f"got {value!r}"
+            )
+        return key, self.activations[value]
+
+
+def warn(message: str) -> None:
+    """Warns at the line that called into this package."""
+    frame: Any = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").startswith("jseq.convert."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

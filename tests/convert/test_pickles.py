@@ -1,0 +1,49 @@
+"""Imported layers survive copying and pickling, and pickles from jseq 0.1.0 still open."""
+
+import math
+import pickle
+
+import numpy as np
+import oracle
+import pytest
+from harness import TESTS, assert_close, normal, run_python
+
+from jseq import convert
+
+OLD = TESTS / "convert/old_pickles"
+X = 3 * normal(np.random.default_rng(0), 4, 2, 2)
+# Every activation that jseq 0.1.0 could pickle.
+OLD_ACTIVATIONS = {
+    "linear": lambda x: x,
+    "keras2_hard_sigmoid": lambda x: np.clip(0.2 * x + 0.5, 0, 1),
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "leaky_relu": lambda x: np.maximum(x, 0.2 * x),
+    "Affine": lambda x: 0.5 * x + 0.1,
+    "Elu": lambda x: np.where(x > 0, x, 0.5 * np.expm1(x)),
+    "HardSigmoid": lambda x: np.clip(0.4 * x + 0.3, 0, 1),
+    "ScaledTanh": lambda x: 1.5 * np.tanh(0.6 * x),
+    "ThresholdedRelu": lambda x: x * (x > 0.2),
+}
+
+
+@pytest.mark.parametrize("name", OLD_ACTIVATIONS)
+def test_old_layer(name):
+    weights, layers = pickle.loads((OLD / "layers.pickle").read_bytes())
+    assert layers.keys() == OLD_ACTIVATIONS.keys()
+    layer = layers[name]
+    params = {"l0": dict(zip(("kernel", "recurrent_kernel", "bias"), weights, strict=True))}
+    assert type(layer) is convert.Imported
+    wanted = oracle.run("rnn", params, X, activation=OLD_ACTIVATIONS[name])
+    assert_close(oracle.run(layer.kind, layer.params, X, **layer.options), wanted)
+
+
+def test_old_pickles_open_before_jseq_is_imported():
+    code = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb'))[1]['linear'])"
+    assert "<Imported rnn 2 -> 3" in run_python("-c", code, OLD / "layers.pickle")
+
+
+def test_old_references_to_the_public_functions():
+    functions = pickle.loads((OLD / "functions.pickle").read_bytes())
+    assert len(functions) == 12
+    for name, partial in functions.items():
+        assert partial.func is getattr(convert, name)
