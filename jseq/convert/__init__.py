@@ -2,17 +2,17 @@
 
 from jseq.convert import old_paths
 from jseq.convert.equinox import from_equinox
-from jseq.convert.flax.weights import from_flax
+from jseq.convert.flax.model import from_flax
 from jseq.convert.haiku import from_haiku
 from jseq.convert.imported import Imported
 from jseq.convert.keras.weights import from_keras
 from jseq.convert.loading import load
 from jseq.convert.megengine import from_megengine
-from jseq.convert.mindspore.weights import from_mindspore
+from jseq.convert.mindspore.cell import from_mindspore
 from jseq.convert.onnx.export import to_onnx
 from jseq.convert.onnx.nodes import from_onnx
 from jseq.convert.torch.export import to_torch
-from jseq.convert.torch.weights import from_torch
+from jseq.convert.torch.module import from_torch
 
 __all__ = [
     "Imported",

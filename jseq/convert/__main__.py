@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from jseq.convert.common.found import settle_layer
+from jseq.convert.formats import KNOWN_FORMATS
 from jseq.convert.imported import summarise
 from jseq.convert.loading import open_layers
 
@@ -12,12 +12,12 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m jseq.convert", description="List the recurrent layers of a saved model."
     )
-    parser.add_argument("file", help="a safetensors, npz, PyTorch, ONNX, Keras or MindSpore file")
+    parser.add_argument("file", help=f"a {KNOWN_FORMATS}")
     try:
         with open_layers(parser.parse_args(arguments).file) as found:
             for name, read in found.items():
                 try:
-                    layer, notes = settle_layer(read, {})
+                    layer, notes = read().settle({})
                 except ValueError as error:
                     print(f"{name!r}: not imported: {error}")
                 else:

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import io
+import json
 import re
+import tokenize
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,11 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from jseq.convert.common.archives import read_member, read_start
 from jseq.convert.common.arrays import Stored, not_float
 from jseq.convert.common.found import Found, add_layer
-from jseq.convert.common.guards import Budget, open_member, require
+from jseq.convert.common.guards import Budget, Damaged, parsing, require
+from jseq.convert.common.optimisers import without_optimiser_layers
 from jseq.convert.equinox import find_equinox
-from jseq.convert.flax.weights import find_flax
+from jseq.convert.flax.weights import find_flax, without_boxes
 from jseq.convert.haiku import find_haiku
 from jseq.convert.keras.weights import find_keras
 from jseq.convert.megengine import find_megengine
@@ -24,11 +28,12 @@ from jseq.convert.own import find_jseq
 from jseq.convert.torch.weights import find_torch
 
 _NPY_HEADER_BYTES = 2**14  # NumPy's own limit is 10,000.
+_NPY_ERRORS = (ValueError, TypeError, SyntaxError, OverflowError, tokenize.TokenError)
 
 
 def find_in_arrays(arrays: Mapping[str, Any]) -> Found:
     """The layers of whichever framework's names the arrays bear."""
-    arrays = without_optimiser_state(arrays)
+    arrays = without_optimiser_state(without_boxes(arrays))
     # MegEngine's unused cells, and Equinox's, have names like PyTorch's and take its place.
     buffers = find_megengine(arrays)
     found = {
@@ -41,24 +46,45 @@ def find_in_arrays(arrays: Mapping[str, Any]) -> Found:
         for name, read in find(arrays).items():
             add_layer(found, name, read)
     # The shape that marks these is too common to trust beside a layer that was recognised.
-    return found or find_flat_lstms(arrays)
+    return without_optimiser_layers(found) or find_flat_lstms(arrays)
 
 
 def read_safetensors(path: Path, resources: contextlib.ExitStack) -> dict[str, Stored]:
     """The library checks every declared size against the file's as it opens it."""
     safetensors = require("safetensors", "Reading a safetensors file")
-    file = resources.enter_context(safetensors.safe_open(path, framework="numpy"))
+    try:
+        file = resources.enter_context(safetensors.safe_open(path, framework="numpy"))
+    except safetensors.SafetensorError as error:
+        if re.search("HeaderDeserialization|unknown variant", str(error)) and _has_json(path):
+            raise ValueError(
+                f"safetensors {safetensors.__version__} cannot read the header of {path} "
+                f"({str(error)[:100]}). A newer version may: pip install --upgrade safetensors"
+            ) from error
+        raise Damaged(str(error)[:300]) from error
 
     def read(name: str) -> np.ndarray:
         dtype = file.get_slice(name).get_dtype()
         if dtype not in ("BF16", "F16", "F32", "F64"):
             raise not_float(name, dtype)
-        return file.get_tensor(name)
+        with parsing(safetensors.SafetensorError, ValueError):
+            return file.get_tensor(name)
 
+    # Before 0.6, the library does not tell the order in the file.
+    names = file.offset_keys() if hasattr(file, "offset_keys") else file.keys()
     return {
         name: Stored(tuple(file.get_slice(name).get_shape()), functools.partial(read, name))
-        for name in file.offset_keys()
+        for name in names
     }
+
+
+def _has_json(path: Path) -> bool:
+    """Whether a safetensors header is well formed. The library has checked its length."""
+    with path.open("rb") as file:
+        header = file.read(int.from_bytes(file.read(8), "little"))
+    try:
+        return isinstance(json.loads(header), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def read_npz(archive: zipfile.ZipFile, budget: Budget) -> dict[str, Stored]:
@@ -66,17 +92,18 @@ def read_npz(archive: zipfile.ZipFile, budget: Budget) -> dict[str, Stored]:
         if dtype.hasobject:
             raise ValueError(f"{member} holds pickled objects, and loading those runs their code")
         budget.spend(member, shape, dtype.itemsize)
-        with open_member(archive, member) as stream:
+        stream = io.BytesIO(read_member(archive, member, budget))
+        with parsing(*_NPY_ERRORS):
             return np.lib.format.read_array(stream, allow_pickle=False)
 
     arrays = {}
     for member in archive.namelist():
-        with open_member(archive, member) as stream:
-            head = io.BytesIO(stream.read(_NPY_HEADER_BYTES))
-        if np.lib.format.read_magic(head) == (1, 0):
-            shape, _, dtype = np.lib.format.read_array_header_1_0(head)
-        else:
-            shape, _, dtype = np.lib.format.read_array_header_2_0(head)
+        head = io.BytesIO(read_start(archive, member, _NPY_HEADER_BYTES))
+        with parsing(*_NPY_ERRORS):
+            if np.lib.format.read_magic(head) == (1, 0):
+                shape, _, dtype = np.lib.format.read_array_header_1_0(head)
+            else:
+                shape, _, dtype = np.lib.format.read_array_header_2_0(head)
         stored = Stored(shape, functools.partial(read, member, shape, dtype))
         arrays[member.removesuffix(".npy")] = stored
     return arrays

@@ -2,44 +2,22 @@
 
 import contextlib
 import os
-import re
-import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 from jseq.convert.array_files import find_in_arrays, read_npz, read_safetensors
+from jseq.convert.common.archives import open_archive
 from jseq.convert.common.found import Found, import_layers
-from jseq.convert.common.guards import Budget, parsing
+from jseq.convert.common.guards import Budget, Damaged
+from jseq.convert.flax.msgpack_file import read_msgpack
+from jseq.convert.flax.orbax_folder import read_orbax
+from jseq.convert.formats import HEAD_BYTES, KNOWN_FORMATS, identify_file, identify_folder
 from jseq.convert.imported import Imported
 from jseq.convert.keras import file as keras_file
-from jseq.convert.mindspore.file import read_checkpoint
-from jseq.convert.mindspore.weights import find_mindspore
+from jseq.convert.mindspore.file import find_in_checkpoint
 from jseq.convert.onnx.nodes import find_onnx_file
 from jseq.convert.torch import file as torch_file
-from jseq.convert.torch.weights import find_torch
-
-# The first pattern that matches a file's opening bytes names its format.
-_FORMATS = {
-    "safetensors file": rb"....\0\0\0\0\{",
-    "zip archive": rb"PK(\x03\x04|\x05\x06)",
-    "HDF5 file": rb"\x89HDF\r\n\x1a\n",
-    "PyTorch checkpoint": rb"\x80.{1,10}" + re.escape(torch_file.LEGACY_MAGIC),
-    "MindSpore checkpoint": rb"\x0a[\x80-\xff]{0,5}[\x0b-\x7f]\x0a|\x0a[\x80-\xff]{1,5}.\x0a",
-    "ONNX model": rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]",
-}
-_FOREIGN = {
-    rb"\Z": "is empty",
-    rb"version https://git-lfs": "is a Git LFS pointer, not the model: fetch it with git lfs pull",
-    rb"(?i)\s*<(!doctype|html|\?xml)": "is a web page, not a model: the download may have failed",
-    rb"\x80[\x02-\x05]": "is a Python pickle, and loading one runs its code. If you trust it, "
-    "unpickle it yourself and pass its arrays to one of the from_* functions",
-    rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd": "is compressed: unpack it first",
-    rb".{257}ustar": "is a tar archive: unpack it first",
-    rb"\x93NUMPY": "is a single .npy array, which has no names to find a layer by",
-    rb"....TFL3": "is a TensorFlow Lite model, which is unsupported: convert it to ONNX",
-}
-_UNKNOWN = "is not a safetensors, npz, PyTorch, ONNX, Keras or MindSpore file"
 
 
 def load(
@@ -51,7 +29,8 @@ def load(
     """Imports every recurrent layer of a saved model, running none of the file's code.
 
     Args:
-      path: A safetensors, npz, PyTorch, ONNX, Keras or MindSpore file. Its suffix is ignored.
+      path: A safetensors, npz, PyTorch, ONNX, Keras, MindSpore or Flax msgpack file, whatever
+        its suffix, or the folder of an Orbax checkpoint.
       names: The layers to import, if not all. `python -m jseq.convert FILE` lists them.
       options: For a layer's name, what the file does not record, such as
         `{"rnn": {"activation": "relu"}}`.
@@ -84,14 +63,23 @@ def open_layers(path: str | os.PathLike[str]) -> Iterator[Found]:
             "the from_* functions take models and arrays in memory"
         )
     path = Path(path)
-    if path.exists() and not path.is_file():
-        raise ValueError(f"{path} is {'a folder' if path.is_dir() else 'a stream'}, not a file")
     with contextlib.ExitStack() as resources:
-        file = resources.enter_context(path.open("rb"))
-        file_format = _identify(path, file.read(512))
-        file.seek(0)
-        with parsing(f"the {file_format} {path}"):
-            found = _find(file_format, path, file, resources)
+        file = None
+        if path.is_dir():
+            file_format = identify_folder(path)
+        elif path.exists() and not path.is_file():
+            raise ValueError(f"{path} is a stream, not a file")
+        else:
+            file = resources.enter_context(path.open("rb"))
+            file_format = identify_file(path, file.read(HEAD_BYTES))
+            file.seek(0)
+        try:
+            if file is None:
+                found = find_in_arrays(read_orbax(path))
+            else:
+                found = _find(file_format, path, file, resources)
+        except Damaged as error:
+            raise ValueError(error.naming(f"the {file_format} {path}")) from error
         if not found:
             raise ValueError(
                 f"found no recurrent layer in the {file_format} {path}. A layer is recognised by "
@@ -101,36 +89,31 @@ def open_layers(path: str | os.PathLike[str]) -> Iterator[Found]:
         yield found
 
 
-def _identify(path: Path, head: bytes) -> str:
-    for file_format, pattern in _FORMATS.items():
-        if re.match(pattern, head, re.DOTALL):
-            return file_format
-    reasons = (why for pattern, why in _FOREIGN.items() if re.match(pattern, head, re.DOTALL))
-    raise ValueError(f"{path} {next(reasons, _UNKNOWN)}")
-
-
 def _find(file_format: str, path: Path, file: IO[bytes], resources: contextlib.ExitStack) -> Found:
-    size = path.stat().st_size
-    budget = Budget(size)
+    budget = Budget(path.stat().st_size)
     match file_format:
         case "safetensors file":
             return find_in_arrays(read_safetensors(path, resources))
         case "HDF5 file":
             return keras_file.find_in_hdf5(file, budget, resources)
         case "PyTorch checkpoint":
-            return find_torch(torch_file.read_legacy(file, size, budget))
+            return torch_file.find_in_legacy(file.read(), budget)
         case "MindSpore checkpoint":
-            return find_mindspore(read_checkpoint(file.read()))
+            return find_in_checkpoint(file.read())
+        case "Flax msgpack file":
+            return find_in_arrays(read_msgpack(file.read()))
         case "ONNX model":
             return find_onnx_file(file, path, budget)
-    archive = resources.enter_context(zipfile.ZipFile(file))
+    archive = resources.enter_context(open_archive(file))
     members = archive.namelist()
     if any(name.partition("/")[2] == "data.pkl" for name in members):
-        return find_torch(torch_file.read_zip(file, archive, budget))
+        return torch_file.find_in_zip(archive, budget)
     if "model.weights.h5" in members or {"config.json", "metadata.json"} <= set(members):
         return keras_file.find_in_zip(archive, budget, resources)
     if any(name.partition("/")[2] == "archive_format" for name in members):
         raise ValueError(f"{path} is from torch.export, which is unsupported: save a state_dict")
     if all(name.endswith(".npy") for name in members):
         return find_in_arrays(read_npz(archive, budget))
-    raise ValueError(f"{path} {_UNKNOWN}, but a zip archive of {members[:5]}: unpack it first")
+    raise ValueError(
+        f"{path} is not a {KNOWN_FORMATS}, but a zip archive of {members[:5]}: unpack it first"
+    )

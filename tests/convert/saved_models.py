@@ -1,5 +1,6 @@
 """Reference vectors, and small models in each framework's file format."""
 
+import io
 import json
 import zipfile
 import zlib
@@ -51,6 +52,15 @@ def torch_weights(prefix="", gates=4, seed=0):
     rng = np.random.default_rng(seed)
     shapes = {"weight_ih": (7,), "weight_hh": (3,), "bias_ih": (), "bias_hh": ()}
     return {f"{prefix}{k}_l0": normal(rng, 3 * gates, *shape) for k, shape in shapes.items()}
+
+
+def repacked(path, changed):
+    """A zip archive's bytes, with some members changed and their checksums made anew."""
+    stream = io.BytesIO()
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile(stream, "w") as target:
+        for name in source.namelist():
+            target.writestr(name, changed[name] if name in changed else source.read(name))
+    return stream.getvalue()
 
 
 def tensors(**arrays):

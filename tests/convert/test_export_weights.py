@@ -1,5 +1,8 @@
 """Exports, against the vectors and ONNX's reference evaluator. tests/peers runs them for real."""
 
+import copy
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -62,6 +65,48 @@ def test_onnx_model_is_valid(inputs):
     names = [value.name for value in model.graph.input]
     assert names == ["x", "lengths", "h0", "c0"][: (1, 2, 4)[len(inputs)]]
     assert [value.name for value in model.graph.output] == ["y", "h", "c"]
+
+
+@pytest.mark.parametrize(
+    ("activation", "name", "arguments"),
+    [
+        (copy.deepcopy(jnp.tanh), "Tanh", []),
+        (lambda v: jnp.tanh(v), "Tanh", []),
+        (jax.lax.tanh, "Tanh", []),
+        (jax.jit(jax.nn.sigmoid), "Sigmoid", []),
+        (lambda v: 1 / (1 + jnp.exp(-v)), "Sigmoid", []),
+        (copy.deepcopy(jax.nn.relu), "Relu", []),
+        (lambda v: jnp.maximum(0.0, v), "Relu", []),
+        (jax.nn.identity, "Affine", [1, 0]),
+        (functools.partial(jax.nn.leaky_relu, negative_slope=0.3), "LeakyRelu", [0.3]),
+        (lambda v: jax.nn.elu(v, 0.5), "Elu", [0.5]),
+        (lambda v: jnp.clip(v * 0.25 + 0.4, 0, 1), "HardSigmoid", [0.25, 0.4]),
+        (lambda v: 1.7 * jnp.tanh(0.6 * v), "ScaledTanh", [1.7, 0.6]),
+    ],
+)
+def test_activation_is_recognised_by_what_it_computes(activation, name, arguments):
+    params, _, _ = problem("rnn")
+    node = convert.to_onnx(params, activation=activation).graph.node[0]
+    values = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+    assert values["activations"] == [name.encode()]
+    given = values.get("activation_alpha", []) + values.get("activation_beta", [])
+    assert given == pytest.approx(arguments)
+    if name in ("Tanh", "Relu"):
+        assert_same(convert.to_torch(params, activation=activation), convert.to_torch(params))
+
+
+@pytest.mark.parametrize("export", [convert.to_torch, convert.to_onnx])
+@pytest.mark.parametrize(
+    "activation",
+    [
+        lambda v: jnp.tanh(jnp.clip(v, -100, 100)),
+        lambda v: jnp.minimum(jax.nn.relu(v), 1e6),
+        lambda v: jnp.tanh(v) if v.shape[-1] != 6 else v * v,
+    ],
+)
+def test_activation_that_agrees_only_in_part_is_refused(export, activation):
+    with pytest.raises(ValueError, match="cannot export activation"):
+        export(problem("rnn")[0], activation=activation)
 
 
 @pytest.mark.parametrize(

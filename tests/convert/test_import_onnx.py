@@ -203,15 +203,24 @@ def with_initial_state(value, form):
         "filled": [
             make_node("ConstantOfShape", ["shape"], ["h"], value=tensors(v=np.float32([value]))[0])
         ],
+        "before opset 9": [
+            make_node("ConstantFill", ["shape"], ["h"], input_as_shape=1, value=float(value))
+        ],
+        "scaled": [
+            constant("scale", np.float32(value)),
+            make_node("ConstantOfShape", ["shape"], ["one"], value=tensors(v=np.float32([1]))[0]),
+            make_node("Mul", ["one", "scale"], ["product"]),
+            make_node("Tanh", ["product"], ["h"]),
+        ],
     }[form]
     node = lstm_node(["x", "W", "R", "B", "", "h"])
     return onnx_model([make_node("Shape", ["x"], ["shape"]), *nodes, node], WEIGHTS)
 
 
-@pytest.mark.parametrize("form", ["stored", "expanded", "filled"])
+@pytest.mark.parametrize("form", ["stored", "expanded", "filled", "before opset 9", "scaled"])
 def test_constant_initial_state_is_reported_unless_zero(form):
     LSTM.check(convert.from_onnx(with_initial_state(0, form))["rnn"])
-    with pytest.warns(UserWarning, match="initial state initial_h .* not zero"):
+    with pytest.warns(UserWarning, match="initial state initial_h .* not (be )?zero"):
         convert.from_onnx(with_initial_state(0.5, form))
 
 
@@ -220,6 +229,44 @@ def test_initial_state_computed_by_any_operator(source, recwarn):
     nodes = [make_node("Tanh", [source], ["h"]), lstm_node(["x", "W", "R", "B", "", "h"])]
     convert.from_onnx(onnx_model(nodes, WEIGHTS))
     assert sum("initial state" in str(warning.message) for warning in recwarn) == (source == "B")
+
+
+def test_initial_state_looked_up_by_an_input_is_the_callers():
+    nodes = [make_node("Gather", ["B", "x"], ["h"]), lstm_node(["x", "W", "R", "B", "", "h"])]
+    LSTM.check(convert.from_onnx(onnx_model(nodes, WEIGHTS))["rnn"])
+
+
+@pytest.mark.parametrize("operator", ["Loop", "Scan"])
+def test_cell_written_out_in_a_loop_is_named(operator):
+    def loop(*nodes):
+        return make_node(operator, ["x"], ["last"], "while", body=onnx_graph(nodes))
+
+    product, gate = make_node("MatMul", ["x", "R"], ["z"]), make_node("Tanh", ["z"], ["h"])
+    with pytest.raises(ValueError, match=f"only the {operator} 'while'"):
+        convert.from_onnx(onnx_model([loop(product, branch([gate]))], WEIGHTS))
+    with pytest.warns(UserWarning, match=f"skipped the {operator} 'while'"):
+        convert.from_onnx(onnx_model([loop(product, gate), lstm_node()], WEIGHTS))
+    for nodes in ([loop(product, gate, lstm_node())], [loop(product), lstm_node()]):
+        LSTM.check(convert.from_onnx(onnx_model(nodes, WEIGHTS))["rnn"])
+
+
+def test_cast_with_a_rounding_mode():
+    nodes = [make_node("Cast", ["wide"], ["W"], to=1, round_mode="up"), lstm_node()]
+    model = onnx_model(nodes, tensors(wide=W.astype(float), R=R, B=B), opset=24)
+    LSTM.check(convert.from_onnx(model)["rnn"])
+
+
+@pytest.mark.parametrize("dtype", [jax.numpy.int4, jax.numpy.uint4, jax.numpy.float4_e2m1fn])
+def test_packed_types_in_external_data(tmp_path, dtype):
+    integers = np.random.default_rng(0).integers(0, 5, (1, 3, 7))  # An odd number of them.
+    nodes = [
+        make_node("DequantizeLinear", ["q", "scale"], ["W"]),
+        make_node("RNN", ["x", "W", "R"], ["y"], "rnn", hidden_size=3),
+    ]
+    stored = tensors(q=integers.astype(dtype), scale=np.float32(0.25), R=R[:, :3])
+    path, model = tmp_path / "model.onnx", onnx_model(nodes, stored, opset=23)
+    onnx.save(model, path, save_as_external_data=True, size_threshold=0)
+    assert_close(convert.load(path)["rnn"].params["l0"]["kernel"], integers[0].T / 4)
 
 
 def test_alphas_and_betas_go_to_the_activations_that_take_them():

@@ -1,5 +1,6 @@
 """`load` and the command line: telling formats apart, picking layers, and bad files."""
 
+import contextlib
 import gzip
 import io
 import pickle
@@ -17,6 +18,7 @@ from onnx import helper
 from saved_models import (
     VECTORS,
     Vector,
+    field,
     mindspore_checkpoint,
     mindspore_entry,
     onnx_model,
@@ -34,6 +36,8 @@ FILES = [
     "mindspore/ckpt_lstm.npz",
     "torch/lstm_bi.onnx",
     "keras/stack.keras",
+    "torch/lstm_bi.pt",
+    "torch/lstm_bi_old.pt",
 ]
 MIXED = torch_weights("z.") | torch_weights("plain.", gates=1) | torch_weights("a.", gates=3)
 
@@ -205,13 +209,10 @@ BAD_FILES = {
     ).SerializeToString(),
     "TorchScript .*torch.jit.load": zipped({"m/data.pkl": "", "m/constants.pkl": ""}),
     "pickled module .*state_dict": zipped({"m/data.pkl": PICKLED_MODULE}),
-    "pickled module \\(torch.nn.modules.rnn.LSTM": LEGACY_HEAD + PICKLED_MODULE,
-    "declares a tensor of 2,147,483,647": LEGACY_HEAD + b"\x80\x02(J\xff\xff\xff\x7ftQ.",
-    "bytearray declares": LEGACY_HEAD + b"\x80\x02c__builtin__\nbytearray\nJ\xff\xff\xff\x7f\x85R.",
-    "pickle protocol 4": zipped({"m/data.pkl": pickle.dumps({}, 4)}),
-    "quantised layers": zipped({"m/data.pkl": b"\x80\x02ctorch\nScriptObject\n."}),
+    "pickled module \\(torch.nn.modules.rnn.LSTM": LEGACY_HEAD + PICKLED_MODULE + b"].",
+    "not a storage": LEGACY_HEAD + b"\x80\x02(J\xff\xff\xff\x7ftQ.",
     "torch.export": zipped({"m/archive_format": "pt2"}),
-    "the archive declares": with_declared_size(zipped({"m/data.pkl": "."}), 2**31),
+    "data.pkl declares": with_declared_size(zipped({"m/data.pkl": "."}), 2**31),
     "model.weights.h5 declares": with_declared_size(zipped({"model.weights.h5": ""}), 2**31),
     "no model.weights.h5": zipped({"config.json": "{}", "metadata.json": "{}"}),
     "other than deflate": zipped({"a.npy": npy_header((0,))}, zipfile.ZIP_BZIP2),
@@ -230,6 +231,101 @@ BAD_FILES = {
 def test_bad_file(save, cause):
     with pytest.raises(ValueError, match=cause):
         convert.load(save(BAD_FILES[cause]))
+
+
+def test_pickle_of_countless_containers(save, monkeypatch):
+    monkeypatch.setattr("jseq.convert.common.guards.FREE_BYTES", 2**20)
+    with pytest.raises(ValueError, match=r"the pickle declares .* over the limit"):
+        convert.load(save(zipped({"m/data.pkl": b"]" * 2**16})))
+
+
+def named_node(name, *rest):
+    return field(1, field(1, name) + b"".join(rest))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        *((start + b"<html>", "web page") for start in (b"\n \n", b"\n\r\n", b"\xef\xbb\xbf\n")),
+        (b"\n\t\n<!-- sign in -->\n<head>", "web page"),
+        ("<html>".encode("utf-16"), "web page"),
+        (b'\n \n{"error": "Unauthorised"}', "is JSON"),
+        (b"\n#\n# A note, of some length, that a download left behind\n", "is not a safetensors"),
+        (b"\x08\x01" + field(2, field(1, field(4, b"serve"))), "TensorFlow SavedModel"),
+        (b"\x08\x01" + field(2, field(1, bytes(20_000))), "TensorFlow SavedModel"),
+        (named_node(b"x", field(2, b"Placeholder")), "frozen TensorFlow graph"),
+        (b'model_checkpoint_path: "ckpt-1"\n', "TensorFlow checkpoint"),
+        (b"\x08\x04" + field(2, field(1, b"input")), "Core ML"),
+        (named_node(b"<unk>", b"\x15\0\0\0\0"), "is not a safetensors"),  # SentencePiece.
+        (b"\x14\0\0\0ORTM", "ONNX Runtime's own format"),
+        (b"\x89PNG\r\n\x1a\n", "is not a safetensors"),
+    ],
+)
+def test_a_sound_file_of_another_kind_is_not_called_damaged(save, content, cause):
+    with pytest.raises(ValueError, match=cause):
+        convert.load(save(content))
+
+
+@pytest.mark.parametrize("name", ["saved_model.pb", "variables.data-00000-of-00001"])
+def test_tensorflow_folder(tmp_path, name):
+    (tmp_path / name).write_bytes(b"\x08\x01\x12\x02\x0a\x00")
+    for path in (tmp_path, tmp_path / name):
+        with pytest.raises(ValueError, match=r"a TensorFlow (SavedModel|checkpoint)"):
+            convert.load(path)
+
+
+def test_mindspore_checkpoint_cut_between_any_two_tensors(save):
+    content = (VECTORS / FILES[0]).read_bytes()
+    cuts = [match.start() for match in re.finditer(rb"(?s)\n..?\n.lstm\.", content)][1:]
+    assert len(cuts) == 15
+    for cut in cuts:
+        if content[cut:].index(b"lstm.") == content[cut:].find(b"lstm.bias_ih_l0\x12"):
+            with pytest.warns(UserWarning, match=r"no biases.*may have been cut short"):
+                convert.load(save(content[:cut]))
+        else:
+            with pytest.raises(ValueError, match="truncated or damaged: it ends within the layer"):
+                convert.load(save(content[:cut]))
+
+
+def test_mindspore_layer_that_is_known_to_have_no_bias(save):
+    weights = {key: array for key, array in torch_weights().items() if "weight" in key}
+    followed = mindspore_checkpoint(weights | {"head.bias": np.float32(1)})
+    for content in (followed, mindspore_checkpoint(weights, checksum=True)):
+        assert "bias" not in convert.load(save(content))[""].params["l0"]
+
+
+def test_other_signs_of_a_cut_mindspore_checkpoint(save):
+    first = mindspore_checkpoint(torch_weights("a."))
+    for content, cause in (
+        (first + mindspore_entry("embedding", [4], bytes(8)), "but holds 8 bytes"),
+        (mindspore_checkpoint(torch_weights("moment1.b.")) + first, "state for b.weight_ih_l0"),
+    ):
+        with pytest.raises(ValueError, match=f"truncated or damaged: .*{cause}"):
+            convert.load(save(content))
+
+
+def test_safetensors_that_cannot_tell_the_order(save, monkeypatch):
+    class Before06:
+        def __init__(self, file):
+            self.keys, self.get_slice, self.get_tensor = file.keys, file.get_slice, file.get_tensor
+
+    real = safetensors.safe_open
+    monkeypatch.setattr(
+        safetensors, "safe_open", lambda *a, **k: contextlib.nullcontext(Before06(real(*a, **k)))
+    )
+    Vector("mindspore/ckpt_lstm").check(*convert.load(VECTORS / FILES[2]).values())
+
+
+def test_safetensors_type_that_the_library_does_not_know(save):
+    content = safetensors.numpy.save(torch_weights() | {"scale": np.ones(2, "f8")})
+    with pytest.raises(ValueError, match=r"^safetensors \S+ cannot read the header.*newer"):
+        convert.load(save(content.replace(b'"F64"', b'"X64"')))
+
+
+def test_library_that_is_too_old(monkeypatch):
+    monkeypatch.setattr(safetensors, "__version__", "0.3.0")
+    with pytest.raises(ImportError, match=r"pip install 'safetensors>=0\.4\.1'"):
+        convert.load(VECTORS / FILES[2])
 
 
 @pytest.mark.parametrize("name", [*FILES, "HDF5"])
@@ -252,12 +348,12 @@ def test_not_a_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("library", "name"),
-    [("safetensors", FILES[2]), ("onnx", FILES[4]), ("h5py", FILES[5]), ("torch", None)],
+    [("safetensors", FILES[2]), ("onnx", FILES[4]), ("h5py", FILES[5])],
 )
-def test_missing_library_says_what_to_install(save, monkeypatch, library, name):
+def test_missing_library_says_what_to_install(monkeypatch, library, name):
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(ImportError, match=f"pip install {library}"):
-        convert.load(VECTORS / name if name else save(zipped({"m/data.pkl": pickle.dumps({}, 2)})))
+        convert.load(VECTORS / name)
 
 
 def test_command_lists_every_layer(save):

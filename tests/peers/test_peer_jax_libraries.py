@@ -16,6 +16,7 @@ RNG = np.random.default_rng(0)
 X = normal(RNG, 5, 3, 7)
 KEY = jax.random.key(0)
 FLAX_CELLS = ["LSTMCell", "OptimizedLSTMCell", "GRUCell", "SimpleCell"]
+pytestmark = pytest.mark.filterwarnings("error:.*(assumed|ignored|Only the)")
 
 
 def randomised(tree):
@@ -106,3 +107,54 @@ def test_equinox(cell, use_bias):
     for x in X[:, 0]:
         state = module(x, state)
     assert_close(jax.tree.map(lambda a: a[0], layer(X[:, 0])[1]), state)
+
+
+def final_state(cell):
+    state = jnp.zeros(4)
+    for x in X[:, 0]:
+        state = cell(x, state)
+    return state
+
+
+class Model(equinox.Module):
+    head: equinox.nn.MLP
+    cells: list
+
+
+def test_equinox_model():
+    class Plain(equinox.nn.GRUCell):
+        def describe(self):
+            return "a GRU"
+
+    cells = [equinox.nn.GRUCell(7, 4, key=KEY), Plain(7, 4, key=jax.random.key(1))]
+    head = equinox.nn.MLP(4, 2, 3, 1, key=KEY)
+    with pytest.raises(ValueError, match=r"\['cells.0', 'cells.1'\]"):
+        convert.from_equinox(Model(head, cells))
+    for layer in (
+        convert.from_equinox(Model(head, cells[1:])),
+        convert.from_equinox(Model(head, cells), prefix="cells.1"),
+        convert.from_equinox({"net": Model(head, cells)}, prefix="['net'].cells[1]"),
+    ):
+        assert_close(layer(X[:, 0])[1][0], final_state(cells[1]))
+    with pytest.raises(ValueError, match="no recurrent layer"):
+        convert.from_equinox(head)
+
+
+def test_equinox_ensemble():
+    cells = equinox.filter_vmap(lambda key: equinox.nn.GRUCell(7, 4, key=key))(
+        jax.random.split(KEY, 3)
+    )
+    layer = convert.from_equinox(cells)
+    _, h = jax.vmap(lambda params: jseq.gru(params, X[:, 0], **layer.options))(layer.params)
+    assert_close(h[:, 0], equinox.filter_vmap(final_state)(cells))
+
+
+def test_equinox_cell_that_computes_something_else():
+    class Doubled(equinox.nn.GRUCell):
+        def __call__(self, x, h):
+            return super().__call__(2 * x, h)
+
+    with pytest.warns(UserWarning, match="Doubled overrides __call__"):
+        convert.from_equinox([Doubled(7, 4, key=KEY)])
+    with pytest.raises(ValueError, match="WeightNorm"):
+        convert.from_equinox(equinox.nn.WeightNorm(equinox.nn.GRUCell(7, 4, key=KEY), "weight_hh"))

@@ -1,5 +1,7 @@
 """Real Keras layers and models, live and through each file that Keras saves."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from jseq import convert
 
 X = normal(np.random.default_rng(0), 3, 5, 4)
 EVERY_STEP = {"return_sequences": True}
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "error:.*assumed")
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "error:.*(assumed|Only the)")
 
 
 def randomised(model):
@@ -122,6 +124,22 @@ def test_subclassed_layer_and_convlstm_are_refused(tmp_path, file):
         convert.load(tmp_path / file)
     with pytest.raises(ValueError, match="Doubled"):
         convert.from_keras(stack[0])
+
+
+def test_layer_that_was_changed_after_it_was_built():
+    class Doubled(layers.GRUCell):
+        def call(self, inputs, states, training=False):
+            return super().call(2 * inputs, states)
+
+    swapped, patched = layers.GRU(3), randomised(layers.GRU(3))
+    swapped.cell = Doubled(3)
+    original = patched.cell.call
+    patched.cell.call = functools.wraps(original)(lambda x, *a, **k: original(2 * x, *a, **k))
+    for layer, cause in ((randomised(swapped), "Doubled"), (patched, "GRUCell")):
+        with pytest.warns(UserWarning, match=f"{cause} overrides call"):
+            convert.from_keras(layer)
+    with pytest.raises(ValueError, match="Doubled"):
+        convert.from_keras(randomised(layers.RNN(Doubled(3))))
 
 
 def test_unbuilt_layer():

@@ -2,7 +2,9 @@
 
 import argparse
 import collections
+import dataclasses
 import datetime
+import os
 import pathlib
 import sys
 import types
@@ -23,7 +25,9 @@ from jseq import convert
 
 X = normal(np.random.default_rng(0), 5, 3, 7)
 LENGTHS = [5, 2, 4]
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "error:.*(assumed|ignored)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", r"error:.*(assumed|ignored \[|Only the)"
+)
 
 
 class Model(nn.Module):
@@ -168,8 +172,7 @@ def test_code_in_a_checkpoint_does_not_run(path, as_zip):
 
     checkpoint = Model().state_dict() | {"extra": MakesAFile()}
     torch.save(checkpoint, path, _use_new_zipfile_serialization=as_zip)
-    with pytest.raises(ValueError, match=r"more than weights.*open"):
-        convert.load(path)
+    check_model(convert.load(path), Model())
     assert not marker.exists()
 
 
@@ -199,10 +202,165 @@ def test_broadcast_tensor_of_huge_shape(path):
         convert.load(path)
 
 
-def test_numpy_arrays_in_a_checkpoint_are_refused(path):
-    torch.save(convert.to_torch(problem("lstm")[0]), path)
-    with pytest.raises(ValueError, match="not a tensor"):
+def test_numpy_arrays_in_a_checkpoint(path):
+    torch.save({key: tensor.numpy() for key, tensor in Model().state_dict().items()}, path)
+    check_model(convert.load(path), Model())
+
+
+@dataclasses.dataclass
+class Settings:
+    weights: object = None
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+@pytest.mark.parametrize("as_zip", [True, False], ids=["zip", "old format"])
+def test_anything_may_stand_beside_the_weights(path, as_zip, protocol):
+    model = Model()
+    optimiser = torch.optim.Adam(model.parameters())
+    model(torch.tensor(X)).sum().backward()
+    optimiser.step()
+    extras = [
+        *(nn.CrossEntropyLoss(torch.ones(3)), nn.ReLU, torch.tanh, torch.__version__, range(3)),
+        *(collections.deque([0.5]), {1, 2}, os.getcwd, os.stat("."), Settings(), 2**200, 1j),
+        *(optimiser, torch.optim.lr_scheduler.StepLR(optimiser, 1), torch.get_rng_state()),
+        *(np.random.RandomState(0), np.array([{}]), torch.device("cuda"), torch.float8_e4m3fn),
+        *(torch.ones(2).to(torch.float8_e4m3fn), torch.eye(2).to_sparse(), torch.ones(2) * 1j),
+        *(torch.ones(2, device="meta"), torch.ones(0), torch.ones(2).untyped_storage()),
+    ]
+    checkpoint = {"model": model.state_dict()} | {f"extra{n}": v for n, v in enumerate(extras)}
+    checkpoint["itself"] = checkpoint
+    torch.save(checkpoint, path, pickle_protocol=protocol, _use_new_zipfile_serialization=as_zip)
+    check_model(convert.load(path), model, "model.")
+
+
+def test_state_dict_within_an_object(path):
+    torch.save(Settings(Model().state_dict(keep_vars=True)), path)
+    check_model(convert.load(path), Model(), "weights.")
+
+
+def test_pickled_module_within_a_checkpoint(path):
+    torch.save({"run": Settings(Model()), "model": Model().state_dict()}, path)
+    with pytest.warns(UserWarning, match=r"skipped .*\['run'\].weights is a pickled module"):
+        check_model(convert.load(path), Model(), "model.")
+    torch.save({"loss": nn.MSELoss(), "model": Model()}, path)
+    with pytest.raises(ValueError, match=r"False\)\['model'\].state_dict\(\)"):
         convert.load(path)
+
+
+def test_checkpoint_without_checksums(path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(Model().state_dict(), path)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    check_model(convert.load(path), Model())
+
+
+def with_attribute(tensor):
+    tensor.source = "pruned"
+    return tensor
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        with_attribute,
+        lambda t: with_attribute(nn.Parameter(t)),
+        lambda t: t.to_sparse(),
+        lambda t: t.to_sparse_csr() if t.ndim == 2 else t,
+        lambda t: torch.stack([-t, t], -1)[..., 1],
+        lambda t: torch.complex(t, -t).conj().imag,  # A view that is marked as negated.
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_other_forms_of_tensor(path, store):
+    torch.save({key: store(tensor) for key, tensor in Model().state_dict().items()}, path)
+    check_model(convert.load(path), Model())
+
+
+class Scaled(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda: nn.GRU(7, 4, device="meta").state_dict(), "meta device"),
+        (lambda: nn.GRU(7, 4).to(torch.float8_e4m3fn).state_dict(), "dequantise"),
+        (lambda: torch.ao.quantization.quantize_dynamic(Model()).state_dict(), "quantised layers"),
+        (lambda: {k: t.as_subclass(Scaled) for k, t in Model().state_dict().items()}, "Scaled"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_weights_that_are_not_plain_floats(path, build, cause):
+    torch.save({"sound": Model().state_dict(), "other": build()}, path)
+    with pytest.raises(ValueError, match=cause):
+        convert.load(path)
+
+
+@pytest.mark.parametrize("opset", [7, 8, 9])
+@pytest.mark.filterwarnings("error:layer .*initial state")
+def test_zero_state_of_an_old_onnx_export(path, opset):
+    model = Model().eval()
+    torch.onnx.export(model, (torch.tensor(X),), path, dynamo=False, opset_version=opset)
+    *_, gru = convert.load(path).values()
+    assert_close(gru(X), run_torch(model.blocks[0], X))
+
+
+def subclass(base, method):
+    return type("Custom", (base,), {method: lambda self, *arguments: None})(7, 4)
+
+
+def changed(change):
+    module = nn.GRU(7, 4)
+    change(module)
+    return module
+
+
+def halve_bias(module, state_dict, prefix, metadata):
+    state_dict[f"{prefix}bias_ih_l0"] = module.bias_ih_l0 / 2
+
+
+@pytest.mark.parametrize(
+    ("module", "cause"),
+    [
+        (subclass(nn.LSTM, "forward"), "Custom overrides forward"),
+        (subclass(nn.GRUCell, "__call__"), "Custom overrides __call__"),
+        (subclass(nn.GRU, "permute_hidden"), "Custom overrides permute_hidden"),
+        (changed(lambda m: setattr(m, "forward", lambda x: x)), "GRU overrides forward"),
+        (changed(lambda m: m.register_forward_hook(print)), "hooks in _forward_hooks"),
+        (changed(lambda m: m.register_forward_pre_hook(print)), "hooks in _forward_pre_hooks"),
+        (changed(lambda m: m.register_full_backward_hook(print)), "hooks in _backward_hooks"),
+        (changed(lambda m: m.register_state_dict_post_hook(halve_bias)), "runs a bias_ih_l0"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_subclasses_and_hooks_are_reported(module, cause):
+    for source in (module, nn.Sequential(nn.ReLU(), module)):
+        with pytest.warns(UserWarning, match=cause):
+            convert.from_torch(source)
+
+
+def test_hook_on_every_module_is_reported():
+    hook = nn.modules.module.register_module_forward_hook(print)
+    with hook, pytest.warns(UserWarning, match="every module has hooks"):
+        convert.from_torch(nn.GRU(7, 4))
+
+
+@pytest.mark.filterwarnings("error")
+def test_subclass_that_computes_the_same_is_not_reported():
+    class Initialised(nn.RNN):
+        def __init__(self):
+            super().__init__(7, 4, nonlinearity="relu")
+            self.register_forward_hook(print).remove()
+
+        def reset_parameters(self):
+            for parameter in self.parameters():
+                nn.init.normal_(parameter, std=0.3)
+
+    module = Initialised()
+    module.nonlinearity = "tanh"  # Too late: it goes on with ReLU.
+    assert_close(convert.from_torch(module)(X), run_torch(module, X))
 
 
 def test_custom_module_with_pytorchs_names_is_reported():

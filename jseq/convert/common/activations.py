@@ -1,12 +1,15 @@
 """Activations by name. They are static under `jit`, so equal ones compare and hash equal."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jseq._src.activations import same_function, scalars_in
 
 Activation = Callable[[jax.Array], jax.Array]
 
@@ -30,6 +33,10 @@ _FORMULAS: dict[str, Callable[..., jax.Array]] = {
 }
 
 
+_WITH_BETA = ("Affine", "HardSigmoid", "ScaledTanh")
+_MOST_SCALARS = 4  # In any of the formulas.
+
+
 @dataclasses.dataclass(frozen=True)
 class Parametric:
     """An ONNX activation with its alpha and beta."""
@@ -47,10 +54,11 @@ class Parametric:
 # A function's ONNX name, then its alpha and beta. Importers return the first of two synonyms.
 _ONNX_FORMS: list[tuple[Any, str, tuple[float, ...]]] = [
     (jnp.tanh, "Tanh", ()),
-    (jax.lax.tanh, "Tanh", ()),
     (jax.nn.sigmoid, "Sigmoid", ()),
-    (jax.lax.logistic, "Sigmoid", ()),
+    (lambda x: 1 / (1 + jnp.exp(-x)), "Sigmoid", ()),
     (jax.nn.relu, "Relu", ()),
+    (lambda x: jnp.maximum(x, 0), "Relu", ()),
+    (lambda x: jnp.where(x > 0, x, 0), "Relu", ()),
     (jax.nn.soft_sign, "Softsign", ()),
     (jax.nn.softplus, "Softplus", ()),
     (jax.nn.elu, "Elu", (1.0,)),
@@ -58,7 +66,6 @@ _ONNX_FORMS: list[tuple[Any, str, tuple[float, ...]]] = [
     (jax.nn.hard_sigmoid, "HardSigmoid", (1 / 6, 0.5)),
     (keras2_hard_sigmoid, "HardSigmoid", (0.2, 0.5)),
     (identity, "Affine", (1.0, 0.0)),
-    (jax.nn.identity, "Affine", (1.0, 0.0)),
 ]
 
 
@@ -94,10 +101,20 @@ def from_onnx_form(name: str, arguments: tuple[float, ...]) -> Activation:
     return Parametric(name, arguments)
 
 
-def onnx_form(function: Activation) -> tuple[str, tuple[float, ...]] | None:
+def onnx_form(function: Activation, width: int) -> tuple[str, tuple[float, ...]] | None:
+    """The ONNX activation that computes what `function` does on `width` units, if there is one."""
     if isinstance(function, Parametric):
         return function.name, function.arguments
-    return next(((name, args) for known, name, args in _ONNX_FORMS if function is known), None)
+    probe = jax.ShapeDtypeStruct((2, width), np.float32)
+    for known, name, arguments in _ONNX_FORMS:
+        if same_function(function, known, probe):
+            return name, arguments
+    scalars = scalars_in(function, probe)[:_MOST_SCALARS]
+    for name in _FORMULAS:
+        for arguments in itertools.product(scalars, repeat=1 + (name in _WITH_BETA)):
+            if same_function(function, Parametric(name, arguments), probe):
+                return name, arguments
+    return None
 
 
 def describe(value: object) -> str:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -22,6 +23,15 @@ class Stored:
     read: Callable[[], Any]
 
 
+def unreadable(name: str, reason: str, shape: tuple[int, ...] = (0, 0)) -> Stored:
+    """An array of unknown shape counts as a matrix, so that a layer of them is not overlooked."""
+
+    def refuse() -> None:
+        raise ValueError(f"{name} {reason}")
+
+    return Stored(shape, refuse)
+
+
 def as_weight(value: Any, name: str, ndim: int | None = None) -> np.ndarray:
     """A float32 or float64 copy. Half precision is widened, so that biases add up exactly."""
     if isinstance(value, Stored):
@@ -35,6 +45,11 @@ def as_weight(value: Any, name: str, ndim: int | None = None) -> np.ndarray:
             raise not_float(name, value.dtype)
         value = value.detach().cpu().to_dense()
         value = (value if value.element_size() == 8 else value.float()).numpy()
+    elif isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} is traced, but conversion needs values: call it outside jit and vmap. "
+            "Weights that are stacked over seeds import as they are"
+        )
     array = np.asarray(value)
     if array.dtype == object:
         raise ValueError(f"{name} must be an array, got {type(value).__name__}")
@@ -42,7 +57,11 @@ def as_weight(value: Any, name: str, ndim: int | None = None) -> np.ndarray:
         raise not_float(name, array.dtype)
     if ndim is not None and array.ndim != ndim:
         raise ValueError(f"{name} must have {ndim} axes, got shape {list(array.shape)}")
-    with np.errstate(invalid="ignore"):  # Signalling NaNs stay NaNs.
+    if not array.size:
+        raise ValueError(f"{name} is empty: it has shape {list(array.shape)}")
+    if array.dtype.kind != "f" and not array.dtype.isnative:  # A cast would ignore the order.
+        raise ValueError(f"{name} is big-endian {array.dtype.name}, which NumPy cannot convert")
+    with np.errstate(over="ignore", invalid="ignore"):  # Signalling NaNs stay NaNs.
         return array.astype(np.float64 if array.dtype.itemsize >= 8 else np.float32)
 
 
@@ -103,7 +122,9 @@ def group_by_module(arrays: Mapping[str, Any], leaf: str) -> dict[str, dict[str,
 def others_within(arrays: Mapping[str, Any], module: str, leaves: Mapping[str, Any]) -> list[str]:
     """The arrays under a named module that are not among its `leaves`."""
     inside = [key for key in arrays if module and key.startswith((f"{module}/", f"{module}."))]
-    return [key for key in inside if key[len(module) + 1 :].replace(".", "/") not in leaves]
+    names = {key: key[len(module) + 1 :].replace(".", "/") for key in inside}
+    # An nnx module keeps its random streams beside its weights.
+    return [key for key, name in names.items() if name not in leaves and "rngs/" not in name]
 
 
 def take(arrays: Mapping[str, Any], name: str, ndim: int | None = None) -> np.ndarray:
@@ -112,9 +133,22 @@ def take(arrays: Mapping[str, Any], name: str, ndim: int | None = None) -> np.nd
     return as_weight(arrays[name], name, ndim)
 
 
+def stack_axes(arrays: Mapping[str, Any], matrix: str) -> int:
+    """How many leading axes the arrays share, as those of models that were stacked over seeds."""
+    leading = tuple(getattr(arrays.get(matrix), "shape", ()))[:-2]
+    for name, array in arrays.items():
+        shape = tuple(getattr(array, "shape", ()))
+        if leading and shape[:-1][: len(leading)] != leading:
+            raise ValueError(
+                f"{matrix} is not a matrix, nor stacked over the same axes as {name}: they have "
+                f"shapes {list(arrays[matrix].shape)} and {list(shape)}"
+            )
+    return len(leading)
+
+
 def kind_of(recurrent_kernel: np.ndarray) -> str:
     """Tells the cell from the number of gates in its [H, G*H] matrix."""
-    hidden, width = recurrent_kernel.shape
+    hidden, width = recurrent_kernel.shape[-2:]
     for kind, gates in GATE_ORDER.items():
         if hidden and width == len(gates) * hidden:
             return kind
@@ -153,13 +187,16 @@ def make_cell(
                 f"the {name.replace('_', ' ')} has shape {list(array.shape)}, which does not "
                 f"fit {len(gates)} gates over the recurrent weights' {width} outputs"
             )
+    if len({value.shape for value in given if value.ndim > 1}) > 1:
+        raise ValueError(f"the two biases have the shapes {[list(b.shape) for b in given]}")
     cell = {name: reorder(array, order or gates, gates) for name, array in cell.items()}
     if given:
         second = cell.pop("recurrent_bias")
         if kind == "gru":  # The candidate's recurrent bias may lie inside the reset.
             cell["candidate_bias"] = second[..., 2 * width // 3 :].copy()
             second[..., 2 * width // 3 :] = 0
-        cell["bias"] = cell["bias"] + second
+        with np.errstate(over="ignore", invalid="ignore"):
+            cell["bias"] = cell["bias"] + second
     return cell
 
 

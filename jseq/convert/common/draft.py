@@ -13,7 +13,7 @@ import numpy as np
 from jseq._src.params import read_layout
 from jseq.convert.common.activations import BY_NAME, Activation, describe
 from jseq.convert.common.arrays import Cell
-from jseq.convert.imported import DEFAULTS, Imported, one_bias_row
+from jseq.convert.imported import DEFAULTS, Imported, one_member
 
 # Kept in `options` even at their defaults, because frameworks disagree on them.
 _ALWAYS_STATED = {("gru", "reset_after"), ("rnn", "activation")}
@@ -22,9 +22,14 @@ _SYNONYMS = {
     "recurrent_activation": "gate_activation",
     "go_backwards": "reverse",
 }
+_WITHIN = ("jseq.convert.", "contextlib")
 # The ends of notes that several frameworks need.
 UNMERGED = "is left to you: y holds both directions, forward first"
 TIME_REVERSED = "returns time reversed, but y is in input order: flip it for the layers that follow"
+REPARAMETRISED = (
+    "a layer within WeightNorm or SpectralNorm is unsupported: "
+    "pass the plain weights that it computes"
+)
 
 
 @dataclasses.dataclass
@@ -43,7 +48,7 @@ class Draft:
 
     def settle(self, given: Mapping[str, Any]) -> tuple[Imported, list[str]]:
         """The layer, and what its user must be told."""
-        read_layout(one_bias_row(self.params), self.kind)
+        read_layout(one_member(self.params), self.kind)
         defaults = DEFAULTS[self.kind]
         chosen = dict(self._option(key, value) for key, value in given.items() if value is not None)
         if missing := [why for key, why in self.unknown.items() if key not in chosen]:
@@ -109,6 +114,6 @@ def warn(message: str) -> None:
     """Warns at the line that called into this package."""
     frame: Any = sys._getframe()
     level = 1
-    while frame and frame.f_globals.get("__name__", "").startswith("jseq.convert."):
+    while frame and frame.f_globals.get("__name__", "").startswith(_WITHIN):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from jseq._src.params import cell_name, read_layout
 from jseq.convert.common.activations import describe
 from jseq.convert.common.arrays import Cell, as_weight
@@ -13,6 +15,7 @@ def prepare(
     params: Mapping[str, Any], options: Mapping[str, Any], target: str
 ) -> tuple[str, list[list[Cell]], dict[str, Any]]:
     """The kind, the NumPy cells by layer and direction, and every option with its value."""
+    params = _in_native_order(params)
     layout = read_layout(params)
     defaults = DEFAULTS[layout.kind]
     for key, value in options.items():
@@ -35,3 +38,11 @@ def prepare(
         for layer in range(layout.num_layers)
     ]
     return layout.kind, layers, defaults | dict(options)
+
+
+def _in_native_order(params: Any) -> Any:
+    """With no big-endian array. All else that may be wrong is left for `read_layout`."""
+    if isinstance(params, Mapping):
+        return {name: _in_native_order(value) for name, value in params.items()}
+    is_swapped = isinstance(params, np.ndarray) and not params.dtype.isnative
+    return as_weight(params, "a parameter") if is_swapped else params

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jseq.convert.common.draft import Draft, warn
-from jseq.convert.common.guards import parsing
 from jseq.convert.imported import Imported
 
 # The layers of a model by name. Each is read on demand, so that one refusal spares the others.
@@ -27,7 +26,7 @@ def add_layer(found: Found, name: str, read: Callable[[], Draft]) -> None:
     found[unique] = read
 
 
-def pick(found: Found, prefix: str, expected: str) -> str:
+def pick(found: Found, prefix: str, expected: str, hint: str = "") -> str:
     """The name of the layer under `prefix`, which may be left out if there is only one."""
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, got {type(prefix).__name__}")
@@ -38,13 +37,16 @@ def pick(found: Found, prefix: str, expected: str) -> str:
             return name
     if not prefix and len(found) == 1:
         return next(iter(found))
-    raise ValueError(f"prefix must name one of the layers {list(found)}, got {prefix!r}")
+    raise ValueError(f"prefix must name one of the layers {list(found)}, got {prefix!r}{hint}")
 
 
-def settle_layer(read: Callable[[], Draft], given: Mapping[str, Any]) -> tuple[Imported, list[str]]:
-    """Reads one layer of a file. Whatever is wrong with it is a ValueError."""
-    with parsing("its data"):
-        return read().settle(given)
+def with_notes(read: Callable[[], Draft], notes: list[str]) -> Callable[[], Draft]:
+    def read_with_notes() -> Draft:
+        draft = read()
+        draft.notes += notes
+        return draft
+
+    return read_with_notes
 
 
 def import_layers(
@@ -68,18 +70,18 @@ def import_layers(
     layers, notes, failures = {}, [], {}
     for name in filter(set(wanted).__contains__, found):
         try:
-            layers[name], remarks = settle_layer(found[name], options.get(name, {}))
+            layers[name], remarks = found[name]().settle(options.get(name, {}))
             notes += [f"layer {name!r}: {remark}" for remark in remarks]
         except ValueError as error:
-            failures[name] = f"\n  {name!r}: {error}"
+            failures[name] = error
     if failures:
         others = [name for name in found if name not in failures]
         raise ValueError(
             f"cannot import {len(failures)} of {len(found)} recurrent layers:"
-            + "".join(failures.values())
+            + "".join(f"\n  {name!r}: {error}" for name, error in failures.items())
             + (f"\nThe others are {others}: pick them with names=[...]." if others else "")
             + "\nWhat a file does not record goes in load(path, options={name: {option: value}})."
-        )
+        ) from next(iter(failures.values()))
     for note in notes:
         warn(note)
     return layers

@@ -3,14 +3,27 @@
 import contextlib
 import importlib
 import math
-import zipfile
+import re
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from typing import Any
 
+MAX_AXES = 32
 MAX_DEPTH = 64
 MAX_REPEATS = 200_000
 FREE_BYTES = 256 * 2**20
 MAX_EXPANSION = 32
+# Older ones fail on ordinary files.
+_OLDEST = {"onnx": "1.16", "safetensors": "0.4.1"}
+
+
+class Damaged(ValueError):
+    """A file's bytes break the rules of its format. The argument says how."""
+
+    def __str__(self) -> str:
+        return self.naming("the file")
+
+    def naming(self, file: str) -> str:
+        return f"{file} is truncated or damaged: {self.args[0]}"
 
 
 class Budget:
@@ -39,45 +52,33 @@ def check_depth(depth: int, what: str) -> None:
         raise ValueError(f"{what} is nested deeper than the limit of {MAX_DEPTH}")
 
 
-def open_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
-    # zipfile bounds how much one read may expand only for these two methods.
-    if archive.getinfo(name).compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise ValueError(f"{name} is compressed by a method other than deflate")
-    return archive.open(name)
-
-
-def read_member(archive: zipfile.ZipFile, name: str, budget: Budget) -> bytes:
-    size = archive.getinfo(name).file_size
-    budget.spend(name, [size])
-    with open_member(archive, name) as stream:
-        return stream.read(size)
-
-
-def require(library: str, job: str) -> Any:
+def require(library: str, job: str, package: str = "") -> Any:
     """Imports an optional library, or says how to install it."""
     try:
-        return importlib.import_module(library)
+        module = importlib.import_module(library)
     except ImportError as error:
+        package = package or library.partition(".")[0]
         raise ImportError(
-            f"{job} needs the {library} package: pip install {library}", name=library
+            f"{job} needs the {package} package: pip install {package}", name=library
         ) from error
+    oldest = _OLDEST.get(library)
+    if oldest and _numbers(module.__version__) < _numbers(oldest):
+        raise ImportError(
+            f"{job} needs a newer {library} than {module.__version__}: "
+            f"pip install '{library}>={oldest}'",
+            name=library,
+        )
+    return module
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 @contextlib.contextmanager
-def parsing(what: str) -> Iterator[None]:
-    """Reports a failure as damage to `what`: format libraries raise all kinds of exception."""
+def parsing(*errors: type[Exception]) -> Iterator[None]:
+    """Reports a parser's `errors` as damage. Enclose only its calls, or our bugs would be too."""
     try:
         yield
-    except Exception as error:
-        if isinstance(error, ImportError) or _is_our_refusal(error):
-            raise
-        cause = f"{type(error).__name__}: {error}"[:300]
-        raise ValueError(f"{what} is truncated or damaged ({cause})") from error
-
-
-def _is_our_refusal(error: Exception) -> bool:
-    trace = error.__traceback__
-    while trace is not None and trace.tb_next is not None:
-        trace = trace.tb_next
-    module = trace.tb_frame.f_globals.get("__name__", "") if trace else ""
-    return type(error) is ValueError and module.startswith("jseq.")
+    except errors as error:
+        raise Damaged(f"{type(error).__name__}: {error}"[:300]) from error

@@ -1,75 +1,42 @@
-"""The cells of Flax, linen and nnx, alone or inside `RNN` and `Bidirectional`."""
+"""Flax's names for the weights of a cell, alone or inside `RNN` and `Bidirectional`."""
 
+import collections
 import functools
 import re
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jseq.convert.common.activations import Activation
 from jseq.convert.common.arrays import (
     Cell,
-    flatten,
     group_by_module,
     kind_of,
     make_cell,
     others_within,
+    stack_axes,
     take,
 )
-from jseq.convert.common.draft import TIME_REVERSED, UNMERGED, Draft
-from jseq.convert.common.found import Found, pick
-from jseq.convert.imported import Imported
+from jseq.convert.common.draft import REPARAMETRISED, Draft
+from jseq.convert.common.found import Found
 
 _LEAVES = r"(?:[ih][ifgorzn]?|if_|dense_[ih])/(?:kernel|bias)"
 _WRAPPERS = re.compile(r"(?:^|[./])(?:(forward|backward)_rnn(?:[./]cell)?|cell)$")
+_BOX = re.compile(r"[./]\.?(raw_)?value\Z")
+_NUMBERED = re.compile(r"(?<=Cell_)\d+\Z")
+# What linen's WeightNorm and SpectralNorm keep for each matrix, under the name of its cell.
+_NORMALISED = re.compile(rf"([^/]+)/{_LEAVES}/(?:scale|u)\Z")
+AS_BIDIRECTIONAL = (
+    "A linen Bidirectional that is made inside @compact keeps its cells side by side, forward "
+    "first. For one layer of two such cells, call "
+    "from_flax({'forward_rnn': first_cell, 'backward_rnn': second_cell}) with their parameters. "
+    "For the second alone, give reverse=True"
+)
 
 
-def from_flax(
-    params: Any,
-    *,
-    prefix: str = "",
-    activation: Activation | None = None,
-    gate_activation: Activation | None = None,
-) -> Imported:
-    """Imports a Flax `LSTMCell`, `OptimizedLSTMCell`, `GRUCell` or `SimpleCell` as one layer.
-
-    Flax's carry is `(c, h)`, each [B, H]; jseq's state is `(h, c)`, each [D, B, H].
-
-    Args:
-      params: Linen variables or parameters, an nnx state, or an nnx module: of a cell, an `RNN`,
-        a `Bidirectional` or a whole model. Two cells under the keys `forward_rnn` and
-        `backward_rnn` make one bidirectional layer.
-      prefix: The layer's path in a model that has several, such as "encoder/rnn".
-      activation, gate_activation: The cell's `activation_fn` and `gate_fn`, if not Flax's
-        defaults. Parameters do not record them; an nnx module does.
-
-    >>> import jseq
-    >>> from flax import nnx
-    >>> jseq.convert.from_flax(nnx.OptimizedLSTMCell(7, 3, rngs=nnx.Rngs(0)))
-    <Imported lstm 7 -> 3>
-    """
-    # Whoever holds a Flax object has imported Flax, which is slow to import otherwise.
-    nnx, meta = sys.modules.get("flax.nnx"), sys.modules.get("flax.core.meta")
-    module = params if nnx and isinstance(params, nnx.Module) else None
-    if nnx and module is not None:
-        params = nnx.state(module, nnx.Param)
-    if nnx and isinstance(params, nnx.State):
-        params = nnx.to_pure_dict(params)
-    if not isinstance(params, Mapping):
-        raise TypeError(f"params must be a mapping or an nnx module, got {type(params).__name__}")
-    if module is None and "params" in params and not str(prefix).startswith("params/"):
-        params = params["params"]
-    arrays = flatten(params, "/")
-    found = find_flax(meta.unbox(arrays) if meta else arrays)
-    name = pick(found, prefix, "the parameters of an LSTMCell, a GRUCell or a SimpleCell")
-    draft = found[name]()
-    if module is not None:
-        _apply_module(draft, module, name)
-    if module is not None or draft.kind != "rnn":
-        draft.assumed = []
-    return draft.finish(activation=activation, gate_activation=gate_activation)
+def without_boxes(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """An nnx variable, or a partitioned linen one, is saved as a node with the one leaf `value`."""
+    return {_BOX.sub("", key): array for key, array in arrays.items()}
 
 
 def find_flax(arrays: Mapping[str, Any]) -> Found:
@@ -82,13 +49,22 @@ def find_flax(arrays: Mapping[str, Any]) -> Found:
             name = path[: wrapper.start()] if wrapper else path
             layers.setdefault(name, {})[wrapper[1] if wrapper else None] = path
 
-    def read(paths: Mapping[str | None, str]) -> Draft:
+    for name in [name for name in layers if "layer_instance" in name]:
+        layers.pop(name.replace("layer_instance", "scales"), None)  # Those of nnx's WeightNorm.
+    normalised = {match[1] for key in arrays if (match := _NORMALISED.search(key))}
+    families = collections.Counter(_NUMBERED.sub("", name) for name in layers)
+
+    def read(name: str, paths: Mapping[str | None, str]) -> Draft:
+        if any({*path.split("/")} & {"layer_instance", *normalised} for path in paths.values()):
+            raise ValueError(REPARAMETRISED)
         draft = _read_layer({side: modules[path] for side, path in paths.items()})
         extras = [key for p in paths.values() for key in others_within(arrays, p, modules[p])]
-        draft.note_ignored([key for key in extras if "rngs" not in re.split("[./]", key)])
+        draft.note_ignored(extras)
+        if None in paths and families[_NUMBERED.sub("", name)] > 1:
+            draft.assumed.append("reverse")  # It may be half of a Bidirectional.
         return draft
 
-    return {name: functools.partial(read, paths) for name, paths in layers.items()}
+    return {name: functools.partial(read, name, paths) for name, paths in layers.items()}
 
 
 def _read_layer(cells: Mapping[str | None, Mapping[str, Any]]) -> Draft:
@@ -112,43 +88,18 @@ def _read_cell(leaves: Mapping[str, Any]) -> tuple[str, Cell]:
     if gates is None:
         cell = "MGUCell" if present == {"f", "n"} else f"a cell with the gates {sorted(present)}"
         raise ValueError(f"{cell} is unsupported")
+    stack = stack_axes(leaves, f"h{gates[0]}/kernel")
     kernels, biases = [], []
     for side in "ih":
-        blocks = [take(leaves, f"{side}{gate}/kernel", 2) for gate in gates]
-        kernels.append(np.concatenate(blocks, axis=1))
+        blocks = [take(leaves, f"{side}{gate}/kernel", stack + 2) for gate in gates]
         names = [f"{side}{gate}/bias" for gate in gates]
         parts = [
-            take(leaves, name, 1) if name in leaves else np.zeros_like(block[0])
+            take(leaves, name, stack + 1) if name in leaves else np.zeros_like(block[..., 0, :])
             for name, block in zip(names, blocks, strict=True)
         ]
-        biases.append(np.concatenate(parts) if leaves.keys() & names else None)
+        if any(len({array.shape for array in group}) > 1 for group in (blocks, parts)):
+            raise ValueError(f"its gates differ in shape: {[a.shape for a in (*blocks, *parts)]}")
+        kernels.append(np.concatenate(blocks, axis=-1))
+        biases.append(np.concatenate(parts, axis=-1) if leaves.keys() & names else None)
     kind = kind_of(kernels[1])
     return kind, make_cell(kind, kernels[0], kernels[1], *biases)
-
-
-def _apply_module(draft: Draft, model: Any, name: str) -> None:
-    """Adds what an nnx module records beyond its parameters."""
-    layer = model
-    for key in filter(None, name.split("/")):
-        if hasattr(layer, key):
-            layer = getattr(layer, key)
-        else:
-            layer = layer[int(key) if key.isdigit() else key]
-    both = "l0_reverse" in draft.params
-    rnns = [layer.forward_rnn, layer.backward_rnn] if both else [layer]
-    settings = []
-    for cell in (getattr(rnn, "cell", rnn) for rnn in rnns):
-        if not type(cell).__call__.__module__.startswith("flax."):
-            raise ValueError(f"the custom cell {type(cell).__name__} is unsupported")
-        if getattr(cell, "residual", False):
-            raise ValueError("SimpleCell(residual=True) is unsupported")
-        settings.append({"activation": cell.activation_fn})
-        if draft.kind != "rnn":
-            settings[-1]["gate_activation"] = cell.gate_fn
-    if settings[0] != settings[-1]:
-        raise ValueError("activations that differ between the two directions are unsupported")
-    draft.options = settings[0] | {"reverse": not both and bool(getattr(layer, "reverse", False))}
-    if both and not getattr(getattr(layer, "merge_fn", None), "__module__", "").startswith("flax."):
-        draft.notes.append(f"its merge_fn {UNMERGED}")
-    if draft.options["reverse"] and not getattr(layer, "keep_order", True):
-        draft.notes.append(f"with keep_order=False, Flax {TIME_REVERSED}")

@@ -9,10 +9,18 @@ import zipfile
 from collections.abc import Iterator
 from typing import IO, Any
 
+from jseq.convert.common.archives import read_member
 from jseq.convert.common.found import Found, add_layer, refusal
-from jseq.convert.common.guards import Budget, check_depth, read_member
+from jseq.convert.common.guards import Budget, Damaged, check_depth, parsing
 from jseq.convert.keras.hdf5 import Hdf5
-from jseq.convert.keras.layer import RECURRENT_CLASSES, Spec, Version, add_keras_layer
+from jseq.convert.keras.layer import (
+    RECURRENT_CLASSES,
+    Spec,
+    Version,
+    add_keras_layer,
+    cells_of,
+    names_a_class,
+)
 from jseq.convert.keras.weights import find_keras, group_cells, group_layers, layer_scope
 
 _KERAS1_WEIGHT = re.compile(r"_U(_[ifcozrh])?(:\d+)?$")
@@ -34,7 +42,7 @@ def find_in_hdf5(file: IO[bytes], budget: Budget, resources: contextlib.ExitStac
     if not store.texts(root, "layer_names"):
         return _find_by_position(store, None, version) or find_keras(store.arrays)
     config = store.text("", "model_config")
-    return _find_by_name(store, root, json.loads(config) if config else None, version)
+    return _find_by_name(store, root, _parse(config) if config else None, version)
 
 
 def find_in_zip(archive: zipfile.ZipFile, budget: Budget, resources: contextlib.ExitStack) -> Found:
@@ -43,17 +51,25 @@ def find_in_zip(archive: zipfile.ZipFile, budget: Budget, resources: contextlib.
         raise ValueError(f"the .keras archive has no model.weights.h5, only {members[:5]}")
 
     def read_json(name: str) -> Any:
-        return json.loads(read_member(archive, name, budget)) if name in members else {}
+        return _parse(read_member(archive, name, budget)) if name in members else {}
 
     model, metadata = read_json("config.json"), read_json("metadata.json")
     store = Hdf5(io.BytesIO(read_member(archive, "model.weights.h5", budget)), budget, resources)
-    return _find_by_position(store, model, Version(metadata.get("keras_version", "")))
+    return _find_by_position(store, model, Version(str(metadata.get("keras_version", ""))))
+
+
+def _parse(text: str | bytes) -> dict[str, Any]:
+    with parsing(ValueError, RecursionError):
+        config = json.loads(text)
+    if not isinstance(config, dict):
+        raise Damaged("its configuration is not a JSON object")
+    return config
 
 
 def _walk(spec: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Spec]]:
     """Each serialised layer in order, with the path under which Keras 3 keeps its weights."""
     check_depth(len(path), "the model's configuration")
-    if not isinstance(spec, dict) or "class_name" not in spec:
+    if not names_a_class(spec):
         return
     config = spec.get("config")
     if isinstance(config, list):  # A Sequential, before Keras 2.2.3.
@@ -74,7 +90,7 @@ def _by_folder(specs: list[Any]) -> dict[str, Spec]:
     counts: collections.Counter[str] = collections.Counter()
     folders: dict[str, Spec] = {}
     for spec in specs:
-        if isinstance(spec, dict) and "class_name" in spec:
+        if names_a_class(spec):
             name = _WORD_START.sub("_", spec["class_name"]).lower()
             folders[f"{name}_{counts[name]}" if counts[name] else name] = spec
             counts[name] += 1
@@ -122,7 +138,7 @@ def _add_stack(
 ) -> None:
     """Only the configuration has the order of a stack's cells. Without it, folders name them."""
     if spec and spec["class_name"] == "RNN":
-        folders = _by_folder(spec["config"]["cell"]["config"].get("cells", []))
+        folders = _by_folder(cells_of(spec))
         add_keras_layer(found, name, [[cells.get(folder, []) for folder in folders]], spec, version)
     else:
         for folder, weights in cells.items():
@@ -155,6 +171,8 @@ def _find_by_name(store: Hdf5, root: str, model: Spec | None, version: Version) 
     for name in [*store.texts(root, "layer_names"), "top_level_model_weights"]:
         group = f"{root}/{name}".lstrip("/")
         keys = store.texts(group, "weight_names")
+        if absent := [key for key in keys if f"{group}/{key}" not in store.arrays]:
+            raise Damaged(f"it lists the weight {absent[0]} of {name}, but does not hold it")
         cells = group_cells({key: store.arrays[f"{group}/{key}"] for key in keys})
         spec = specs.get(name)
         inner = [one for _, one in _walk(spec) if _is_recurrent(one)]

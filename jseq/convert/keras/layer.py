@@ -61,6 +61,18 @@ class Version:
         return "hard_sigmoid" if () < self.number < (2, 3) else "sigmoid"
 
 
+def names_a_class(value: Any) -> bool:
+    return isinstance(value, Mapping) and isinstance(value.get("class_name"), str)
+
+
+def cells_of(spec: Spec) -> list[Any]:
+    """Those of the `StackedRNNCells` in an `RNN`, or none if it has no such thing."""
+    match spec:
+        case {"config": {"cell": {"config": {"cells": list(cells)}}}}:
+            return cells
+    return []
+
+
 def add_keras_layer(
     found: Found, name: str, weights: Weights, spec: Spec | None, version: Version
 ) -> None:
@@ -103,19 +115,30 @@ def _read_layer(
 def _cell_configs(spec: Spec, index: int) -> list[Any]:
     """For each direction, the layer's configuration merged with its cell's, and its "class"."""
     config = spec["config"]
-    if _class_of(spec) == "Bidirectional":
-        sides = config["layer"], config.get("backward_layer") or config["layer"]
-        return [_cell_configs(side, index)[0] for side in sides]
+    if _class_of(spec) != "Bidirectional":
+        return [_cell_config(spec, index)]
+    sides = config.get("layer"), config.get("backward_layer") or config.get("layer")
+    return [_cell_config(_checked(side, "a direction"), index) for side in sides]
+
+
+def _cell_config(spec: Spec, index: int) -> dict[str, Any]:
+    config = spec["config"]
     if _class_of(spec) == "RNN":
-        spec = config["cell"]
+        cells, spec = cells_of(spec), _checked(config.get("cell"), "the cell")
         if _class_of(spec) == "StackedRNNCells":
-            spec = spec["config"]["cells"][index]
+            spec = _checked(cells[index] if index < len(cells) else None, f"cell {index}")
     if _class_of(spec) not in _KINDS:
         raise ValueError(
             f"the class {_class_of(spec)} is unsupported: only Keras's own LSTM, GRU and SimpleRNN "
             "are known. If it computes the same, pass its weights to from_keras"
         )
-    return [{**config, **spec["config"], "class": spec["class_name"]}]
+    return {**config, **spec["config"], "class": spec["class_name"]}
+
+
+def _checked(spec: Any, what: str) -> Spec:
+    if not names_a_class(spec) or not isinstance(spec.get("config"), Mapping):
+        raise ValueError(f"its configuration does not describe {what}")
+    return spec
 
 
 def _class_of(spec: Spec) -> str:
@@ -189,7 +212,7 @@ def _assume_defaults(draft: Draft, form: str, version: Version) -> None:
 
 def _apply_config(draft: Draft, config: Mapping[str, Any], version: Version) -> None:
     cell, cudnn = draft.params["l0"], config["class"].startswith("CuDNN")
-    declared = _KINDS[config["class"]], config["units"], config.get("use_bias", True)
+    declared = _KINDS[config["class"]], config.get("units"), config.get("use_bias", True)
     if declared != (draft.kind, len(cell["recurrent_kernel"]), "bias" in cell):
         raise ValueError(
             f"its weights do not fit its configuration, a {config['class']} "

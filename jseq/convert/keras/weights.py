@@ -8,7 +8,8 @@ from typing import Any
 from jseq._src.params import CELL_NAME
 from jseq.convert.common.activations import Activation
 from jseq.convert.common.arrays import flatten
-from jseq.convert.common.found import Found, pick
+from jseq.convert.common.found import Found, add_layer, pick, with_notes
+from jseq.convert.common.subclasses import departures
 from jseq.convert.imported import Imported
 from jseq.convert.keras.layer import Version, Weights, add_keras_layer
 
@@ -18,6 +19,7 @@ _CELL_SCOPE = re.compile(
 )
 _DIRECTION_SCOPE = re.compile(r"(?:^|[./])(forward|backward)_[^./]*$")
 _ORDER = {"kernel": 0, "recurrent_kernel": 1, "bias": 2}
+_PACKAGES = ("keras.", "tf_keras.", "tensorflow.")
 
 
 def from_keras(
@@ -138,4 +140,10 @@ def _add_live_layer(found: Found, layer: Any) -> None:
     module = type(layer).__module__
     spec = {"module": module, "class_name": type(layer).__name__, "config": layer.get_config()}
     version = getattr(sys.modules[module.partition(".")[0]], "__version__", "")
-    add_keras_layer(found, layer.name, weights, spec, Version(version))
+    # A configuration describes the classes that were built, not what was done to them since.
+    parts = [layer, *sides, *(one for cell in cells for one in (cell, *getattr(cell, "cells", ())))]
+    notes = list(dict.fromkeys(note for part in parts for note in departures(part, _PACKAGES)))
+    own: Found = {}
+    add_keras_layer(own, layer.name, weights, spec, Version(version))
+    for name, read in own.items():
+        add_layer(found, name, with_notes(read, notes))

@@ -4,44 +4,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jseq.convert.common.arrays import flatten, group_by_module
-from jseq.convert.common.found import Found, pick, refusal
-from jseq.convert.imported import Imported
-from jseq.convert.torch.weights import EXPECTED, find_torch
+from jseq.convert.common.arrays import group_by_module
+from jseq.convert.common.found import Found, refusal
+from jseq.convert.torch.weights import find_torch
 
 # An optimiser saves its state under the parameter's name, behind one of these.
-_OPTIMISER_SLOT = re.compile(
+OPTIMISER_SLOT = re.compile(
     r"(moments?|moment[12]|adam_[mv]|lamb_[mv]|vhat|accum|accum_update|linear|stat"
     r"|mean_square|mean_grad|exp_avg|exp_avg_sq|max_exp_avg_sq)\.(.+)"
 )
-
-
-def from_mindspore(
-    cell_or_parameters: Any, *, prefix: str = "", nonlinearity: str | None = None
-) -> Imported:
-    """Imports a MindSpore `LSTM`, `GRU` or `RNN`, or one of their cells.
-
-    Args:
-      cell_or_parameters: An `nn.Cell`, or a mapping of parameters or arrays, as from
-        `load_checkpoint`: `weight_ih_l0` [G*H, I], `weight_hh_l0` [G*H, H] and so on.
-      prefix: The layer's name in a model that has several.
-      nonlinearity: "tanh" or "relu". Required for a plain RNN.
-
-    >>> import numpy as np, jseq
-    >>> parameters = {"weight_ih_l0": np.ones((3, 7)), "weight_hh_l0": np.ones((3, 3))}
-    >>> jseq.convert.from_mindspore(parameters, nonlinearity="relu")
-    <Imported rnn 7 -> 3, no bias, activation=relu>
-    """
-    parameters = cell_or_parameters
-    if hasattr(parameters, "parameters_dict"):
-        parameters = parameters.parameters_dict()
-    if not isinstance(parameters, Mapping):
-        raise TypeError(
-            f"expected a cell or a mapping of parameters, got {type(parameters).__name__}; "
-            "jseq.convert.load reads files"
-        )
-    found = find_mindspore(flatten(parameters, "."))
-    return found[pick(found, prefix, EXPECTED)]().finish(nonlinearity=nonlinearity)
 
 
 def find_mindspore(arrays: Mapping[str, Any]) -> Found:
@@ -51,7 +22,7 @@ def find_mindspore(arrays: Mapping[str, Any]) -> Found:
 
 def without_optimiser_state(arrays: Mapping[str, Any]) -> dict[str, Any]:
     def is_optimiser_state(key: str) -> bool:
-        match = _OPTIMISER_SLOT.fullmatch(key)
+        match = OPTIMISER_SLOT.fullmatch(key)
         return match is not None and match[2] in arrays
 
     return {key: value for key, value in arrays.items() if not is_optimiser_state(key)}

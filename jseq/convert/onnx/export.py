@@ -42,7 +42,7 @@ def to_onnx(params: Mapping[str, Any], **options: Any) -> "onnx.ModelProto":
     if "projection" in first:
         raise ValueError("cannot export projection weights (proj_size): ONNX's LSTM has none")
     directions, hidden = len(layers[0]), len(first["recurrent_kernel"])
-    attributes = _attributes(kind, directions, options) | {"hidden_size": hidden}
+    attributes = _attributes(kind, directions, hidden, options)
     dtype = np.result_type(*{a.dtype for cells in layers for cell in cells for a in cell.values()})
     states = "hc" if kind == "lstm" else "h"
     state_shape = [len(layers) * directions, "B", hidden]
@@ -96,16 +96,19 @@ def _pop_switch(options: dict[str, Any], name: str) -> bool:
     return value
 
 
-def _attributes(kind: str, directions: int, options: Mapping[str, Any]) -> dict[str, Any]:
-    forms = []
-    for role in ONNX_ACTIVATIONS[kind] * directions:
-        form = onnx_form(options[role])
+def _attributes(
+    kind: str, directions: int, hidden: int, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    by_role = {}
+    for role in dict.fromkeys(ONNX_ACTIVATIONS[kind]):
+        form = onnx_form(options[role], hidden)
         if form is None:
             raise ValueError(
                 f"cannot export {role}={describe(options[role])}: ONNX has no such activation"
             )
-        forms.append(form)
-    attributes: dict[str, Any] = {"activations": [name for name, _ in forms]}
+        by_role[role] = form
+    forms = [by_role[role] for role in ONNX_ACTIVATIONS[kind] * directions]
+    attributes: dict[str, Any] = {"activations": [name for name, _ in forms], "hidden_size": hidden}
     for slot, key in enumerate(("activation_alpha", "activation_beta")):
         if values := [arguments[slot] for _, arguments in forms if len(arguments) > slot]:
             attributes[key] = values

@@ -9,6 +9,7 @@ from jseq.convert.common.guards import Budget, check_depth
 STANDARD_DOMAINS = ("", "ai.onnx")
 # Functions that call functions can expand without bound. This is about what a node costs here.
 _NODE_BYTES = 1024
+_VALUE_FIELDS = {"f", "i", "s", "t", "g", "floats", "ints", "strings", "tensors", "graphs"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,6 +45,27 @@ class Reference:
 
     scope: Scope
     name: str
+
+
+def attribute_value(attribute: Any, field: str) -> Any:
+    """The value of an attribute that must be in `field`, such as "i", "s" or "floats"."""
+    filled = {described.name for described, _ in attribute.ListFields()} & _VALUE_FIELDS
+    if field == "floats" and filled == {"ints"}:
+        field = "ints"
+    if filled - {field}:
+        raise ValueError(f"the attribute {attribute.name} has a value of the wrong type")
+    value = getattr(attribute, field)
+    return list(value) if field in ("floats", "ints", "strings") else value
+
+
+def operators_within(node: Any) -> set[str]:
+    """Those of a node's subgraphs, at any depth."""
+    operators, pending = set(), [node]
+    while pending:
+        inner = [child for attribute in pending.pop().attribute for child in attribute.g.node]
+        operators |= {str(child.op_type) for child in inner}
+        pending += inner
+    return operators
 
 
 def walk(model: Any, budget: Budget) -> Iterator[tuple[Any, Scope]]:

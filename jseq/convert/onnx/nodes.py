@@ -10,12 +10,13 @@ import numpy as np
 from jseq._src.params import cell_name
 from jseq.convert.common.activations import Activation, describe, from_onnx_form
 from jseq.convert.common.arrays import GATE_ORDER, Cell, as_weight, make_cell, reorder
-from jseq.convert.common.draft import Draft
+from jseq.convert.common.draft import Draft, warn
 from jseq.convert.common.found import Found, add_layer, import_layers
-from jseq.convert.common.guards import Budget, parsing, require
+from jseq.convert.common.guards import Budget, Damaged, parsing, require
 from jseq.convert.imported import Imported
 from jseq.convert.onnx.constants import Constants
-from jseq.convert.onnx.graph import STANDARD_DOMAINS, Scope, walk
+from jseq.convert.onnx.graph import STANDARD_DOMAINS, Scope, attribute_value, operators_within, walk
+from jseq.convert.onnx.states import States
 
 ONNX_GATE_ORDER = {"lstm": "iofg", "gru": "zrn", "rnn": "h"}
 # The option that each of a direction's activations stands for.
@@ -31,9 +32,11 @@ _INPUTS = (
     *("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"),
     *("W_scale", "W_zero_point", "R_scale", "R_zero_point"),
 )
+# With the field that holds each one's value.
 _ATTRIBUTES = {
-    *("activation_alpha", "activation_beta", "activations", "direction", "hidden_size"),
-    *("layout", "output_sequence"),
+    **dict.fromkeys(("activation_alpha", "activation_beta"), "floats"),
+    **dict.fromkeys(("hidden_size", "layout", "output_sequence"), "i"),
+    **{"activations": "strings", "direction": "s"},
 }
 _OWN_ATTRIBUTES = {"lstm": {"input_forget"}, "gru": {"linear_before_reset"}, "rnn": set()}
 # Default alpha and beta. None where ONNX has no default, or ONNX Runtime takes another.
@@ -47,6 +50,11 @@ _ACTIVATION_ARGUMENTS: dict[str, tuple[float | None, ...]] = {
     "ThresholdedRelu": (None,),
 }
 _MAX_MODEL_BYTES = 2**31  # Protobuf's own limit.
+_RECURRENT = re.compile("LSTM|GRU|RNN|Lstm|Gru|Rnn")
+_WRITTEN_OUT = (
+    "A cell that is written out as separate operations in a loop, as tf2onnx writes a masked "
+    "Keras layer, is unsupported: load the file that the model was exported from"
+)
 
 
 def from_onnx(model: Any) -> dict[str, Imported]:
@@ -71,10 +79,9 @@ def from_onnx(model: Any) -> dict[str, Imported]:
             f"model must be an onnx.ModelProto, got {type(model).__name__}; "
             "jseq.convert.load reads files"
         )
-    with parsing("the ONNX model"):
-        # By tensor, since protobuf cannot measure a whole model of over 2 GiB.
-        size = sum(part.ByteSize() for part in (*model.graph.initializer, *model.graph.node))
-        found = _find(model, None, Budget(size))
+    # By tensor, since protobuf cannot measure a whole model of over 2 GiB.
+    size = sum(part.ByteSize() for part in (*model.graph.initializer, *model.graph.node))
+    found = _find(model, None, Budget(size))
     if not found:
         raise ValueError("found no recurrent layer: the model has no LSTM, GRU or RNN node")
     return import_layers(found)
@@ -84,28 +91,52 @@ def find_onnx_file(file: IO[bytes], path: Path, budget: Budget) -> Found:
     onnx = require("onnx", "Reading an ONNX model")
     if path.stat().st_size >= _MAX_MODEL_BYTES:
         raise ValueError(f"{path} is over the limit of 2 GiB for an ONNX model")
-    model = onnx.ModelProto.FromString(file.read())
-    if not model.HasField("graph") or not model.opset_import:
-        raise ValueError(f"the ONNX model {path} is truncated or damaged: it has no graph or opset")
+    content = file.read()
+    with parsing(require("google.protobuf.message", "ONNX", "protobuf").DecodeError):
+        model = onnx.ModelProto.FromString(content)
+    # Opsets came with version 3 of the format.
+    if not model.HasField("graph") or (not model.opset_import and model.ir_version >= 3):
+        raise Damaged("it has no graph or opset")
     return _find(model, path.parent.resolve(), budget)
 
 
 def _find(model: Any, folder: Path | None, budget: Budget) -> Found:
     constants = Constants(model, folder, budget)
+    states = States(constants)
     found: Found = {}
+    loops: dict[str, set[str]] = {}
     for node, scope in walk(model, budget):
-        if re.search("LSTM|GRU|RNN|Lstm|Gru|Rnn", node.op_type):
-            name = node.name or next(filter(None, node.output), node.op_type)
-            add_layer(found, str(name), functools.partial(_read_node, node, scope, constants))
+        operator = str(node.op_type)  # Protobuf gives bytes where a string is not UTF-8.
+        name = str(node.name or next(filter(None, node.output), operator))
+        if _RECURRENT.search(operator):
+            add_layer(found, name, functools.partial(_read_node, node, scope, constants, states))
+        elif operator in ("Loop", "Scan"):
+            loops[f"the {operator} {name!r}"] = operators_within(node)
+    cells = [loop for loop, operators in loops.items() if _could_be_a_cell(operators)]
+    if loops and not found:
+        raise ValueError(
+            "found no recurrent layer: the model has no LSTM, GRU or RNN node, only "
+            f"{', '.join(list(cells or loops)[:4])}. {_WRITTEN_OUT}"
+        )
+    if cells:
+        warn(f"skipped {', '.join(cells[:4])}, which may be a recurrent layer. {_WRITTEN_OUT}")
     return found
 
 
-def _read_node(node: Any, scope: Scope, constants: Constants) -> Draft:
+def _could_be_a_cell(operators: set[str]) -> bool:
+    return (
+        bool(operators & {"MatMul", "Gemm", "Einsum"})
+        and bool(operators & {"Sigmoid", "HardSigmoid", "Tanh", "Relu"})
+        and not any(map(_RECURRENT.search, operators))
+    )
+
+
+def _read_node(node: Any, scope: Scope, constants: Constants, states: States) -> Draft:
     kind = _KINDS.get((node.domain, node.op_type))
     if kind is None:
         raise ValueError(f"the operator {node.domain}::{node.op_type} is unsupported")
     attributes = _read_attributes(kind, scope.attributes(node))
-    direction = attributes.get("direction", b"forward").decode()
+    direction = attributes.get("direction", b"forward").decode(errors="replace")
     if direction not in ("forward", "reverse", "bidirectional"):
         raise ValueError(f"direction={direction!r} is unsupported")
     directions = 2 if direction == "bidirectional" else 1
@@ -132,9 +163,9 @@ def _read_node(node: Any, scope: Scope, constants: Constants) -> Draft:
 
     draft = Draft(kind, params, options)
     for role in ("initial_h", "initial_c"):
-        if role in inputs and constants.holds_nonzero_constant(scope, inputs[role]):
+        if role in inputs and (remark := states.remark(scope, inputs[role])):
             draft.notes.append(
-                f"its initial state {role} ({inputs[role]!r}) is a constant that is not zero. "
+                f"its initial state {role} ({inputs[role]!r}) {remark}. "
                 "That is not a weight: pass it as `state`"
             )
     if quantised:
@@ -146,10 +177,13 @@ def _read_node(node: Any, scope: Scope, constants: Constants) -> Draft:
 
 
 def _read_attributes(kind: str, attributes: dict[str, Any]) -> dict[str, Any]:
-    if strangers := sorted(attributes.keys() - _ATTRIBUTES - _OWN_ATTRIBUTES[kind]):
+    if strangers := sorted(
+        map(str, attributes.keys() - _ATTRIBUTES.keys() - _OWN_ATTRIBUTES[kind])
+    ):
         raise ValueError(f"the attribute {', '.join(strangers)} is unsupported")
-    helper = require("onnx", "Reading an ONNX model").helper
-    values = {name: helper.get_attribute_value(value) for name, value in attributes.items()}
+    values = {
+        name: attribute_value(a, _ATTRIBUTES.get(name, "i")) for name, a in attributes.items()
+    }
     if values.get("input_forget"):
         raise ValueError("input_forget=1, which couples the two gates, is unsupported")
     return values
@@ -157,7 +191,7 @@ def _read_attributes(kind: str, attributes: dict[str, Any]) -> dict[str, Any]:
 
 def _read_activations(kind: str, directions: int, attributes: dict[str, Any]) -> dict[str, Any]:
     roles = ONNX_ACTIVATIONS[kind] * directions
-    names = [name.decode() for name in attributes.get("activations", [])]
+    names = [name.decode(errors="replace") for name in attributes.get("activations", [])]
     if not names:
         return {}
     # The RNN's default lists two even for one direction, and some exporters copy that.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jseq.convert.common.activations import describe, onnx_form
-from jseq.convert.common.arrays import split_bias
+from jseq.convert.common.arrays import GATE_ORDER, split_bias
 from jseq.convert.common.export import prepare
 
 
@@ -36,8 +36,9 @@ def to_torch(params: Mapping[str, Any], **options: Any) -> dict[str, np.ndarray]
         "reset_after": [True],
         "reverse": [False],
     }
+    width = len(layers[0][0]["kernel"].T) // len(GATE_ORDER[kind])
     for key, value in options.items():
-        if (onnx_form(value) if callable(value) else value) not in allowed[key]:  # type: ignore[operator]
+        if (onnx_form(value, width) if callable(value) else value) not in allowed[key]:  # type: ignore[operator]
             raise ValueError(
                 f"cannot export {key}={describe(value)}: PyTorch's {kind.upper()} has no such form"
             )

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from jseq._src.params import cell_name
-from jseq.convert.common.arrays import Cell, flatten, kind_of, make_cell, take
+from jseq.convert.common.arrays import Cell, kind_of, make_cell, take
 from jseq.convert.common.draft import Draft
-from jseq.convert.common.found import Found, add_layer, pick, refusal
-from jseq.convert.imported import Imported
+from jseq.convert.common.found import Found, add_layer, refusal
 
 _PARAMETER = re.compile(
     r"(?:^|(?<=[./_]))(?P<role>weight|bias|w|b)_(?P<link>ih|hh|hr)"
@@ -26,45 +25,8 @@ NO_NONLINEARITY = (
 )
 
 
-def from_torch(
-    module_or_state_dict: Any, *, prefix: str = "", nonlinearity: str | None = None
-) -> Imported:
-    """Imports a PyTorch `LSTM`, `GRU` or `RNN`, or one of their cells.
-
-    Args:
-      module_or_state_dict: A module, or a mapping of tensors or arrays: `weight_ih_l0` [G*H, I],
-        `weight_hh_l0` [G*H, H] and so on.
-      prefix: The layer's name in a model that has several, such as "encoder.lstm".
-      nonlinearity: "tanh" or "relu". Required for a plain RNN's state_dict, which omits it.
-
-    >>> import numpy as np, jseq
-    >>> state_dict = {"rnn.weight_ih_l0": np.ones((12, 7)), "rnn.weight_hh_l0": np.ones((12, 3))}
-    >>> jseq.convert.from_torch(state_dict, prefix="rnn")
-    <Imported lstm 7 -> 3, no bias>
-    """
-    source = module_or_state_dict
-    is_module = hasattr(source, "state_dict") and not isinstance(source, Mapping)
-    state_dict = source.state_dict() if is_module else source
-    if not isinstance(state_dict, Mapping):
-        raise TypeError(
-            f"expected a module or a state_dict, got {type(source).__name__}; "
-            "jseq.convert.load reads files"
-        )
-    found = find_torch(flatten(state_dict, "."), known_to_be_torch=True)
-    name = pick(found, prefix, EXPECTED)
-    draft = found[name]()
-    if is_module:
-        module = functools.reduce(lambda m, key: getattr(m, key, m), name.split("."), source)
-        if not {"RNNBase", "RNNCellBase"} & {cls.__name__ for cls in type(module).__mro__}:
-            draft.notes.append(
-                f"assumed that {type(module).__name__} computes what PyTorch's own "
-                f"{draft.kind.upper()} does; pass its state_dict() to confirm that"
-            )
-        recorded = getattr(module, "nonlinearity", None)
-        if recorded and nonlinearity not in (None, recorded):
-            raise ValueError(f"nonlinearity is {nonlinearity!r}, but the module's is {recorded!r}")
-        nonlinearity = nonlinearity or recorded
-    return draft.finish(nonlinearity=nonlinearity)
+def is_recurrent_weight(name: str) -> bool:
+    return bool(_PARAMETER.search(name) or _QUANTISED.search(name))
 
 
 def find_torch(arrays: Mapping[str, Any], known_to_be_torch: bool = False) -> Found:
@@ -75,13 +37,23 @@ def find_torch(arrays: Mapping[str, Any], known_to_be_torch: bool = False) -> Fo
         elif (match := _PARAMETER.search(key)) and not _OPTIMISER_TAIL.search(key):
             prefix = key[: match.start()].removesuffix("parametrizations.")
             layers.setdefault(prefix, {})[key] = match
+    # Statistics that are kept for each weight, such as its gradient's norm, bear the same names.
+    layers = {p: m for p, m in layers.items() if not _are_statistics(arrays, m)} or layers
     found: Found = {}
     for prefix, matches in layers.items():
         read: Any = functools.partial(_read_layer, arrays, prefix, matches, known_to_be_torch)
         if any(match.re is _QUANTISED for match in matches.values()):
-            read = refusal("PyTorch's dynamically quantised layers are unsupported")
+            read = refusal(
+                "PyTorch's dynamically quantised layers are unsupported: "
+                "save the model before quantising it"
+            )
         add_layer(found, prefix[:-1], read)
     return found
+
+
+def _are_statistics(arrays: Mapping[str, Any], matches: dict[str, re.Match[str]]) -> bool:
+    weights = [key for key, m in matches.items() if m.re is _PARAMETER and m["role"][0] == "w"]
+    return bool(weights) and all(len(getattr(arrays[key], "shape", ())) < 2 for key in weights)
 
 
 def _read_layer(
@@ -139,7 +111,7 @@ def read_cell(weights: Mapping[str, Any], suffix: str = "") -> tuple[str, Cell]:
     # MegEngine's cell alone may have a bias for each example.
     max_ndim = 2 if kind == "lstm" and not suffix else 1
     for name, bias in zip(names, biases, strict=False):
-        if bias.ndim > max_ndim or not bias.size:
+        if bias.ndim > max_ndim:
             raise ValueError(f"{name} must be a vector, got shape {list(bias.shape)}")
     cell = make_cell(kind, kernel, recurrent_kernel, *biases)
     if projected:
