@@ -1,4 +1,4 @@
-# Builds the CPU kernel: `jseq_core`, which knows no framework, and `libjseq.so`, its XLA binding.
+# Builds `jseq_core`, the CPU kernel, which knows no framework, and `libjseq.so`, XLA's handlers.
 cmake_minimum_required(VERSION 3.24...3.31)
 project(jseq LANGUAGES CXX)
 
@@ -20,8 +20,9 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 # Never -march=native, since a wheel runs on other machines, nor -ffast-math, which loses NaN.
 add_compile_options(-ffp-contract=fast -Wall -Wextra)
 
-set(package_dir jseq/_src/native)
-set(csrc ${PROJECT_SOURCE_DIR}/${package_dir}/csrc)
+set(package_dir jseq/_src/fused)
+set(csrc ${PROJECT_SOURCE_DIR}/${package_dir}/cpu/csrc)
+include_directories(${package_dir})
 
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" JSEQ_X86_64)
@@ -60,11 +61,12 @@ execute_process(
   OUTPUT_VARIABLE jaxlib_dir
   COMMAND_ERROR_IS_FATAL ANY)
 
-add_library(jseq MODULE ${csrc}/ffi.cc)
+# The GPU's kernels are compiled when they are used. Only their launcher is built here.
+add_library(jseq MODULE ${csrc}/ffi.cc ${package_dir}/cuda/csrc/launch.cc)
 set_target_properties(jseq PROPERTIES PREFIX lib SUFFIX .so)
 target_include_directories(jseq SYSTEM PRIVATE ${jaxlib_dir}/include)
 # The whole archive is linked in its own order; otherwise objects are pulled in as they are needed.
-target_link_libraries(jseq PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,jseq_core>)
+target_link_libraries(jseq PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,jseq_core> ${CMAKE_DL_LIBS})
 
 if(SKBUILD_STATE STREQUAL "editable")
   # The library is looked for beside the Python sources.

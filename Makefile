@@ -3,11 +3,15 @@
 #   make demo [WORDS="..."]    train a BiLSTM on a pronouncing dictionary, then stress some words
 #   make test [ARGS="..."]     the tests and the examples in the docs; ARGS go to pytest
 #   make test-peers            compare with other frameworks, on real trained models
+#   make test-toolchain        compile the GPU kernel with NVRTC, and emulate it under sanitizers
 #   make bench [ARGS="..."]    race other frameworks; ARGS go to `python -m bench`
+#   make gpu                   test the kernel on an NVIDIA GPU and race it, within ten minutes
 #   make lint                  ruff and mypy
 #   make notebooks             run the notebooks; ARGS=--inplace saves their outputs
 #   make kernel                only build the kernel
-#   make offline               tests and benchmark in $(PYTHON)'s own environment, with no network
+#
+# CUDA=12 or CUDA=13 also installs JAX for that CUDA. VENV= installs nothing, needs no network, and
+# uses $(PYTHON)'s own environment.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -19,7 +23,7 @@ needs =
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 else
 python := $(VENV)/bin/python
-needs = $(addprefix $(VENV)/installed/,$(1))
+needs = $(addprefix $(VENV)/installed/,$(1) $(if $(CUDA),cuda$(CUDA)))
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 endif
 
@@ -30,21 +34,25 @@ has_xdist = $(shell $(python) -c "import xdist" 2>/dev/null && echo yes)
 pytest = OPENBLAS_NUM_THREADS=1 XLA_PYTHON_CLIENT_PREALLOCATE=false $(python) -m pytest \
 	$(if $(has_xdist),--numprocesses=$(WORKERS) --maxprocesses=8 --dist=loadfile)
 
-.PHONY: help demo test test-peers bench lint notebooks kernel offline clean
+.PHONY: help demo test test-peers test-toolchain bench gpu lint notebooks kernel clean
 .NOTPARALLEL:
 
 help:
 	@sed -n '/^$$/q; s/^# \{0,1\}//p' Makefile
 
-demo: kernel $(call needs,demo)
+demo: kernel $(call needs,demo emulator)
 	$(python) examples/stress.py $(WORDS)
+	@PYTHONPATH=tests:examples:$$PYTHONPATH $(python) -m emulator.demo
 
-test: kernel $(call needs,demo test)
+test: kernel $(call needs,demo emulator test)
 	$(pytest) $(ARGS)
 
-test-peers: kernel $(call needs,demo test peers)
+test-peers: kernel $(call needs,demo emulator test peers)
 	$(pytest) tests/peers tests/release/test_manual.py \
 		tests/core/test_long_sequences.py::test_error_is_at_most_twice_pytorchs $(ARGS)
+
+test-toolchain: kernel $(call needs,emulator test nvrtc)
+	$(pytest) --dist=worksteal tests/toolchain $(ARGS)
 
 bench: kernel $(call needs,demo bench openvino)
 	$(python) -m bench $(ARGS)
@@ -68,7 +76,7 @@ offline:
 		$(MAKE) bench VENV= && exit $$status
 
 clean:
-	rm -rf build jseq/_src/native/libjseq.so
+	rm -rf build jseq/_src/fused/libjseq.so
 
 ifneq ($(VENV),)
 $(python):

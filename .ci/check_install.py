@@ -19,7 +19,7 @@ def check_files(has_kernel: bool) -> None:
     package = Path(jseq.__file__).parent
     assert package.is_relative_to(sysconfig.get_path("platlib")), f"{package} is not installed"
     assert (package / "py.typed").exists()
-    assert (package / "_src/native/libjseq.so").exists() == has_kernel
+    assert (package / "_src/fused/libjseq.so").exists() == has_kernel
 
 
 def check_lstm(has_kernel: bool) -> None:

@@ -13,8 +13,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("jax", "jaxlib", "flax", "numpy", "torch", "onnxruntime", "openvino")
 _KERNEL_STATUS = """
-from jseq._src.native.library import status
-print(status().isa or f"none, since {status().reason}")
+from jseq.__main__ import cpu_kernel
+print(cpu_kernel())
 """
 
 

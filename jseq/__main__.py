@@ -1,4 +1,4 @@
-"""`python -m jseq`: versions, devices, the kernel in use, and a quick self-check."""
+"""`python -m jseq`: versions, devices, the kernels that run on them, and a quick self-check."""
 
 import importlib.metadata
 import platform
@@ -9,15 +9,18 @@ import jax
 import numpy as np
 
 import jseq
-from jseq._src.native import library
+from jseq._src.fused import library
+from jseq._src.fused.choose import Refusal
+from jseq._src.fused.cpu.backend import instruction_set
+from jseq._src.fused.cuda.backend import CUDA
 
 _TOLERANCE = 1e-4
 
 
-def _self_check(has_kernel: bool) -> float:
+def _self_check(device: Any, implementation: Any) -> float:
     """The largest difference from a step-by-step loop, in values and gradients."""
     params = jseq.init_lstm(jax.random.key(0), 5, 20)
-    x = jax.random.normal(jax.random.key(1), (3, 2, 5))
+    x = np.random.default_rng(0).standard_normal((3, 2, 5), np.float32)
 
     def by_steps(params: Any) -> jax.Array:
         h, c = (leaf[0] for leaf in jseq.zero_state(params, (2,)))
@@ -26,15 +29,31 @@ def _self_check(has_kernel: bool) -> float:
         return (h * c).sum()
 
     def in_one_call(params: Any) -> jax.Array:
-        name: Any = "native" if has_kernel else "xla"
-        _, (h, c) = jseq.lstm(params, x, precision="highest", implementation=name)
+        _, (h, c) = jseq.lstm(params, x, precision="highest", implementation=implementation)
         return (h * c).sum()
 
-    if has_kernel:
-        params = jax.device_put(params, jax.devices("cpu")[0])
-    expected, actual = (jax.jit(jax.value_and_grad(f))(params) for f in (by_steps, in_one_call))
+    params = jax.device_put(params, device)
+    actual, expected = (jax.jit(jax.value_and_grad(f))(params) for f in (in_one_call, by_steps))
     errors = jax.tree.map(lambda a, b: np.abs(a - b).max(), expected, actual)
     return float(np.max(jax.tree.leaves(errors)))
+
+
+def cpu_kernel() -> str:
+    missing = library.load().missing
+    return f"none, since {missing}. The scan serves." if missing else instruction_set()
+
+
+def _accelerator_error(device: Any) -> float:
+    """Says whether the kernel runs on the device, and checks whatever does."""
+    heading = f"{device.platform.upper()} kernel on the {device.device_kind}:"
+    try:
+        error = _self_check(device, "native")
+    except Refusal as refusal:
+        print(heading, f"none, since {refusal.args[0]}. The scan serves.")
+        return _self_check(device, None)
+    when = "by default" if CUDA.proven else "when named, with implementation='native'"
+    print(heading, f"runs {when}")
+    return error
 
 
 def main() -> int:
@@ -43,12 +62,16 @@ def main() -> int:
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages))
     print("Devices:", ", ".join(f"{d.platform}:{d.id} ({d.device_kind})" for d in jax.devices()))
     try:
-        isa, reason = library.status()
+        print("CPU kernel:", cpu_kernel())
     except ValueError as mistake:
         print(f"CPU kernel: {mistake}")
         return 1
-    print(f"CPU kernel: {isa}" if isa else f"CPU kernel: none, since {reason}. The scan serves.")
-    error = _self_check(isa is not None)
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        print("GPU kernel: none, since JAX finds no GPU.")
+        error = _self_check(device, "xla" if library.load().missing else "native")
+    else:
+        error = _accelerator_error(device)
     passed = error < _TOLERANCE
     print(f"Self-check: {'passed' if passed else 'FAILED'} (largest error {error:.0e})")
     return 0 if passed else 1

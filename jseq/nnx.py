@@ -9,8 +9,9 @@ from flax import errors, nnx
 from jax.typing import ArrayLike
 
 from jseq._src import checks, layer_options
+from jseq._src.dtypes import cast, common_dtype
 from jseq._src.init import Initializer, glorot_uniform, orthogonal_per_gate
-from jseq._src.params import Params, as_dicts, cast, common_dtype
+from jseq._src.params import Params, as_dicts
 
 __all__ = ["GRU", "LSTM", "RNN"]
 

@@ -1,5 +1,7 @@
 """Markers and settings that every test shares."""
 
+import contextlib
+
 import jax
 import pytest
 
@@ -7,8 +9,10 @@ pytest.register_assert_rewrite("harness")
 
 MARKERS = {
     "full": "exhaustive or slow; runs only with --full",
-    "kernel": "the quick sample of native conformance tests, to repeat for each instruction set",
-    "native": "needs the CPU kernel: skipped on an accelerator, fails on a CPU without the kernel",
+    "cpu": "runs on the CPU, whichever device JAX finds, and may need its kernel",
+    "kernel": "the quick sample of the CPU kernel's tests, to repeat for each instruction set",
+    "gpu": "runs the GPU kernel: on an NVIDIA GPU if JAX has one, and otherwise emulated",
+    "emulated": "needs the stand-in for the CUDA driver, and so Linux and a process without a GPU",
 }
 
 
@@ -27,10 +31,20 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [i for i in items if not i.get_closest_marker("full")]
 
 
-def pytest_runtest_setup(item):
-    needs_kernel = item.get_closest_marker("native") or item.get_closest_marker("kernel")
-    if needs_kernel and jax.default_backend() != "cpu":
-        pytest.skip("the native kernel runs on CPU only")
+@pytest.fixture(autouse=True)
+def _on_the_marked_device(request):
+    marks = {mark.name for mark in request.node.iter_markers()}
+    with contextlib.ExitStack() as settings:
+        if marks & {"cpu", "kernel"}:
+            settings.enter_context(jax.default_device(jax.devices("cpu")[0]))
+        if marks & {"gpu", "emulated"}:
+            import backends
+            import emulator
+
+            if not emulator.can_run() and ("emulated" in marks or not backends.HAS_GPU):
+                pytest.skip("the emulator needs Linux, and JAX without an accelerator")
+            settings.enter_context(jax.default_matmul_precision("highest"))
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

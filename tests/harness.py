@@ -14,9 +14,6 @@ import pytest
 import jseq
 
 TESTS = Path(__file__).parent
-NATIVE = pytest.param("native", marks=pytest.mark.native)
-NATIVE_SAMPLE = pytest.param("native", marks=pytest.mark.kernel)
-IMPLEMENTATIONS = ["xla", NATIVE]
 FUSED_KINDS = ["lstm", "gru"]
 KINDS = [*FUSED_KINDS, "rnn"]
 
@@ -137,8 +134,8 @@ def assert_conforms(kind, implementation, args, *, reverse=False, tolerance=1e-5
 
 
 def kernels_in(text):
-    """Which of "forward" and "backward" a lowered or compiled program calls."""
-    return set(re.findall(r'(?:custom_call @|custom_call_target=")jseq_(\w+)', text))
+    """Which of the CPU's "forward" and "backward", and the GPU's "launch", a program calls."""
+    return set(re.findall(r'(?:custom_call @|custom_call_target=")jseq_([a-z]+)', text))
 
 
 def kernels_called(function, *args, **kwargs):

@@ -32,7 +32,7 @@ def build(
         return jax_trials.recurrent_trial(case, forward, jseq.prepare)
     if unroll is None:
         return jax_trials.recurrent_trial(case, forward)
-    from jseq._src import scan_plan
+    from jseq._src.scan import plan as scan_plan
 
     # The accelerator's plan, on whichever device this is. Both names are read while tracing.
     with mock.patch.multiple(

@@ -2,7 +2,10 @@
 
 import numbers
 import operator
+import os
+import sys
 import typing
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +15,15 @@ import numpy as np
 from jax import lax
 
 Shape = tuple[int, ...]
+_LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, jax.__path__[0] + os.sep)
+
+
+def warn(message: str) -> None:
+    """Warns at the line of the user's code that called jseq, or had JAX compile a call."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def describe(value: Any) -> str:

@@ -12,16 +12,10 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jseq._src import checks
-from jseq._src.cells import public_state
+from jseq._src.cells import KINDS, public_state
 from jseq._src.checks import Shape
-from jseq._src.params import (
-    GATES,
-    Layout,
-    Params,
-    arithmetic_dtype,
-    cell_name,
-)
-from jseq._src.prepared import Prepared, read_params
+from jseq._src.dtypes import arithmetic_dtype
+from jseq._src.params import Layout, Params, Prepared, cell_name, read_params
 
 Initializer = Callable[..., Any]
 
@@ -142,7 +136,7 @@ def init_lstm(
         raise TypeError(f"forget_bias must be a number, got {checks.describe(forget_bias)}.")
     if layout.proj_size and recurrent_kernel_init is orthogonal_per_gate:
         # The blocks are not square, so their number cannot be read off the shape.
-        recurrent_kernel_init = functools.partial(_orthogonal_blocks, blocks=GATES["lstm"])
+        recurrent_kernel_init = functools.partial(_orthogonal_blocks, blocks=KINDS["lstm"].gates)
     initializers = kernel_init, recurrent_kernel_init
     return _init(layout, key, num_layers, bidirectional, *initializers, dtype, float(forget_bias))
 

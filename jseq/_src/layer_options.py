@@ -14,8 +14,9 @@ from jax.typing import DTypeLike
 
 from jseq._src import checks, init, recurrent
 from jseq._src.cells import Activation
+from jseq._src.dtypes import cast
 from jseq._src.init import Initializer
-from jseq._src.params import Params, cast, read_layout
+from jseq._src.params import Params, read_layout
 from jseq._src.stack import checked_stack
 
 _Functions = dict[str, Callable[..., Any]]

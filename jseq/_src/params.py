@@ -1,20 +1,20 @@
 """The parameter tree, format 1: its names, its shapes, and reading a network's layout off it."""
 
+import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-from jseq._src import checks
+from jseq._src import checks, packing
+from jseq._src.cells import KINDS
 from jseq._src.checks import Shape
 
 Cell = Mapping[str, Any]
 Params = Mapping[str, Cell]
 
-GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 CELL_NAME = r"l(?:0|[1-9][0-9]{0,8})(?:_reverse)?"
 
 
@@ -37,11 +37,19 @@ class Layout(NamedTuple):
 
     @property
     def state_widths(self) -> dict[str, int]:
-        return {"h": self.output_size} | ({"c": self.hidden_size} if self.kind == "lstm" else {})
+        widths = self.output_size, self.hidden_size
+        return dict(zip(KINDS[self.kind].state, widths, strict=False))
+
+    @property
+    def extra(self) -> str | None:
+        """What the cells have that a standard LSTM or GRU lacks."""
+        if not KINDS[self.kind].tape_planes:
+            return f"plain {self.kind.upper()}"
+        return "projection" if self.proj_size else "peepholes" if self.use_peepholes else None
 
     def leaf_shapes(self, input_size: int) -> dict[str, Shape]:
         """The leaves of a cell that reads `input_size` features."""
-        hidden, units = self.hidden_size, GATES[self.kind] * self.hidden_size
+        hidden, units = self.hidden_size, KINDS[self.kind].gates * self.hidden_size
         shapes: dict[str, Shape] = {
             "kernel": (input_size, units),
             "recurrent_kernel": (self.output_size, units),
@@ -55,6 +63,21 @@ class Layout(NamedTuple):
         if self.use_peepholes:
             shapes["peephole"] = (3, hidden)
         return shapes
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["cells"], meta_fields=["layout", "packed"]
+)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prepared:
+    """What `jseq.prepare` returns. It is a tree of arrays, and what is in it is private.
+
+    No plain copy of a packed matrix is kept that could go stale.
+    """
+
+    cells: dict[str, dict[str, Any]] = dataclasses.field(repr=False)
+    layout: Layout
+    packed: bool
 
 
 def cell_name(layer: int, direction: int) -> str:
@@ -90,11 +113,33 @@ def read_layout(params: Any, kind: str | None = None) -> Layout:
     num_layers, directions = read_stack(params)
     layout = _infer_layout("params['l0']", params["l0"], kind)
     layout = layout._replace(num_layers=num_layers, directions=directions)
-    check_cells(params, layout, layout.leaf_shapes)
+    _check_cells(params, layout, layout.leaf_shapes)
     return layout
 
 
-def check_cells(
+def read_params(params: Any, kind: str | None = None) -> tuple[Layout, dict[str, dict[str, Any]]]:
+    """Checks parameters, plain or prepared, and returns their layout and their cells."""
+    if not isinstance(params, Prepared):
+        return read_layout(params, kind), as_dicts(params)
+    layout = params.layout
+    if kind not in (None, layout.kind):
+        raise ValueError(
+            f"Expected {str(kind).upper()} parameters, but params was prepared from those of "
+            f"jseq.{layout.kind}."
+        )
+
+    def leaf_shapes(input_size: int) -> dict[str, Shape]:
+        shapes, gates = layout.leaf_shapes(input_size), KINDS[layout.kind].gates
+        for name in packing.MATRICES if params.packed else ():
+            shapes[name] = packing.packed_shape(shapes[name][0], gates, layout.hidden_size)
+        return shapes
+
+    # Any function may have been mapped over the leaves since.
+    _check_cells(params.cells, layout, leaf_shapes)
+    return layout, params.cells
+
+
+def _check_cells(
     params: Params, layout: Layout, leaf_shapes: Callable[[int], dict[str, Shape]]
 ) -> None:
     """Checks that each cell has the leaves that `leaf_shapes(its input width)` lists."""
@@ -137,7 +182,7 @@ def _infer_layout(where: str, cell: Any, kind: str | None) -> Layout:
             )
     width, units = cell["recurrent_kernel"].shape
     hidden = cell["projection"].shape[0] if "projection" in cell else width
-    found = next((name for name, gates in GATES.items() if units == gates * hidden), None)
+    found = next((name for name, row in KINDS.items() if units == row.gates * hidden), None)
     if found is None:
         raise ValueError(
             f"{where}['recurrent_kernel'] must have G*H columns, where H = {hidden} and G is "
@@ -179,32 +224,3 @@ def _check_leaves(where: str, cell: Any, shapes: dict[str, Shape]) -> None:
 def as_dicts(params: Params) -> dict[str, dict[str, Any]]:
     """Any `Mapping` as plain dicts, which JAX can flatten."""
     return {name: dict(cell) for name, cell in params.items()}
-
-
-def common_dtype(*trees: Any) -> np.dtype:
-    """What the arrays in `trees` promote to, whatever JAX's promotion settings."""
-    return _promote(leaf.dtype for leaf in jax.tree.leaves(trees))
-
-
-def arithmetic_dtype(*trees: Any) -> np.dtype:
-    """The dtype of gates and carried state: at least float32, since a bfloat16 `c` stalls."""
-    return _promote([np.dtype(np.float32), common_dtype(*trees)])
-
-
-def _promote(dtypes: Iterable[np.dtype]) -> np.dtype:
-    def wider(a: np.dtype, b: np.dtype) -> np.dtype:
-        if a != b and a.itemsize == b.itemsize:  # bfloat16 and float16: neither holds the other
-            return np.dtype(np.float32)
-        return a if a.itemsize >= b.itemsize else b
-
-    return functools.reduce(wider, map(jax.dtypes.canonicalize_dtype, set(dtypes)))
-
-
-def cast(tree: Any, dtype: np.dtype) -> Any:
-    return jax.tree.map(lambda leaf: jax.lax.convert_element_type(leaf, dtype), tree)
-
-
-def cast_like(tree: Any, model: Any) -> Any:
-    return jax.tree.map(
-        lambda a, like: a if a.dtype == like.dtype else cast(a, like.dtype), tree, model
-    )

@@ -1,6 +1,5 @@
 """`lstm`, `gru` and `rnn`: check the arguments, then run the layers."""
 
-import functools
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -8,32 +7,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jseq._src import checks, scan_plan, tracing
-from jseq._src.cells import Activation, Equations, State, checked_equations, public_state
+from jseq._src import checks
+from jseq._src.cells import Activation, Equations, State, checked_equations
 from jseq._src.checks import Shape
-from jseq._src.layer_scan import Layer, planned_scan, scan_layer
-from jseq._src.native.primitives import native_layer
-from jseq._src.native.support import wants_kernel
-from jseq._src.params import (
-    Cell,
-    Layout,
-    Params,
-    arithmetic_dtype,
-    cast,
-    cast_like,
-    common_dtype,
-)
-from jseq._src.prepared import Prepared, is_packed, read_params, unpacked
-from jseq._src.scan import Flags
-from jseq._src.stack import (
-    Stack,
-    Timing,
-    checked_key,
-    checked_stack,
-    checked_timing,
-    keep_mask,
-    run_stack,
-)
+from jseq._src.fused import choose
+from jseq._src.params import Layout, Params, Prepared, read_params
+from jseq._src.stack import Timing, checked_key, checked_stack, checked_timing, run_cells
 
 Implementation = Literal["xla", "native"] | None
 
@@ -77,9 +56,10 @@ def lstm(
         key: a JAX random key, which either dropout needs.
         activation: applied to the candidate and to `c`.
         gate_activation: applied to the gates.
-        precision: of the scan's matrix products, as in `jax.lax.dot`.
-        implementation: "xla" for the scan, which runs everywhere; "native" for the CPU kernel,
-            which raises `NotImplementedError` where it cannot run; None for the faster that can.
+        precision: of the matrix products, as in `jax.lax.dot`.
+        implementation: "xla" for the scan, which runs everywhere; "native" for the kernel of the
+            CPU or the NVIDIA GPU, which raises `NotImplementedError` where it cannot run; None
+            for the fastest that can.
 
     Returns:
         `(y, (h, c))`. `y` is laid out like `x` and is D*H wide, forward half first. The state is
@@ -179,15 +159,6 @@ class _Options(NamedTuple):
     implementation: Any
 
 
-class _Call(NamedTuple):
-    """Everything static about a call, checked."""
-
-    equations: Equations
-    stack: Stack
-    recurrent_dropout: float
-    implementation: Implementation
-
-
 def _check_and_run(
     equations: Equations,
     options: _Options,
@@ -197,14 +168,12 @@ def _check_and_run(
     timing: Timing,
     key: Any,
 ) -> tuple[Array, Any]:
-    layout, params = read_params(params, equations.kind)
+    layout, params = read_params(params, equations.kind.name)
     stack = checked_stack(
         layout.num_layers, layout.directions, options.batch_first, options.reverse, options.dropout
     )
     recurrent_dropout = checks.dropout_rate("recurrent_dropout", options.recurrent_dropout)
-    implementation = checks.static("implementation", options.implementation)
-    if not isinstance(implementation, str | None) or implementation not in (None, "xla", "native"):
-        raise ValueError(f"implementation must be None, 'xla' or 'native', got {implementation!r}.")
+    backends = choose.backends_named(options.implementation)
 
     axes = "[*batch, T, I]" if stack.batch_first else "[T, *batch, I]"
     shape = checks.features(x, layout.input_size, axes, min_rank=2).shape
@@ -214,9 +183,8 @@ def _check_and_run(
     key = checked_key(stack, key, recurrent_dropout)
 
     arrays = params, x, state, timing
-    if not wants_kernel(implementation, equations, layout, recurrent_dropout, *arrays):
-        implementation = "xla"
-    return _run(_Call(equations, stack, recurrent_dropout, implementation), *arrays, key)
+    spec = choose.spec_for(backends, equations, stack.reversed, layout, recurrent_dropout, *arrays)
+    return run_cells((spec, stack, recurrent_dropout), *arrays, key)
 
 
 def _checked_state(layout: Layout, state: Any, batch: Shape) -> State:
@@ -230,43 +198,3 @@ def _checked_state(layout: Layout, state: Any, batch: Shape) -> State:
         shape = (layout.num_layers * layout.directions, *batch, width)
         checks.shaped(f"state {name}", leaf, shape, "[L*D, *batch, H]", hint)
     return leaves
-
-
-@tracing.jit_on_options
-def _run(
-    call: _Call, params: Params, x: Array, state: State | None, timing: Timing, key: Array | None
-) -> tuple[Array, Any]:
-    y_dtype, dtype = common_dtype(params, x), arithmetic_dtype(params, x, state)
-    rate = call.recurrent_dropout
-
-    def run_layer(index: int, cells: tuple[Cell, ...], x: Array, state: Any, flags: Flags) -> Any:
-        keep, packed = None, None
-        if is_packed(cells[0]):  # XLA drops the unpacking if only the forward kernel runs.
-            cells, packed = tuple(map(unpacked, cells)), cells
-        if rate:
-            shape = (len(cells), *x.shape[1:-1], len(cells[0]["recurrent_kernel"]))
-            keep = keep_mask(key, (1, index), rate, shape).astype(dtype) / (1 - rate)
-        y, state = _run_layer(call, Layer(cells, cast(x, dtype), state, flags, keep, packed))
-        return cast(y, y_dtype), state
-
-    y, final = run_stack(
-        call.stack, run_layer, params, x, cast(state, dtype), timing, key, batch_rank=x.ndim - 2
-    )
-    return y, public_state(final if state is None else cast_like(final, state))
-
-
-# Compiled apart, so that layers of one shape are traced and differentiated only once.
-@tracing.jit_on_options
-def _run_layer(call: _Call, layer: Layer) -> tuple[Array, State]:
-    static = call.equations, call.stack.reversed
-    if call.implementation == "xla":
-        return scan_layer(*static, layer)
-    if call.implementation == "native":
-        return native_layer(*static, layer, required=True)
-    # The kernel's primitives could lower to the scan anywhere, but their backward pass would
-    # then repeat the forward one. Accelerators get the scan itself.
-    return lax.platform_dependent(
-        layer,
-        cpu=functools.partial(native_layer, *static, required=False),
-        default=functools.partial(planned_scan, scan_plan.accelerator_plan, *static),
-    )

@@ -1,9 +1,7 @@
 """Layers, directions, `batch_first` and dropout, as transforms of one directed scan."""
 
-import os
-import sys
-import warnings
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,15 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jseq._src import checks
+from jseq._src import checks, packing, tracing
+from jseq._src.cells import State, Weights, public_state
 from jseq._src.checks import Shape
-from jseq._src.params import cell_name
-from jseq._src.scan import Flags, Tree
+from jseq._src.dtypes import arithmetic_dtype, cast, cast_like, common_dtype
+from jseq._src.fused.backend import Spec
+from jseq._src.fused.primitives import run_layer
+from jseq._src.layer import Flags, Layer
+from jseq._src.params import Params, cell_name
+from jseq._src.scan.directed import Tree
 from jseq._src.sequence import saturated, sequence_mask
 
 # (layer, its cells, x, its rows of the state, flags) -> (y, its rows of the final state)
 RunLayer = Callable[[int, tuple[Tree, ...], Tree, Tree, Flags], tuple[Tree, Tree]]
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Stack(NamedTuple):
@@ -70,19 +72,11 @@ def checked_key(stack: Stack, key: Any, recurrent_dropout: float = 0.0) -> Array
     if key is not None:
         checks.random_key(key)
     if stack.dropout and stack.num_layers == 1:
-        warn("dropout acts between layers, so with a single layer it has no effect.")
+        checks.warn("dropout acts between layers, so with a single layer it has no effect.")
     return key if stack.dropout or recurrent_dropout else None
 
 
-def warn(message: str) -> None:
-    """Warns at the line of the user's code that called jseq."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
-
-
-def keep_mask(key: Any, stream: tuple[int, int], rate: float, shape: Shape) -> Array:
+def _keep_mask(key: Any, stream: tuple[int, int], rate: float, shape: Shape) -> Array:
     """Which elements dropout keeps. Each `stream` of a key is independent of the others."""
     key = jax.random.fold_in(jax.random.fold_in(key, stream[0]), stream[1])
     return jax.random.bernoulli(key, np.float32(1 - rate), shape)
@@ -90,7 +84,7 @@ def keep_mask(key: Any, stream: tuple[int, int], rate: float, shape: Shape) -> A
 
 def run_stack(
     stack: Stack,
-    run_layer: RunLayer,
+    run: RunLayer,
     params: Any,
     x: Tree,
     state: Tree,
@@ -109,27 +103,40 @@ def run_stack(
     finals = []
     for layer in range(stack.num_layers):
         if layer and stack.dropout:
-            kept = keep_mask(key, (0, layer), stack.dropout, x.shape)
+            kept = _keep_mask(key, (0, layer), stack.dropout, x.shape)
             x = jnp.where(kept, x / (1 - stack.dropout), 0)
         cells = tuple(params[cell_name(layer, direction)] for direction in range(directions))
-        initial = _rows(state, slice(layer * directions, (layer + 1) * directions))
-        x, final = run_layer(layer, cells, x, initial, Flags(mask, resets))
+        rows = operator.itemgetter(slice(layer * directions, (layer + 1) * directions))
+        x, final = run(layer, cells, x, jax.tree.map(rows, state), Flags(mask, resets))
         finals.append(final)
     y = jax.tree.map(lambda a: jnp.moveaxis(a, 0, time_axis), x)
-    return y, _join(jnp.concatenate, finals)
+    return y, jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *finals)
 
 
-def run_directions(
-    run: Callable[[int, Tree], tuple[Tree, Tree]], directions: int, state: Tree
-) -> tuple[Tree, Tree]:
-    """A layer out of `run(direction, state) -> (y, state)`."""
-    ys, finals = zip(*(run(d, _rows(state, d)) for d in range(directions)), strict=True)
-    return ys[0] if directions == 1 else jnp.concatenate(ys, -1), _join(jnp.stack, finals)
+@tracing.jit_on_options
+def run_cells(
+    options: tuple[Spec, Stack, float],
+    params: Params,
+    x: Array,
+    state: State | None,
+    timing: Timing,
+    key: Array | None,
+) -> tuple[Array, Any]:
+    """A checked call of `lstm`, `gru` or `rnn`. The last option is `recurrent_dropout`."""
+    spec, stack, rate = options
+    dtype = arithmetic_dtype(params, x, state)
 
+    def run(index: int, named: tuple[Any, ...], x: Array, state: State, flags: Flags) -> Any:
+        cells, keep, packed = tuple(Weights(**cell) for cell in named), None, None
+        if packing.is_packed(cells[0]):  # XLA drops the unpacking if only the packed form is read.
+            packed = tuple(Weights(cell.kernel, cell.recurrent_kernel) for cell in cells)
+            cells = tuple(map(packing.unpacked, cells))
+        if rate:
+            shape = (len(cells), *x.shape[1:-1], len(cells[0].recurrent_kernel))
+            keep = _keep_mask(key, (1, index), rate, shape).astype(dtype) / (1 - rate)
+        return run_layer(spec, Layer(cells, x, state, flags, keep, packed))
 
-def _rows(state: Tree, index: int | slice) -> Tree:
-    return jax.tree.map(lambda leaf: leaf[index], state)
-
-
-def _join(join: Callable[..., Array], trees: Sequence[Tree]) -> Tree:
-    return jax.tree.map(lambda *leaves: join(leaves), *trees)
+    x = cast(x, common_dtype(params, x))
+    initial = (None,) * len(spec.equations.kind.state) if state is None else cast(state, dtype)
+    y, final = run_stack(stack, run, params, x, initial, timing, key, batch_rank=x.ndim - 2)
+    return y, public_state(final if state is None else cast_like(final, state))

@@ -8,8 +8,17 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jseq._src import checks, tracing
-from jseq._src.cells import Activation, Equations, State, checked_equations, public_state
-from jseq._src.params import Cell, arithmetic_dtype, cast, cast_like, common_dtype, read_cell
+from jseq._src.cells import (
+    KINDS,
+    Activation,
+    Equations,
+    State,
+    Weights,
+    checked_equations,
+    public_state,
+)
+from jseq._src.dtypes import arithmetic_dtype, cast, cast_like, common_dtype
+from jseq._src.params import Cell, read_cell
 
 
 def lstm_step(
@@ -124,7 +133,7 @@ def lstm_gates(cell: Cell, x: ArrayLike, h: ArrayLike) -> Array:
 
 def _checked(
     kind: str, cell: Any, x: Any, state: Any, only_h: bool = False
-) -> tuple[Cell, Array, State]:
+) -> tuple[Weights, Array, State]:
     layout = read_cell(cell, kind)
     x = checks.features(x, layout.input_size, "[*batch, I]", min_rank=1)
     batch, widths = x.shape[:-1], layout.state_widths
@@ -143,22 +152,24 @@ def _checked(
         raise ValueError(
             f"cell['bias'] of shape {cell['bias'].shape} does not broadcast to the batch {batch}."
         )
-    return cell, x, state
+    return Weights(**cell), x, state
 
 
 def _step(equations: Equations, cell: Any, x: Any, state: Any) -> tuple[Array, Any]:
-    return _compiled_step(equations, *_checked(equations.kind, cell, x, state))
+    return _compiled_step(equations, *_checked(equations.kind.name, cell, x, state))
 
 
 @tracing.jit_on_options
-def _compiled_step(equations: Equations, cell: Cell, x: Array, state: State) -> tuple[Array, Any]:
+def _compiled_step(
+    equations: Equations, cell: Weights, x: Array, state: State
+) -> tuple[Array, Any]:
     new = equations.step(*cast((cell, x, state), arithmetic_dtype(cell, x, state)))
     return cast(new[0], common_dtype(cell, x)), public_state(cast_like(new, state))
 
 
 @jax.jit
-def _gates(cell: Cell, x: Array, state: State) -> Array:
+def _gates(cell: Weights, x: Array, state: State) -> Array:
     cell, x, (h,) = cast((cell, x, state), arithmetic_dtype(cell, x, state))
-    equations = Equations("lstm")
-    total = equations.from_input(cell, x) + equations.dot(h, cell["recurrent_kernel"])
+    equations = Equations(KINDS["lstm"])
+    total = equations.from_input(cell, x) + equations.dot(h, cell.recurrent_kernel)
     return jnp.stack(jnp.split(total, 4, axis=-1))

@@ -7,17 +7,11 @@ import jax
 from jax import Array
 
 from jseq._src import checks, tracing
-from jseq._src.params import arithmetic_dtype, cast, cast_like, read_stack
-from jseq._src.scan import Flags, Tree, directed_scan, hide_padding
-from jseq._src.stack import (
-    Stack,
-    Timing,
-    checked_key,
-    checked_stack,
-    checked_timing,
-    run_directions,
-    run_stack,
-)
+from jseq._src.dtypes import arithmetic_dtype, cast, cast_like
+from jseq._src.layer import Flags
+from jseq._src.params import read_stack
+from jseq._src.scan.directed import Tree, directed_scan, hide_padding, run_directions
+from jseq._src.stack import Stack, Timing, checked_key, checked_stack, checked_timing, run_stack
 
 CellStep = Callable[[Any, Any, Any], tuple[Any, Any]]
 

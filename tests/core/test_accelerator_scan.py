@@ -22,7 +22,7 @@ from harness import (
 )
 from jax.extend.mlir import ir
 
-from jseq._src import scan_plan
+from jseq._src.scan import plan as scan_plan
 
 T, B, INPUTS, H = 64, 5, 7, 11
 
@@ -96,10 +96,9 @@ def test_precision_reaches_every_product(kind, structure, options, platform):
     assert all("precision = [HIGH, HIGH]" in line for line in lines)
 
 
-@pytest.mark.native
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_named_kernel_refuses_an_accelerator(platform):
-    with pytest.raises(NotImplementedError, match=r"CPU|cpu"):
+@pytest.mark.parametrize("platform", ["rocm", "tpu"])
+def test_the_named_kernel_refuses_other_accelerators(platform):
+    with pytest.raises(NotImplementedError, match=f"no kernel for {platform}"):
         lower_for(platform, sequence_function("lstm", "native"), *problem("lstm"))
 
 

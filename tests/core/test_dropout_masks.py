@@ -7,9 +7,9 @@ import jax
 import numpy as np
 import oracle
 import pytest
+from backends import IMPLEMENTATIONS, KERNELS
 from harness import (
     FUSED_KINDS,
-    IMPLEMENTATIONS,
     KINDS,
     assert_close,
     assert_same,
@@ -80,15 +80,15 @@ def test_recurrent_dropout_keeps_one_mask_per_row_and_cell_across_resets(kind, o
     assert not np.allclose(run(params, x, state, key=jax.random.key(1))[0], y)
 
 
-@pytest.mark.native
+@pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("kind", FUSED_KINDS)
-def test_one_key_gives_the_same_masks_on_every_implementation(kind):
+def test_one_key_gives_the_same_masks_on_every_implementation(kind, kernel):
     args = problem(kind, layers=2, bidirectional=True)
     cotangents = cotangents_for(oracle.run(kind, *args))
     traced = random_flags(args[1]) | {"key": jax.random.key(3)}
     native, scan = (
         with_gradients(sequence_function(kind, name, dropout=0.4))(args, cotangents, **traced)
-        for name in ("native", "xla")
+        for name in (kernel, "xla")
     )
     assert_close(native, scan)
 

@@ -107,7 +107,7 @@ def test_every_other_function_takes_symbolic_shapes():
     assert_close(exported.call(*args), jax.jit(function)(*args))
 
 
-@pytest.mark.native
+@pytest.mark.cpu
 def test_the_named_kernel_refuses_export():
     function = jax.jit(partial(jseq.lstm, implementation="native"))
     with pytest.raises(NotImplementedError, match="export"):

@@ -17,7 +17,7 @@ from harness import (
 )
 
 import jseq
-from jseq._src.native import library
+from jseq._src.fused import library
 
 both_kinds = pytest.mark.parametrize("kind", FUSED_KINDS)
 
@@ -28,10 +28,10 @@ def gradient_of(function):
 
 @pytest.mark.kernel
 def test_the_kernel_is_loaded():
-    assert library.status().isa, library.status().reason
+    assert library.load().symbols, library.load().missing
 
 
-@pytest.mark.native
+@pytest.mark.cpu
 @both_kinds
 @pytest.mark.parametrize("implementation", [None, "native"])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
@@ -48,7 +48,7 @@ def test_the_scan_never_calls_the_kernel(kind):
     assert not kernels_called(gradient_of(sequence_function(kind, "xla")), *problem(kind))
 
 
-@pytest.mark.native
+@pytest.mark.cpu
 @both_kinds
 def test_inference_saves_nothing_for_the_backward_pass(kind):
     args = problem(kind, 1000, 2, 8, 16)
@@ -57,7 +57,7 @@ def test_inference_saves_nothing_for_the_backward_pass(kind):
     assert memory.temp_size_in_bytes < memory.output_size_in_bytes / 2
 
 
-@pytest.mark.native
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     "kind, structure, options, reason",
     [
@@ -75,7 +75,7 @@ def test_the_named_kernel_says_what_it_cannot_do(kind, structure, options, reaso
         sequence_function(kind, "native")(*problem(kind, **structure), **options)
 
 
-@pytest.mark.native
+@pytest.mark.cpu
 def test_the_named_kernel_refuses_float64():
     params, x, _ = problem("lstm")
     with jax.enable_x64(), pytest.raises(NotImplementedError, match="float64"):
@@ -99,7 +99,7 @@ def test_without_jit_for_debugging(kind):
     assert_close(outputs, oracle.run(kind, *args, lengths=[2, 0, 1]))
 
 
-@pytest.mark.native
+@pytest.mark.cpu
 def test_the_instruction_set_can_be_forced_and_is_reported():
     report = run_python("-m", "jseq", JSEQ_ISA="baseline")
     assert "baseline" in report

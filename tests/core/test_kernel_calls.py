@@ -6,10 +6,9 @@ import oracle
 import pytest
 from harness import FUSED_KINDS, assert_close, kernels_called, problem, sequence_function
 
-from jseq._src.cells import Equations
-from jseq._src.native import calls, library
+from jseq._src.fused.cpu.backend import FORWARD
 
-pytestmark = pytest.mark.native
+pytestmark = pytest.mark.cpu
 T, B, INPUTS, H = 5, 3, 4, 6
 
 
@@ -25,18 +24,18 @@ OPERANDS = {
 }  # fmt: skip
 PACKED = {"kernel": zeros(4, 1, INPUTS, 16), "recurrent_kernel": zeros(4, 1, H, 16)}
 RESULTS = {"y": zeros(T, B, H), "hn": zeros(1, B, H), "cn": zeros(1, B, H), "tape": NOTHING}
+RESULTS["second tape"] = NOTHING
 
 
-def call_forward(changes, gates=4, directions=1, packed=False):
-    assert library.status().isa
+def call_forward(changes, cell="lstm", rank=0, directions=1, packed=False):
     operands, results = (
         [array for name in table if (array := changes.get(name, table[name])) is not None]
         for table in (OPERANDS, RESULTS)
     )
     types = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in results]
-    attributes = {"gates": np.int32(gates), "directions": np.int32(directions), "reverse": False}
+    attributes = {"cell": cell, "rank": np.int32(rank), "directions": np.int32(directions)}
     return jax.block_until_ready(
-        jax.ffi.ffi_call(library.FORWARD, types)(*operands, **attributes, packed=packed)
+        jax.ffi.ffi_call(FORWARD, types)(*operands, **attributes, reverse=False, packed=packed)
     )
 
 
@@ -62,25 +61,16 @@ def test_well_formed_operands_pass():
         ({}, {"packed": True}, "too few axes"),
         (PACKED | {"kernel": zeros(4, 1, INPUTS, 8)}, {"packed": True}, "kernel has the wrong"),
         (PACKED | {"kernel": zeros(4, 1, INPUTS, 16, dtype="f2")}, {"packed": True}, "float32"),
-        ({}, {"gates": 7}, "gates"),
+        ({"second tape": zeros(T, B, 6 * H, dtype="u4")}, {}, "tape has the wrong"),
+        ({}, {"cell": "rnn"}, "no cell is named rnn"),
+        ({}, {"rank": 1}, "too few axes"),
+        ({}, {"rank": -1}, "too few axes"),
         ({}, {"directions": 3}, "directions"),
     ],
 )
 def test_a_malformed_call_is_an_exception(changes, attributes, cause):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jseq: .*{cause}"):
         call_forward(changes, **attributes)
-
-
-def test_the_backward_kernel_refuses_a_tape_that_the_scan_left_empty():
-    assert library.status().isa
-    params, x, _ = problem("lstm")
-    spec = calls.Spec(Equations("lstm"), (False,), required=True)
-    inputs = {"x": x} | {calls.weight_name(0, leaf): a for leaf, a in params["l0"].items()}
-    outputs = calls.scan_forward(spec, inputs, wanted=("tape", "y"))
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="forward pass ran sharded"):
-        jax.block_until_ready(
-            calls.kernel_backward(spec, inputs, outputs.pop("tape"), outputs, wanted=("x",))
-        )
 
 
 @pytest.mark.parametrize("kind", FUSED_KINDS)

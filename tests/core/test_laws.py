@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from backends import IMPLEMENTATIONS, on_every_isa
 from harness import (
+    FUSED_KINDS,
     assert_close,
     assert_same,
     cotangents_for,
@@ -39,7 +41,7 @@ def leaky_step(xp, cell, x, h):
 @dataclass(frozen=True, eq=False)
 class Cell:
     kind: str
-    implementation: str
+    implementation: object
     options: dict = field(default_factory=dict)
     structure: dict = field(default_factory=dict)
 
@@ -66,11 +68,7 @@ def compiled_with_gradients(cell):
     return with_gradients(compiled(cell, "both"))
 
 
-CELLS = {
-    "lstm-native": Cell("lstm", "native"),
-    "gru-native": Cell("gru", "native"),
-    "lstm": Cell("lstm", "xla"),
-    "gru": Cell("gru", "xla"),
+OTHER_CELLS = {
     "gru-reset-before": Cell("gru", "xla", options={"reset_after": False}),
     "lstm-projected-peepholes": Cell("lstm", "xla", structure={"projection": 3, "peepholes": True}),
     "rnn": Cell("rnn", "xla"),
@@ -79,9 +77,11 @@ CELLS = {
 pytestmark = pytest.mark.parametrize(
     "cell",
     [
-        pytest.param(cell, id=name, marks=[pytest.mark.kernel] * name.endswith("native"))
-        for name, cell in CELLS.items()
-    ],
+        pytest.param(Cell(kind, *backend.values), id=f"{kind}-{backend.id}", marks=backend.marks)
+        for backend in on_every_isa(IMPLEMENTATIONS)
+        for kind in FUSED_KINDS
+    ]
+    + [pytest.param(cell, id=name) for name, cell in OTHER_CELLS.items()],
 )
 quick = settings(
     max_examples=20, deadline=None, derandomize=True, database=None, report_multiple_bugs=False,

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from backends import IMPLEMENTATIONS
 from harness import (
     FUSED_KINDS,
-    IMPLEMENTATIONS,
     assert_close,
     problem,
     random_flags,
@@ -114,7 +114,7 @@ def test_error_stays_small_over_ten_thousand_steps(kind, implementation):
     assert max(gradient_errors) < 1e-5
 
 
-@pytest.mark.native
+@pytest.mark.cpu
 @both_kinds
 def test_error_is_at_most_twice_pytorchs(kind):
     torch = pytest.importorskip("torch")

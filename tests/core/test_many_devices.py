@@ -6,7 +6,7 @@ import pytest
 from harness import run_python
 
 
-@pytest.mark.native
+@pytest.mark.cpu
 def test_on_four_devices():
     tests = Path(__file__).with_name("on_four_devices.py")
     options = ["-q", "--tb=short", "-p", "no:cacheprovider"]

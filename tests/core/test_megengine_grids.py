@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import oracle
 import pytest
+from backends import sampled_on
 from harness import assert_close, normal, problem, sampled
 
 import jseq
@@ -39,19 +40,11 @@ def test_cell(batch, inputs, hidden, bias_per_row):
     assert_within_1e5(jseq.lstm_step(*args), oracle.lstm_step(*oracle.widen(args)))
 
 
-def check_layer(implementation, inputs, hidden, steps, batch, **structure):
+@pytest.mark.parametrize(
+    f"implementation, {LAYER_AXES}",
+    sampled_on(LAYER_GRID, xla=(8, 24), scan=(4, 24), cpu=(40, None), gpu=(3, 24)),
+)
+def test_layer(implementation, inputs, hidden, steps, batch, layers, bias, bidirectional):
+    structure = {"layers": layers, "bias": bias, "bidirectional": bidirectional}
     args = problem("lstm", steps, batch, inputs, hidden, **structure)
     assert_within_1e5(jseq.lstm(*args, implementation=implementation), oracle.run("lstm", *args))
-
-
-@pytest.mark.native
-@pytest.mark.parametrize(LAYER_AXES, sampled(LAYER_GRID, 40, pytest.mark.kernel))
-def test_layer_on_the_kernel(inputs, hidden, steps, batch, layers, bias, bidirectional):
-    structure = {"layers": layers, "bias": bias, "bidirectional": bidirectional}
-    check_layer("native", inputs, hidden, steps, batch, **structure)
-
-
-@pytest.mark.parametrize(LAYER_AXES, sampled(LAYER_GRID[::23], 8))
-def test_layer_on_the_scan(inputs, hidden, steps, batch, layers, bias, bidirectional):
-    structure = {"layers": layers, "bias": bias, "bidirectional": bidirectional}
-    check_layer("xla", inputs, hidden, steps, batch, **structure)

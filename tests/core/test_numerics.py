@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from backends import IMPLEMENTATIONS, on_every_isa
 from harness import (
     FUSED_KINDS,
-    IMPLEMENTATIONS,
     KINDS,
-    NATIVE_SAMPLE,
     assert_close,
     assert_same,
     cotangents_for,
@@ -26,7 +25,7 @@ import jseq
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 both_kinds = pytest.mark.parametrize("kind", FUSED_KINDS)
 every_implementation = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-every_instruction_set = pytest.mark.parametrize("implementation", ["xla", NATIVE_SAMPLE])
+every_instruction_set = pytest.mark.parametrize("implementation", on_every_isa(IMPLEMENTATIONS))
 
 
 def cast(arrays, dtype):

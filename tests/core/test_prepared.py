@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from backends import IMPLEMENTATIONS, on_every_isa
 from harness import (
     FUSED_KINDS,
-    IMPLEMENTATIONS,
-    NATIVE_SAMPLE,
     assert_close,
     assert_same,
     cotangents_for,
@@ -33,7 +32,7 @@ def packed_problem(kind="lstm", steps=4, batch=3, hidden=HIDDEN, **structure):
     return params, prepared, x, state
 
 
-@pytest.mark.parametrize("implementation", ["xla", NATIVE_SAMPLE])
+@pytest.mark.parametrize("implementation", on_every_isa(IMPLEMENTATIONS))
 @pytest.mark.parametrize("kind", FUSED_KINDS)
 def test_values_are_the_oracles(kind, implementation):
     params, prepared, x, state = packed_problem(kind, layers=2, bidirectional=True)
@@ -51,7 +50,7 @@ def test_threads_share_out_the_packed_units(kind, batch, hidden):
     assert_close(outputs, oracle.run(kind, params, x, None, reverse=True))
 
 
-@pytest.mark.native
+@pytest.mark.cpu
 @pytest.mark.parametrize("steps, batch", [(1, 1), (4, 3)])
 def test_the_kernel_reads_the_packed_matrices_where_they_lie(steps, batch):
     _, *args = packed_problem(steps=steps, batch=batch)
@@ -76,7 +75,7 @@ def test_derivatives_pass_through(implementation):
     )
 
 
-@pytest.mark.native
+@pytest.mark.cpu
 def test_an_update_of_the_prepared_tree_is_that_of_the_parameters():
     params, prepared, x, state = packed_problem("gru")
 
@@ -89,7 +88,7 @@ def test_an_update_of_the_prepared_tree_is_that_of_the_parameters():
     assert_close(jseq.gru(jax.jit(descend)(prepared), x, state, implementation="native"), expected)
 
 
-@pytest.mark.native
+@pytest.mark.cpu
 def test_an_ensemble_is_mapped():
     members = [packed_problem(seed=seed) for seed in range(2)]
     _, _, x, state = members[0]

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import oracle
 import pytest
+from backends import IMPLEMENTATIONS
 from harness import (
     FUSED_KINDS,
-    IMPLEMENTATIONS,
     assert_close,
     assert_same,
     problem,

@@ -7,9 +7,8 @@ import jax
 import numpy as np
 import oracle
 import pytest
+from backends import IMPLEMENTATIONS, on_every_isa
 from harness import (
-    IMPLEMENTATIONS,
-    NATIVE_SAMPLE,
     TESTS,
     assert_close,
     sequence_function,
@@ -118,7 +117,7 @@ def check_vector(name, function_for, relu):
     assert_close(outputs, vector.outputs(), 1e-4 if name == "mindspore/rnn_tanh_bi" else 5e-6)
 
 
-@pytest.mark.parametrize("implementation", ["xla", NATIVE_SAMPLE])
+@pytest.mark.parametrize("implementation", on_every_isa(IMPLEMENTATIONS))
 @pytest.mark.parametrize("name", FUSED_CASES)
 def test_lstm_and_gru(name, implementation):
     check_vector(name, partial(sequence_function, implementation=implementation), jax.nn.relu)
@@ -134,7 +133,7 @@ def test_the_oracle(name):
     check_vector(name, lambda kind: partial(oracle.run, kind), lambda x: np.maximum(x, 0))
 
 
-@pytest.mark.parametrize("implementation", ["xla", NATIVE_SAMPLE])
+@pytest.mark.parametrize("implementation", on_every_isa(IMPLEMENTATIONS))
 @pytest.mark.parametrize("name", GRADIENT_CASES)
 def test_gradients(name, implementation):
     vector = Vector(name)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from backends import IMPLEMENTATIONS
 from harness import (
     FUSED_KINDS,
-    IMPLEMENTATIONS,
     KINDS,
     assert_close,
     assert_same,

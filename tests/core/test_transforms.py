@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from backends import BACKENDS, DEFINITION, IMPLEMENTATIONS, marked
 from harness import (
     FUSED_KINDS,
-    IMPLEMENTATIONS,
-    NATIVE,
     assert_close,
     cotangents_for,
     kernels_called,
@@ -199,6 +198,48 @@ def grad_of_vmap(f, case):
 
 
 @transform
+def grad_of_vmap_over_biases(f, case):
+    """The members share the matrices and `x`, whose gradients are then sums."""
+
+    def with_biases(params, donor):
+        return {name: cell | {"bias": donor[name]["bias"]} for name, cell in params.items()}
+
+    def total(params, x, state):
+        both = jax.tree.map(lambda *two: jnp.stack(two), params, case.other[0])
+        return jax.vmap(lambda donor: case.loss(f)(with_biases(params, donor), x, state))(
+            both
+        ).sum()
+
+    first = case.gradient(*case.args)
+    second = case.gradient(with_biases(case.args[0], case.other[0]), *case.args[1:])
+    summed = jax.tree.map(np.add, first, second)
+    return jax.grad(total, ARGUMENTS), (with_biases(summed[0], first[0]), *summed[1:])
+
+
+@transform
+def ensemble_of_per_example_gradients(f, case):
+    inner, _ = case.mapped(jax.grad(case.loss(f), ARGUMENTS), case.gradient, 1)
+
+    def expected(params, x, state):
+        return stack([case.gradient(params, one, state) for one in (x, case.other[1])])
+
+    return case.mapped(inner, expected, 0)
+
+
+@transform
+def grad_of_per_example_gradients(f, case):
+    """As in MAML."""
+    gradients, _ = case.mapped(jax.grad(case.loss(f), 0), case.gradient, 1)
+    direction = case.tangents[0], *jax.tree.map(np.zeros_like, case.args[1:])
+    parts = [
+        oracle.derivative(case.gradient, (case.args[0], x, case.args[2]), direction)[0]
+        for x in (case.args[1], case.other[1])
+    ]
+    slope = jax.grad(lambda *args: oracle.dot(gradients(*args), direction[0]))
+    return slope, jax.tree.map(np.add, *parts)
+
+
+@transform
 def checkpoint(f, case):
     return grad(jax.checkpoint(f), case)
 
@@ -239,7 +280,7 @@ both_kinds = pytest.mark.parametrize("kind", FUSED_KINDS)
 
 @every_transform
 @both_kinds
-@pytest.mark.parametrize("implementation", [None, "xla"])
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 def test_alone(name, kind, implementation):
     check(name, kind, implementation)
 
@@ -263,12 +304,6 @@ def test_on_a_bidirectional_stack(name, kind, implementation):
     check(name, kind, implementation, stacked=True)
 
 
-@pytest.mark.native
-@pytest.mark.parametrize("name", ["jvp", "hessian_vector_product"])
-def test_naming_the_kernel_keeps_forward_mode_and_second_order(name):
-    check(name, "lstm", "native")
-
-
 @both_kinds
 def test_grad_without_jit(kind):
     case = case_for(kind)
@@ -276,7 +311,7 @@ def test_grad_without_jit(kind):
     assert_close(gradient(*case.args), expected)
 
 
-@pytest.mark.native
+@pytest.mark.cpu
 @both_kinds
 @pytest.mark.parametrize(
     "name, kernels",
@@ -296,7 +331,7 @@ def test_the_default_really_runs_the_kernel(kind, name, kernels):
 
 
 @both_kinds
-@pytest.mark.parametrize("implementation", [full("xla"), NATIVE])
+@pytest.mark.parametrize("implementation", [marked(DEFINITION, pytest.mark.full), *BACKENDS])
 def test_any_part_of_the_gradient(kind, implementation):
     """Gradients that nobody asks for are skipped, and unused outputs have no cotangent."""
     case = case_for(kind)

@@ -24,7 +24,7 @@ from harness import (
     with_gradients,
 )
 
-pytestmark = pytest.mark.native
+pytestmark = pytest.mark.cpu
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's process controls")
 SCENARIOS = Path(__file__).with_name("scenarios.py")
 ON_CORES = """

@@ -33,7 +33,7 @@ def run_and_watch_sockets(*arguments):
     return seen
 
 
-@pytest.mark.native
+@pytest.mark.cpu
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_the_update_runs_on_the_kernel(cell):
     update = example.make_update(jax.sharding.Mesh(jax.devices()[:1], ("batch",)), cell)

@@ -89,7 +89,7 @@ def test_a_short_training_learns_compiles_once_and_predicts_as_numpy_does(data, 
 
 
 @pytest.mark.full
-@pytest.mark.native
+@pytest.mark.cpu
 def test_the_demo_reaches_88_percent_on_both_implementations():
     printed = run_python(stress.__file__, "Celebration")
     assert "Carnegie Mellon University" in printed

@@ -107,7 +107,7 @@ struct Problem {
   std::map<std::string, std::vector<uint16_t>> narrowed;
 
   Problem(const Layer& sizes, Floats x, bool bias, bool state, Dtype dtype) : layer(sizes) {
-    const Index H = layer.hidden, columns = Gates(layer.cell) * H;
+    const Index H = layer.hidden, columns = layer.kind().gates * H;
     layer.x = (inputs["x"] = std::move(x)).data();
     if (state) layer.h = (inputs["h"] = Random(StateSize())).data();
     if (state && IsLstm()) layer.c = (inputs["c"] = Random(StateSize())).data();
@@ -130,6 +130,12 @@ struct Problem {
   bool IsLstm() const { return layer.cell == Cell::kLstm; }
   Index StateSize() const { return layer.directions * layer.rows * layer.hidden; }
 
+  float* Tape(Arrays& outputs, int direction) const {
+    float* both = Find(outputs, "tape");
+    if (!both || direction >= layer.directions) return nullptr;
+    return both + outputs["tape"].size() / layer.directions * direction;
+  }
+
   void AddRandomFlags() {
     const Index positions = layer.steps * layer.rows;
     const auto draw = [&](std::vector<uint8_t>& flags, Index percent) {
@@ -147,7 +153,7 @@ struct Problem {
 
   // From here on, `Forward` gets the matrices in strips that are filled up with NaN.
   void Pack() {
-    const Index H = layer.hidden, padded = RoundUp(H, kStrip), gates = Gates(layer.cell);
+    const Index H = layer.hidden, padded = RoundUp(H, kStrip), gates = layer.kind().gates;
     const auto pack = [&](Weight& matrix, const std::string& name, Index depth) {
       Floats& strips = packed[name] = Floats(gates * padded * depth, NAN);
       for (Index at = 0; at < depth * gates * H; ++at) {
@@ -169,9 +175,9 @@ struct Problem {
     Arrays out = {{"y", Floats(size, NAN)}, {"h", Floats(StateSize(), NAN)}};
     if (!want_y) out.erase("y");
     if (IsLstm()) out["c"] = out["h"];
-    if (record) out["tape"] = Floats(size * TapePlanes(layer.cell), NAN);
+    if (record) out["tape"] = Floats(size * layer.kind().tape_planes, NAN);
     RunForward(routines, plan, layer,
-               {Find(out, "y"), Find(out, "h"), Find(out, "c"), Find(out, "tape")},
+               {Find(out, "y"), Find(out, "h"), Find(out, "c"), {Tape(out, 0), Tape(out, 1)}},
                UnreliablePool(threads).threads);
     return out;
   }
@@ -218,7 +224,7 @@ void CheckBackward(const Routines& routines, const Problem& problem, Arrays outp
       wanted.weights[d] = {leaf("kernel"), leaf("recurrent"), leaf("bias"), leaf("candidate_bias")};
     }
     const Cotangents cotangents{Find(given, "y"), Find(given, "h"), Find(given, "c"),
-                                Find(outputs, "tape")};
+                                {problem.Tape(outputs, 0), problem.Tape(outputs, 1)}};
     RunBackward(routines, plan, layer, cotangents, wanted, UnreliablePool(threads).threads);
     return grads;
   };

@@ -167,7 +167,7 @@ def test_a_layer_traces_to_the_very_program_of_its_function(framework, kind):
 
 
 @every_framework
-@pytest.mark.native
+@pytest.mark.cpu
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_training_runs_on_the_kernel(framework, kind):
     params, x, _ = problem(kind)

@@ -1,0 +1,131 @@
+"""What a back end is, and what it is asked to do."""
+
+import abc
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jseq._src.cells import Equations
+from jseq._src.checks import Shape
+from jseq._src.layer import Layer, Outputs
+
+EXPORTED = "a program made by jax.export must run without jseq"
+SHARDED = "XLA cannot partition it over sharded arrays (inside shard_map it runs on each shard)"
+
+
+class Spec(NamedTuple):
+    """What is static about a layer."""
+
+    equations: Equations
+    # For each direction, whether it runs from the last step to the first.
+    reversed: tuple[bool, ...]
+    # Those that may run it, in order. With none it is the scan's definition, outside any primitive.
+    backends: tuple["Backend", ...]
+
+    @property
+    def named(self) -> bool:
+        """Whether the caller asked for a kernel, and so wants an error rather than the scan."""
+        return all(backend.platform for backend in self.backends)
+
+
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    """Stands for a result in a tree of results, where None is one that nobody uses."""
+
+    # Its leading axes. Along one of size 1, a gradient is the sum over the ensemble's members.
+    members: Shape = ()
+
+
+class Job(NamedTuple):
+    """One pass over a layer, in a program that is being lowered.
+
+    Every array has leading axes for an ensemble of separate layers, one for each `vmap` that could
+    not join the batch. Such an axis has size 1 where the members share the array.
+    """
+
+    spec: Spec
+    layer: Layer  # its shapes and dtypes
+    members: Shape
+    wanted: Any  # `Outputs` of a forward pass, or the gradients of a backward pass as a `Layer`
+    platforms: tuple[str, ...]
+    # Why the program can hold nothing but XLA's own operations, if that is so.
+    portable_because: str | None = None
+
+    @property
+    def is_backward(self) -> bool:
+        return isinstance(self.wanted, Layer)
+
+    @property
+    def is_taped(self) -> bool:
+        return self.is_backward or any(self.wanted.tape or ())
+
+    @property
+    def steps(self) -> int:
+        return self.layer.x.shape[len(self.members)]
+
+    @property
+    def batch(self) -> Shape:
+        return self.layer.x.shape[len(self.members) + 1 : -1]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.batch)
+
+    @property
+    def hidden(self) -> int:
+        return self.layer.cells[0].recurrent_kernel.shape[-2]
+
+
+class Backend(abc.ABC):
+    """A way to run the standard LSTM and GRU.
+
+    All write and read one tape, so the two passes need not run on the same back end. Each pass
+    returns at least what `job.wanted` asks for, in any float dtype, and a gradient may still have
+    the members' axes that it is to be summed over.
+    """
+
+    # JAX's name for the platform of a kernel. None is the scan's, which runs on all.
+    platform: str | None
+
+    @abc.abstractmethod
+    def refuses(self, job: Job) -> str | None:
+        """Why it cannot do the job or, unless it is named, would be slower than the scan."""
+
+    @abc.abstractmethod
+    def forward(self, job: Job, layer: Layer) -> Outputs: ...
+
+    @abc.abstractmethod
+    def backward(self, job: Job, layer: Layer, tape: Any, cotangents: Outputs) -> Layer: ...
+
+
+def output_types(spec: Spec, layer: Layer, members: Shape) -> Outputs:
+    """The shapes and dtypes of all that a forward pass can return."""
+    steps, *batch, _ = layer.x.shape[len(members) :]
+    hidden, directions = layer.cells[0].recurrent_kernel.shape[-2], len(spec.reversed)
+    kind = spec.equations.kind
+
+    def array(*shape: int, dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*members, *shape), dtype)
+
+    return Outputs(
+        array(steps, *batch, directions * hidden, dtype=layer.x.dtype),
+        (array(directions, *batch, hidden, dtype=np.float32),) * len(kind.state),
+        (array(steps, *batch, kind.tape_planes * hidden, dtype=np.uint32),) * directions,
+    )
+
+
+def gradient_types(spec: Spec, layer: Layer, members: Shape) -> Layer:
+    """The shapes and dtypes of every member's gradients."""
+    return jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct((*members, *a.shape[len(members) :]), a.dtype), layer
+    )
+
+
+def selected(wanted: Any, tree: Any) -> Any:
+    """`tree`, with None wherever `wanted` has it."""
+    return jax.tree.map(
+        lambda want, part: None if want is None else part, wanted, tree, is_leaf=lambda a: a is None
+    )

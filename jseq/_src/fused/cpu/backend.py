@@ -1,0 +1,127 @@
+"""The CPU kernel as a back end. csrc/ffi.cc reads the operands in the order given here."""
+
+import ctypes
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jseq._src import checks, dtypes
+from jseq._src.cells import Weights
+from jseq._src.fused import library
+from jseq._src.fused.backend import Backend, Job, gradient_types, output_types, selected
+from jseq._src.layer import Layer, Outputs
+
+# Compiled programs outlive a release, so any change to a handler's operands needs new names.
+FORWARD, BACKWARD = "jseq_forward_cpu2", "jseq_backward_cpu2"
+library.register(FORWARD, "cpu", {"execute": "jseq_forward"})
+library.register(BACKWARD, "cpu", {"execute": "jseq_backward"})
+
+# Up to this many weights, one step of one row is faster as XLA's own code than as a call.
+_INLINED_WEIGHTS = 600_000
+# The kernel runs an ensemble's members in turn. With fewer rows each, one product by the matrices
+# that they share is faster.
+_FEW_ROWS = 4
+
+
+class Cpu(Backend):
+    platform = "cpu"
+
+    def refuses(self, job: Job) -> str | None:
+        if missing := library.load().missing:
+            if not job.spec.named:
+                _warn_once(missing)
+            return missing
+        instruction_set()
+        return None if job.spec.named or _beats_the_scan(job) else "the scan is faster"
+
+    def forward(self, job: Job, layer: Layer) -> Outputs:
+        types = output_types(job.spec, layer, job.members)
+        # The kernel always writes the final state, and records both directions or neither.
+        y = job.wanted.y and _in_float32(types.y)
+        results = [y, *_pair(types.state), *_pair(types.tape if job.is_taped else ())]
+        y, h, c, *tape = _call(FORWARD, job, layer, [], results)
+        return Outputs(y, (h, c)[: len(layer.state)], tuple(tape[: len(layer.cells)]))
+
+    def backward(self, job: Job, layer: Layer, tape: Any, cotangents: Outputs) -> Layer:
+        types = selected(job.wanted, gradient_types(job.spec, layer, job.members))
+        cells, x, state, *_ = jax.tree.map(_in_float32, types)
+        rank = len(job.members)
+        if x:  # The directions run side by side, so each writes its own part.
+            x = x.update(shape=(*job.members, len(cells), *x.shape[rank:]))
+        dy = dtypes.cast(cotangents.y, np.float32)
+        more = [*_pair(tape), dy, *_pair(cotangents.state)]
+        dx, dh, dc, *leaves = _call(BACKWARD, job, layer, more, [x, *_pair(state), *_flat(cells)])
+        if x:
+            parts = jnp.unstack(dx, axis=rank)
+            dx = sum(parts[1:], parts[0])
+        d_cells = tuple(Weights(*leaves[4 * d : 4 * d + 4]) for d in range(len(cells)))
+        return Layer(d_cells, dx, (dh, dc)[: len(state)])
+
+
+CPU = Cpu()
+
+
+def instruction_set() -> str:
+    """The one that the kernel runs on. Raises if the environment's settings are wrong."""
+    symbols = library.load().symbols
+    symbols.jseq_settings_error.restype = symbols.jseq_isa.restype = ctypes.c_char_p
+    if mistake := symbols.jseq_settings_error():
+        raise ValueError(mistake.decode(errors="replace"))
+    return symbols.jseq_isa().decode()
+
+
+@functools.cache
+def _warn_once(missing: str) -> None:
+    checks.warn(f"jseq runs its scan, since {missing}. That gives the same results, more slowly.")
+
+
+def _beats_the_scan(job: Job) -> bool:
+    layer, members = job.layer, math.prod(job.members)
+    if math.prod(layer.cells[0].recurrent_kernel.shape[:-2]) < members:
+        wants = jax.tree.leaves(job.wanted.cells) if job.is_backward else []
+        # The kernel makes a gradient for each member, even if only their sum is wanted.
+        if any(want.members != job.members for want in wants):
+            return job.steps * job.rows >= layer.x.shape[-1] + job.hidden
+        return job.rows >= _FEW_ROWS or bool(wants)
+    if job.is_taped or _is_packed(layer) or members * job.steps * job.rows > 1:
+        return True
+    return sum(a.size for a in jax.tree.leaves(layer.cells)) > _INLINED_WEIGHTS
+
+
+def _is_packed(layer: Layer) -> bool:
+    matrices = jax.tree.leaves(layer.packed)
+    return bool(matrices) and all(matrix.dtype == np.float32 for matrix in matrices)
+
+
+def _in_float32(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, np.float32)
+
+
+def _pair(items: Any) -> tuple[Any, ...]:
+    return (*items, None, None)[:2]
+
+
+def _flat(cells: tuple[Weights, ...]) -> list[Any]:
+    return [leaf for cell in cells for leaf in cell[:4]]
+
+
+def _call(target: str, job: Job, layer: Layer, more: list[Any], results: list[Any]) -> Any:
+    """The handlers have fixed positions, with an empty array in those that are not used."""
+    cells, packed = layer.cells, _is_packed(layer)
+    if layer.packed and packed:
+        cells = tuple(Weights(*p[:2], *c[2:]) for p, c in zip(layer.packed, cells, strict=True))
+    cells = jax.tree.map(lambda a: a if a.dtype in dtypes.HALF else a.astype(np.float32), cells)
+    operands = [layer.x.astype(np.float32), *layer.flags, *_pair(layer.state), *_flat(cells), *more]
+    nothing = np.zeros(0, np.float32)
+    return jax.ffi.ffi_call(target, [nothing if a is None else a for a in results])(
+        *(nothing if a is None else a for a in operands),
+        cell=job.spec.equations.kind.name,
+        rank=np.int32(len(job.members)),
+        directions=np.int32(len(cells)),
+        reverse=job.spec.reversed[0],
+        packed=packed,
+    )

@@ -1,0 +1,15 @@
+// Compiled once for each instruction set, with JSEQ_ISA as its name. That is also its namespace,
+// so that the linker cannot mistake one set's inline functions for another's.
+#include "cells.h"
+#include "pack.h"
+#include "product.h"
+
+#define JSEQ_QUOTE(name) #name
+#define JSEQ_NAME(name) JSEQ_QUOTE(name)
+
+namespace jseq::JSEQ_ISA {
+
+extern const Routines kRoutines;
+const Routines kRoutines = {JSEQ_NAME(JSEQ_ISA), Multiply, Widen, Transpose, AddRows, {kLstm, kGru}};
+
+}  // namespace jseq::JSEQ_ISA

@@ -1,0 +1,88 @@
+// The kernel's interface: one recurrent layer, in one or both directions. It knows no framework.
+//
+// T steps, B rows, I inputs, H hidden units, D directions, G gates. Arrays are dense and row-major.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "kinds.h"
+
+namespace jseq {
+
+using Index = int64_t;
+
+enum class Dtype { kFloat32, kBfloat16, kFloat16 };
+
+// Products work on strips of this many columns: one cache line of floats.
+constexpr Index kStrip = 16;
+
+struct Weight {
+  const void* data = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+
+  Weight From(Index element) const {
+    return {static_cast<const char*>(data) + element * (dtype == Dtype::kFloat32 ? 4 : 2), dtype};
+  }
+};
+
+template <class T>
+struct CellOf {
+  T kernel{};          // [I, G*H]
+  T recurrent{};       // [H, G*H]
+  T bias{};            // [G*H]; optional
+  T candidate_bias{};  // [H]; optional, and the GRU's only
+};
+
+struct Layer {
+  Cell cell = Cell::kLstm;
+  Index steps = 0, rows = 0, inputs = 0, hidden = 0;  // each at least 1
+  int directions = 1;
+  bool reverse = false;             // of a single direction; the second of two always is
+  const float* x = nullptr;         // [T, B, I]
+  const uint8_t* mask = nullptr;    // [T, B]; null: every step is real
+  const uint8_t* resets = nullptr;  // [T, B]; null: none
+  const float* h = nullptr;         // [D, B, H]; null: zeros
+  const float* c = nullptr;         // likewise
+  CellOf<Weight> weights[2];
+  // For `Forward` only: each matrix is float32, and cut into strips as [G, strips, rows, kStrip].
+  // A gate's last strip is filled up with anything.
+  bool packed = false;
+
+  Kind kind() const { return KindOf(cell); }
+  bool reversed(int direction) const { return reverse || direction == 1; }
+};
+
+struct Outputs {
+  float* y = nullptr;     // [T, B, D*H]; null if only the final state is wanted
+  float* h = nullptr;     // [D, B, H]
+  float* c = nullptr;     // [D, B, H]; the LSTM's only
+  float* tape[2] = {};  // [T, B, tape_planes*H] for each direction; null for inference
+};
+
+// Shaped like `Outputs`. A null cotangent is zero.
+struct Cotangents {
+  const float *y = nullptr, *h = nullptr, *c = nullptr;
+  const float* tape[2] = {};
+};
+
+// A null gradient is not computed.
+struct Gradients {
+  float* x = nullptr;  // [D, T, B, I]; the caller sums the directions
+  float *h = nullptr, *c = nullptr;
+  CellOf<float*> weights[2];
+};
+
+// The threads that a call may use, the caller's included. `spawn` may run its task at once, late,
+// or after the call has returned.
+struct Threads {
+  int count = 1;
+  std::function<void(std::function<void()>)> spawn;
+};
+
+// Both throw std::bad_alloc if there is no memory for their workspace.
+void Forward(const Layer& layer, const Outputs& outputs, const Threads& threads);
+void Backward(const Layer& layer, const Cotangents& cotangents, const Gradients& gradients,
+              const Threads& threads);
+
+}  // namespace jseq

@@ -1,0 +1,287 @@
+"""Three JAX primitives around a whole layer, which put any back end under every transform.
+
+    forward(layer) -> outputs                         its JVP adds the tape, and `tangent`
+    tangent(layer, tape, tangents) -> tangents        linear; its transpose is `backward`
+    backward(layer, tape, cotangents) -> gradients
+
+The tape is only a cache: each primitive is a function of its other operands. So the derivatives
+of `tangent` and `backward` are those of the scan's definition, which gives every higher order.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from jseq._src import tracing
+from jseq._src.cells import State
+from jseq._src.checks import Shape
+from jseq._src.fused import choose
+from jseq._src.fused.backend import (
+    EXPORTED,
+    SHARDED,
+    Job,
+    Spec,
+    Wanted,
+    gradient_types,
+    output_types,
+    selected,
+)
+from jseq._src.fused.ensemble import over_members, spread, summed_to
+from jseq._src.fused.portable import SCAN
+from jseq._src.layer import Layer, Outputs
+from jseq._src.scan.layer import scan_layer
+
+
+# Compiled apart, so that layers of one shape are traced and differentiated only once.
+@tracing.jit_on_options
+def run_layer(spec: Spec, layer: Layer) -> tuple[Array, State]:
+    if not spec.backends:
+        return scan_layer(spec.equations, spec.reversed, layer)
+    wanted = Outputs(Wanted(), (Wanted(),) * len(layer.state))
+    return _forward(spec, (), wanted, tracing.vary_together(layer))[:2]
+
+
+class _Call(NamedTuple):
+    """A primitive's one parameter."""
+
+    spec: Spec
+    members: Shape
+    wanted: Any  # the tree of results
+    operands: Any  # the structure of the operands, of which the first is the layer
+
+
+class _Operation:
+    """A primitive from trees of arrays to a tree of results."""
+
+    def __init__(
+        self, name: str, types: Callable[..., Any], run: Callable[..., Any], definition: Any = None
+    ) -> None:
+        self.types, self.run, self.definition = types, run, definition
+        self.primitive = primitive = Primitive(name)
+        primitive.multiple_results = True
+        primitive.def_impl(self._run_eagerly)
+        primitive.def_abstract_eval(self._abstract_results)
+        for platform in ("cpu", None):  # A program for several platforms gets a branch for each.
+            mlir.register_lowering(primitive, functools.partial(self._lower), platform)
+        batching.primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = self._jvp_of_definition
+        pe.dce_rules[primitive] = _drop_unused_results
+
+    def __call__(self, spec: Spec, members: Shape, wanted: Any, *operands: Any) -> Any:
+        leaves, structure = jax.tree.flatten(operands)
+        results = self.primitive.bind(*leaves, call=_Call(spec, members, wanted, structure))
+        return _shaped_like(wanted, results)
+
+    def _run_eagerly(self, *leaves: Array, call: Any) -> Any:
+        with jax.disable_jit(False):
+            return _compiled(self.primitive, call)(*leaves)
+
+    def _abstract_results(self, *avals: Any, call: _Call) -> list[Any]:
+        layer, rank = call.operands.unflatten(avals)[0], len(call.members)
+        if isinstance(call.wanted, Layer):
+            models = _leaves(call.wanted, layer)
+        else:  # Outputs are sharded, and vary, as the rows of x do.
+            x = layer.x
+            x = x.update(sharding=x.sharding.update(spec=jax.P(*x.sharding.spec[: x.ndim - 1])))
+            models = [x] * len(jax.tree.leaves(call.wanted))
+        types = _leaves(call.wanted, self.types(call.spec, layer, call.members))
+        return [
+            model.update(shape=(*want.members, *a.shape[rank:]), dtype=a.dtype, weak_type=False)
+            for model, want, a in zip(models, jax.tree.leaves(call.wanted), types, strict=True)
+        ]
+
+    def _lower(self, context: Any, *leaves: Any, call: _Call) -> Any:
+        # Shardings have done their work by now, and would only have to be kept consistent.
+        avals = [jax.core.ShapedArray(a.shape, a.dtype) for a in context.avals_in]
+        platforms = tuple(context.platforms or context.module_context.platforms)
+        layer = call.operands.unflatten(avals)[0]
+        job = Job(call.spec, layer, call.members, call.wanted, platforms, _why_portable(context))
+
+        def run(*leaves: Array) -> list[Array]:
+            results = _leaves(call.wanted, self.run(job, *call.operands.unflatten(leaves)))
+            return [
+                summed_to(result, aval.shape[: len(call.members)]).astype(aval.dtype)
+                for result, aval in zip(results, context.avals_out, strict=True)
+            ]
+
+        with jax.disable_jit(False):
+            return mlir.lower_fun(run)(context.replace(avals_in=avals), *leaves)
+
+    def _jvp_of_definition(
+        self, primals: Sequence[Array], tangents: Sequence[Any], *, call: _Call
+    ) -> Any:
+        moving = [_unless_zero(tangent) for tangent in tangents]
+
+        def function(part: list[Array | None]) -> list[Array]:
+            layer, _, given = call.operands.unflatten(_overlaid(list(primals), part))
+            return _leaves(call.wanted, self.definition(call, layer, given))
+
+        return jax.jvp(function, (selected(moving, list(primals)),), (moving,))
+
+    def _batch(self, leaves: Sequence[Array], axes: Sequence[Any], *, call: _Call) -> Any:
+        """The mapped axis joins the batch if it only adds rows, and the ensemble otherwise."""
+        size = next(a.shape[axis] for a, axis in zip(leaves, axes, strict=True) if axis is not None)
+        numbered = call.operands.unflatten(range(len(leaves)))
+        weights = set(_weights_in(numbered))
+        # A tape that is not mapped would have to be copied, and so would wanted weights be summed.
+        only_rows = all(axes[n] is None for n in weights) and not _weights_in([call.wanted])
+        if only_rows and all(axes[n] is not None for n in jax.tree.leaves(numbered[1:2])):
+            position = len(call.members) + 1  # after the axis of time, or of directions
+            mapped = [
+                a if n in weights else _mapped_axis_at(position, a, axis, size)
+                for n, (a, axis) in enumerate(zip(leaves, axes, strict=True))
+            ]
+        else:
+            position = 0
+            mapped = [_mapped_axis_at(0, a, axis, 1) for a, axis in zip(leaves, axes, strict=True)]
+            wanted = jax.tree.map(lambda want: Wanted((size, *want.members)), call.wanted)
+            call = call._replace(members=(size, *call.members), wanted=wanted)
+        results = self.primitive.bind(*mapped, call=call)
+        return results, [position] * len(results)
+
+
+def _leaves(wanted: Any, tree: Any) -> list[Any]:
+    return jax.tree.leaves(selected(wanted, tree))
+
+
+def _shaped_like(tree: Any, leaves: Iterable[Any]) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def _weights_in(trees: Sequence[Any]) -> list[Any]:
+    return jax.tree.leaves([(t.cells, t.packed) for t in trees if isinstance(t, Layer)])
+
+
+def _overlaid(tree: Any, part: Any) -> Any:
+    """`tree`, with the leaves that `part` has."""
+    return jax.tree.map(lambda new, old: old if new is None else new, part, tree, is_leaf=_is_none)
+
+
+def _is_none(value: Any) -> bool:
+    return value is None
+
+
+def _unless_zero(tangent: Any) -> Any:
+    return None if isinstance(tangent, ad.Zero) else tangent
+
+
+@functools.lru_cache
+def _compiled(primitive: Primitive, call: Any) -> Any:
+    return jax.jit(functools.partial(primitive.bind, call=call))
+
+
+def _mapped_axis_at(position: int, array: Array, axis: int | None, size: int) -> Array:
+    if axis is None:
+        array, axis = jax.lax.broadcast(array, (size,)), 0
+    return jnp.moveaxis(array, axis, position)
+
+
+def _why_portable(context: mlir.LoweringRuleContext) -> str | None:
+    """JAX does not promise these attributes. The tests of sharding and export pin them."""
+    module = context.module_context
+    if module.lowering_parameters.for_export:
+        return EXPORTED
+    axes = module.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        sizes = [size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes]
+    else:
+        sizes = [getattr(axes, "num_devices", 1)]
+    return SHARDED if any(size > 1 for size in sizes) else None
+
+
+def _drop_unused_results(used: list[bool], *context: Any) -> Any:
+    equation = context[-1]  # What comes before it depends on JAX's version.
+    if not any(used):
+        return [False] * len(equation.invars), None
+    call = equation.params["call"]
+    wants = zip(jax.tree.leaves(call.wanted), used, strict=True)
+    wanted = _shaped_like(call.wanted, [want if kept else None for want, kept in wants])
+    results = list(itertools.compress(equation.outvars, used))
+    pruned = equation.replace(outvars=results, params={"call": call._replace(wanted=wanted)})
+    return [True] * len(equation.invars), pruned
+
+
+def _definition(call: _Call, layer: Layer) -> Outputs:
+    run = functools.partial(scan_layer, call.spec.equations, call.spec.reversed)
+    return Outputs(*over_members(run, call.members)(layer))
+
+
+def _defined_tangent(call: _Call, layer: Layer, tangents: Layer) -> Outputs:
+    def outputs(part: Layer) -> Outputs:
+        return _definition(call, _overlaid(layer, part))
+
+    def spread_to(a: Array, other: Array) -> Array:
+        return jnp.broadcast_to(a, jnp.broadcast_shapes(a.shape, other.shape))
+
+    primals = jax.tree.map(spread_to, selected(tangents, layer), tangents)
+    return jax.jvp(outputs, (primals,), (jax.tree.map(spread_to, tangents, primals),))[1]
+
+
+def _defined_backward(call: _Call, layer: Layer, cotangents: Outputs) -> Layer:
+    def outputs(part: Layer) -> Outputs:
+        return selected(cotangents, _definition(call, _overlaid(layer, part)))
+
+    def fit(want: Wanted, a: Array) -> Array:
+        return spread(a, jnp.broadcast_shapes(want.members, a.shape[: len(want.members)]))
+
+    part = jax.tree.map(fit, call.wanted, selected(call.wanted, layer))
+    (grads,) = jax.vjp(outputs, part)[1](
+        jax.tree.map(lambda a: spread(a, call.members), cotangents)
+    )
+    return jax.tree.map(lambda want, a: summed_to(a, want.members), call.wanted, grads)
+
+
+_forward = _Operation(
+    "jseq_forward", output_types, lambda job, *arrays: choose.pick(job).forward(job, *arrays)
+)
+_tangent = _Operation("jseq_tangent", output_types, SCAN.tangent, _defined_tangent)
+_backward = _Operation(
+    "jseq_backward",
+    gradient_types,
+    lambda job, *arrays: choose.pick(job).backward(job, *arrays),
+    _defined_backward,
+)
+
+
+def _forward_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: _Call) -> Any:
+    spec, members, wanted, structure = call
+    (layer,), (moving,) = map(structure.unflatten, (primals, map(_unless_zero, tangents)))
+    outputs = _forward(
+        spec, members, wanted._replace(tape=(Wanted(members),) * len(layer.cells)), layer
+    )
+    results, pushed = _leaves(wanted, outputs), []
+    # Like the tape, packed matrices are only a cache: the plain ones carry the derivative.
+    layer, moving = layer._replace(packed=None), moving._replace(packed=None)
+    if jax.tree.leaves(smooth := wanted._replace(tape=None)) and jax.tree.leaves(moving):
+        pushed = jax.tree.leaves(_tangent(spec, members, smooth, layer, outputs.tape, moving))
+    zeros = [ad.Zero(jax.typeof(a).to_tangent_aval()) for a in results[len(pushed) :]]
+    return results, pushed + zeros
+
+
+def _tangent_transpose(cotangents: Sequence[Any], *leaves: Any, call: _Call) -> Any:
+    def want(tangent: Any) -> Wanted | None:
+        linear = ad.is_undefined_primal(tangent)
+        return Wanted(tangent.aval.shape[: len(call.members)]) if linear else None
+
+    given = _shaped_like(call.wanted, map(_unless_zero, cotangents))
+    if not jax.tree.leaves(given):
+        return [None] * len(leaves)
+    layer, tape, _ = call.operands.unflatten(leaves)
+    wants = list(map(want, leaves))
+    grads = _backward(
+        call.spec, call.members, call.operands.unflatten(wants)[2], layer, tape, given
+    )
+    found = iter(jax.tree.leaves(grads))
+    return [want and next(found) for want in wants]
+
+
+ad.primitive_jvps[_forward.primitive] = _forward_jvp
+ad.primitive_transposes[_tangent.primitive] = _tangent_transpose

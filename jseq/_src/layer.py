@@ -1,0 +1,31 @@
+"""One layer's arrays, by field. None is an absent feature, or zeros."""
+
+from typing import Any, NamedTuple
+
+from jseq._src.cells import Weights
+
+
+class Flags(NamedTuple):
+    """Booleans `[T, *batch]`. None means that every step is real, or that none opens an episode."""
+
+    mask: Any = None
+    resets: Any = None
+
+
+class Layer(NamedTuple):
+    """What goes into a layer. Its tangents and gradients are such trees too."""
+
+    cells: tuple[Weights, ...]  # one for each direction
+    x: Any  # [T, *batch, I], in the dtype that y will have
+    state: tuple[Any, ...]  # each [D, *batch, H], in the dtype of the arithmetic
+    flags: Flags = Flags()
+    keep: Any = None  # [D, *batch, H], the scaled masks of recurrent dropout
+    packed: tuple[Weights, ...] | None = None  # the matrices again, as `prepare` packed them
+
+
+class Outputs(NamedTuple):
+    y: Any  # [T, *batch, D*H]
+    state: tuple[Any, ...]
+    # For each direction, `[T, *batch, planes*H]`: the bits of each real step's float32 planes.
+    # Integers, so that JAX neither differentiates them nor looks for NaN at the masked steps.
+    tape: tuple[Any, ...] | None = None

@@ -1,0 +1,172 @@
+"""One step function run in one direction. The laws of masks and resets live here."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jseq._src import checks, tracing
+from jseq._src.dtypes import cast_like
+from jseq._src.layer import Flags
+from jseq._src.scan.plan import Plan
+
+Tree = Any
+Step = Callable[[Tree, Tree], tuple[Tree, Tree]]
+
+
+def hide_padding(x: Tree, mask: Array | None) -> Tree:
+    """Overwrites masked inputs, since a zero cotangent times NaN would still poison a gradient.
+
+    Floats become ones, at which fewer functions are singular than at zero.
+    """
+    return _select(mask, x, lambda a: jnp.ones_like(a) if checks.is_float(a) else jnp.zeros_like(a))
+
+
+def without_padding(x: Tree, mask: Array | None) -> Tree:
+    """Zeros at the steps, or in the rows, where `mask` is False."""
+    return _select(mask, x, jnp.zeros_like)
+
+
+def carried_steps(flags: Flags, reverse: bool) -> Array | None:
+    """Which steps are real and take over the state from the real step before. None means all."""
+    real, clear = flags
+    if clear is None:
+        return real
+    if reverse:
+        # Seen backwards, a flag marks an episode's last step: the next real step is cleared.
+        if real is not None:  # A masked step hands on the flag of the nearest later real step.
+            time = lax.broadcasted_iota(np.uint32, real.shape, 0)
+            ranks = jnp.where(real, 2 * time + clear.astype(np.uint32), np.uint32(2**32 - 2))
+            clear = lax.cummin(ranks, reverse=True) % 2 == 1
+        clear = jnp.concatenate([clear[1:], jnp.zeros_like(clear[:1])])
+    return ~clear if real is None else real & ~clear
+
+
+def directed_scan(
+    step: Step, x: Tree, state: Tree, flags: Flags, *, reverse: bool, unroll: int = 1
+) -> tuple[Tree, Tree]:
+    """Runs `step(x_t, state) -> (y_t, state)` over `x`, which `hide_padding` has cleaned."""
+
+    def body(before: Tree, x_t: Tree, real: Array | None, carried: Array | None) -> Any:
+        # A masked step is given a zero state, so that what is held there reaches no gradient.
+        y_t, after = _checked(step(x_t, without_padding(before, carried)), before)
+        return _held(real, after, before), without_padding(y_t, real)
+
+    return _loop(body, state, (x, flags.mask, carried_steps(flags, reverse)), reverse, unroll)
+
+
+def transposed_scan(
+    step_back: Step,
+    gather: Callable[[Tree, Tree, Array | None, Tree], tuple[Tree, Tree]],
+    x: Tree,
+    carry: tuple[Tree, Tree],
+    flags: Flags,
+    *,
+    reverse: bool,
+    plan: Plan,
+) -> tuple[Tree, tuple[Tree, Tree]]:
+    """Takes the final state's cotangent back through `directed_scan`, to the first state's.
+
+    The carry is that cotangent and some totals. `step_back(x_t, cotangent)` gives a result and the
+    cotangent before the step, and `gather(x_t, result, real, totals)` gives what to stack and the
+    new totals. At a masked step `x_t` may hold anything, and the result is zeros.
+    """
+
+    def body(carry: Tree, x_t: Tree, real: Array | None, carried: Array | None) -> Any:
+        after, totals = carry
+        result, before = step_back(x_t, after)
+        stacked, totals = gather(x_t, without_padding(result, real), real, totals)
+        return (_held(real, without_padding(before, carried), after), totals), stacked
+
+    steps = x, flags.mask, carried_steps(flags, reverse)
+    loop = _loop_reading_ahead if plan.read_ahead else _loop
+    return loop(body, carry, steps, not reverse, plan.unroll)
+
+
+def run_directions(
+    run: Callable[[int, Tree], tuple[Tree, Tree]], directions: int, state: Tree
+) -> tuple[Tree, Tree]:
+    """A layer out of `run(direction, state) -> (y, state)`."""
+    rows = (jax.tree.map(operator.itemgetter(d), state) for d in range(directions))
+    ys, finals = zip(*(run(d, row) for d, row in enumerate(rows)), strict=True)
+    final = jax.tree.map(lambda *leaves: jnp.stack(leaves), *finals)
+    return ys[0] if directions == 1 else jnp.concatenate(ys, -1), final
+
+
+def _loop(body: Callable[..., Any], state: Tree, xs: Tree, reverse: bool, unroll: int) -> Any:
+    step = jax.jit(lambda state, now: body(state, *now))
+    state = _with_final_types(step, state, jax.tree.map(_first_step, xs))
+    state, ys = lax.scan(step, state, xs, reverse=reverse, unroll=unroll)
+    return ys, state
+
+
+def _loop_reading_ahead(
+    body: Callable[..., Any], state: Tree, xs: Tree, reverse: bool, unroll: int
+) -> Any:
+    """`_loop`, with each step's inputs copied into the carry a step before they are used."""
+    last = jax.tree.leaves(xs)[0].shape[0] - 1
+
+    def at(time: Any) -> Tree:
+        take = functools.partial(lax.dynamic_index_in_dim, allow_negative_indices=False)
+        return jax.tree.map(lambda a: take(a, time, keepdims=False), xs)
+
+    def step(carry: Tree, time: Array) -> Any:
+        state, y = body(carry[0], *carry[1])
+        return (state, at(time - 1 if reverse else time + 1)), y  # Indices are clamped.
+
+    times = lax.iota(np.int32, last + 1)
+    ys, (state, _) = _loop(step, (state, at(last if reverse else 0)), (times,), reverse, unroll)
+    return ys, state
+
+
+def _held(real: Array | None, new: Tree, old: Tree) -> Tree:
+    return new if real is None else jax.tree.map(lambda a, b: _where(real, a, b), new, old)
+
+
+def _where(condition: Array, a: Array, b: Array) -> Array:
+    return jnp.where(lax.expand_dims(condition, range(condition.ndim, a.ndim)), a, b)
+
+
+def _select(condition: Array | None, tree: Tree, otherwise: Callable[[Array], Any]) -> Tree:
+    if condition is None:
+        return tree
+    return jax.tree.map(lambda a: _where(condition, a, otherwise(a)), tree)
+
+
+def _first_step(a: Array) -> Array:
+    return jnp.zeros_like(a, shape=a.shape[1:]) if a.shape[0] == 0 else a[0]
+
+
+def _with_final_types(body: Step, carry: Tree, now: Tree) -> Tree:
+    """A scan's carry must start out sharded, and varying, as the steps will leave it."""
+    while True:
+        leaves, structure = jax.tree.flatten(carry)
+        results = jax.make_jaxpr(body)(carry, now).out_avals
+        retyped = list(map(tracing.sharded_like, leaves, results))
+        if all(new is old for new, old in zip(retyped, leaves, strict=True)):
+            return carry
+        carry = jax.tree.unflatten(structure, retyped)
+
+
+def _checked(result: Any, state: Tree) -> tuple[Tree, Tree]:
+    """A step's result, with the new state in the dtypes of the old."""
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(f"step must return (y, state), got {checks.describe(result)}.")
+    y, new = jax.tree.map(jnp.asarray, tuple(result))
+
+    def outline(tree: Tree) -> Tree:
+        return jax.tree.map(
+            lambda a: f"{'float' if checks.is_float(a) else a.dtype}{a.shape}", tree
+        )
+
+    if jax.tree.flatten(outline(new)) != jax.tree.flatten(outline(state)):
+        raise TypeError(
+            f"step must return a state like the one it was given, {outline(state)}, "
+            f"got {outline(new)}."
+        )
+    return y, cast_like(new, state)

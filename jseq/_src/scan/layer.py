@@ -1,0 +1,67 @@
+"""One layer of built-in cells on the scan: the definition that every back end is held to."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jseq._src.cells import Equations, State
+from jseq._src.dtypes import arithmetic_dtype, cast
+from jseq._src.layer import Layer
+from jseq._src.scan import plan as plans
+from jseq._src.scan.cell import Loop, scan_cell
+from jseq._src.scan.directed import hide_padding, run_directions
+from jseq._src.scan.plan import Plan, Sizes
+
+Planner = Callable[[Sizes], Plan]
+
+
+def scan_layer(
+    equations: Equations, reversed: tuple[bool, ...], layer: Layer
+) -> tuple[Array, State]:
+    """The layer on the scan, arranged for whichever platform the program is lowered for."""
+    on_cpu, elsewhere = (
+        functools.partial(_planned_scan, planner, equations, reversed)
+        for planner in (plans.cpu_plan, plans.accelerator_plan)
+    )
+    return lax.platform_dependent(layer, cpu=on_cpu, default=elsewhere)
+
+
+def plan_loops(
+    plan: Plan, equations: Equations, reversed: tuple[bool, ...], layer: Layer
+) -> list[Loop]:
+    """The loop of each direction."""
+    if plan.half_operands and arithmetic_dtype(layer.x, layer.state) == jnp.float32:
+        equations = equations.in_half(layer.x.dtype)
+    return [Loop(equations, plan, reverse) for reverse in reversed]
+
+
+def widened(equations: Equations, layer: Layer) -> Layer:
+    """The layer as its loops take it: in the dtype of the arithmetic, with a state, and clean."""
+    dtype = arithmetic_dtype(layer.x, layer.state)
+    # Cast before the loop, so that gradients too are summed over time in full precision.
+    cells, x = cast((layer.cells, layer.x), dtype)
+    width, units = cells[0].recurrent_kernel.shape
+    state = tuple(
+        jnp.zeros((len(cells), *x.shape[1:-1], size), dtype) if leaf is None else leaf
+        for leaf, size in zip(layer.state, (width, units // equations.kind.gates), strict=False)
+    )
+    return layer._replace(cells=cells, x=hide_padding(x, layer.flags.mask), state=state)
+
+
+def _planned_scan(
+    planner: Planner, equations: Equations, reversed: tuple[bool, ...], layer: Layer
+) -> tuple[Array, State]:
+    steps, *batch, inputs = layer.x.shape
+    plan = planner(Sizes(steps, math.prod(batch), inputs, len(layer.cells[0].recurrent_kernel)))
+    loops = plan_loops(plan, equations, reversed, layer)
+    cells, x, state, flags, keep, _ = widened(equations, layer)
+
+    def run(direction: int, state: State) -> tuple[Array, State]:
+        mask = None if keep is None else keep[direction]
+        return scan_cell(loops[direction], cells[direction], x, state, flags, mask)
+
+    y, final = run_directions(run, len(cells), state)
+    return cast(y, layer.x.dtype), final
