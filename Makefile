@@ -9,6 +9,7 @@
 #   make lint                  ruff and mypy
 #   make notebooks             run the notebooks; ARGS=--inplace saves their outputs
 #   make kernel                only build the kernel
+#   make offline               all tests and the benchmark, with VENV=
 #
 # CUDA=12 or CUDA=13 also installs JAX for that CUDA. VENV= installs nothing, needs no network, and
 # uses $(PYTHON)'s own environment.
@@ -34,7 +35,7 @@ has_xdist = $(shell $(python) -c "import xdist" 2>/dev/null && echo yes)
 pytest = OPENBLAS_NUM_THREADS=1 XLA_PYTHON_CLIENT_PREALLOCATE=false $(python) -m pytest \
 	$(if $(has_xdist),--numprocesses=$(WORKERS) --maxprocesses=8 --dist=loadfile)
 
-.PHONY: help demo test test-peers test-toolchain bench gpu lint notebooks kernel clean
+.PHONY: help demo test test-peers test-toolchain bench gpu lint notebooks kernel offline clean
 .NOTPARALLEL:
 
 help:
@@ -56,6 +57,15 @@ test-toolchain: kernel $(call needs,emulator test nvrtc)
 
 bench: kernel $(call needs,demo bench openvino)
 	$(python) -m bench $(ARGS)
+
+# The workers share their compiled programs. The race runs even if a test fails.
+gpu: kernel $(call needs,test gpu-bench)
+	@$(python) -c 'import jax; jax.devices("cuda")'
+	$(python) -m jseq; status=$$?; \
+		JAX_COMPILATION_CACHE_DIR=build/jax-cache timeout 240 env $(pytest) --dist=worksteal -q \
+			-m gpu tests/gpu tests/core || status=1; \
+		$(python) -m bench --accelerator --deadline 270 --out build/bench/gpu 'cudnn-*' 'flax-*' \
+			&& exit $$status
 
 lint: $(call needs,test lint)
 	$(python) -m ruff check .

@@ -13,6 +13,9 @@ import jax
 import numpy as np
 
 import jseq
+from jseq._src.cells import KINDS
+from jseq._src.fused.cuda.kernel import SOURCES, Kernel
+from jseq._src.fused.cuda.plan import Plan
 
 
 def check_files(has_kernel: bool) -> None:
@@ -20,6 +23,10 @@ def check_files(has_kernel: bool) -> None:
     assert package.is_relative_to(sysconfig.get_path("platlib")), f"{package} is not installed"
     assert (package / "py.typed").exists()
     assert (package / "_src/fused/libjseq.so").exists() == has_kernel
+    # The GPU kernel is compiled where it runs, from sources that must have been installed.
+    plan = Plan(4, 16, 1, False, 16, 1, False)
+    assert "KERNEL" in Kernel(KINDS["lstm"], plan, 1, np.dtype("f4"), False, False).source()
+    assert (SOURCES / "hardware.cuh").exists()
 
 
 def check_lstm(has_kernel: bool) -> None:

@@ -67,8 +67,9 @@ def choose(
     """The suites and the contenders that the arguments ask for."""
     cases = [Case.parse(text) for text in args.case]
     if accelerator:
-        usual = suites.REHEARSAL_CASES if platform == "cpu" else suites.ACCELERATOR_CASES
-        known, field = suites.for_accelerator(cases or usual), contenders.for_accelerator(platform)
+        usual = [suites.GPU_CASES, suites.ODD_GPU_CASES]
+        shapes = [cases or suites.REHEARSAL_CASES] if cases or platform == "cpu" else usual
+        known, field = suites.for_accelerator(*shapes), contenders.for_accelerator(platform)
     else:
         known, field = suites.for_cpu(), contenders.for_cpu()
         if not machine.has_avx2():
@@ -133,6 +134,8 @@ def main(argv: Sequence[str]) -> int:
             described = threads.submit(machine.describe)
             built = None if rules.accelerator else threads.submit(machine.PeakProbe, stem.parent)
             race.start(pool, {entry.contender for entries in races for entry in entries})
+        if rules.accelerator:
+            race.build_ahead(pool, [entry for entries in races for entry in entries])
         probe = built and built.result()
         run = {
             "command": shlex.join(["python", "-m", "bench", *argv]),

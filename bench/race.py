@@ -114,6 +114,18 @@ def start(pool: Pool, names: Iterable[str]) -> None:
     _each(load, names, at_once=True)
 
 
+def build_ahead(pool: Pool, entries: Sequence[Entry]) -> None:
+    """Has JAX's contenders compile all their cases side by side. The races report any failure."""
+
+    def build(name: str) -> None:
+        contender, cases = pool.contenders[name], [e.case for e in entries if e.contender == name]
+        with contextlib.suppress(Withdrawn):
+            pool.ask(name, "build_all", name, cases, contender.module, dict(contender.options))
+
+    names = {entry.contender for entry in entries if pool.contenders[entry.contender].builds_ahead}
+    _each(build, names, at_once=True)
+
+
 def race(pool: Pool, entries: Sequence[Entry], rules: Rules) -> dict[Entry, Result]:
     """Measures entries whose cases are of one family."""
     results = {entry: Result() for entry in entries}
@@ -142,7 +154,8 @@ def race(pool: Pool, entries: Sequence[Entry], rules: Rules) -> dict[Entry, Resu
 
     @attempt
     def sample(entry: Entry) -> None:
-        results[entry].keep_best(seconds=pool.ask(entry.contender, "sample", *entry, rules.budget))
+        method = "sample_back_to_back" if rules.accelerator else "sample"
+        results[entry].keep_best(seconds=pool.ask(entry.contender, method, *entry, rules.budget))
 
     if measure == "memory":  # a used process has freed memory and workspace to draw on
         for name in names:

@@ -123,6 +123,7 @@ TASKS = ("inference", "training")
 PYTORCH = ("pytorch", "pytorch-padded", "pytorch-1thread")
 ONNX_RUNTIME = ("onnxruntime", "onnxruntime-padded", "onnxruntime-1thread")
 OPENVINO = ("openvino", "openvino-padded", "openvino-1thread")
+PYTORCH_ON_GPU = ("pytorch", "pytorch-graph", "pytorch-float16", "pytorch-graph-float16")
 PEERS = (*ONNX_RUNTIME, *OPENVINO, *PYTORCH, "flax")
 
 # Where there are two, the first is the floor and the second the goal.
@@ -287,26 +288,54 @@ def for_cpu() -> list[Suite]:
     return suites
 
 
-def for_accelerator(cases: Sequence[Case]) -> list[Suite]:
-    suites = []
-    for dtype in ("float32", "bfloat16"):
-        typed = _vary(cases, dtype=dtype)
+def for_accelerator(cases: Sequence[Case], odd_cases: Sequence[Case] = ()) -> list[Suite]:
+    """The most telling first, in case the deadline comes."""
+    peers = {
+        "cudnn": ("PyTorch", PYTORCH_ON_GPU, Target(1.5, 0.8)),
+        "flax": ("Flax", ["flax"], Target(4)),
+    }
+    suites, dtypes = [], ("float32", "bfloat16")
+    for prefix, shapes in (("", cases), ("odd-", odd_cases)):
+        for (name, (title, rivals, target)), dtype in product(peers.items(), dtypes):
+            suites += _both_tasks(
+                *(f"{prefix}{name}-{dtype}", f"The kernel against {title}, {dtype}"),
+                *(_vary(shapes, dtype=dtype), rivals, target),
+                ours="jseq-native",
+                beside=["jax-cudnn"] if name == "cudnn" else ["jseq"],
+            )
+    for dtype in dtypes:
         suites += _both_tasks(
-            *(f"scan-{dtype}", f"The scan against Flax, {dtype}", typed, ["flax"], Target(1.5)),
-            ours="jseq-xla",
-            beside=[f"jseq-unroll{unroll}" for unroll in UNROLLS],
+            *(f"scan-{dtype}", f"The scan against Flax, {dtype}", _vary(cases, dtype=dtype)),
+            *(["flax"], Target(1.5)),
+            ours="jseq",
+            beside=["jseq-xla", *(f"jseq-unroll{unroll}" for unroll in UNROLLS)],
         )
-        suites += _both_tasks(
-            *(f"cudnn-{dtype}", f"The default against PyTorch, {dtype}", typed, ["pytorch"]),
-            Target(1),
-            beside=["jax-cudnn"],
-        )
-    return suites
+    return [suite for suite in suites if suite.cases]
 
 
-# The most telling first, in case the deadline comes.
-ACCELERATOR_CASES = [
-    Case(128, batch, hidden, hidden) for batch in (16, 64, 1) for hidden in (256, 1024, 64)
+GPU_CASES = [
+    Case(1000, 1, 32, 64),
+    Case(28, 256, 32, 64, 1, 2),
+    Case(128, 64, 128, 128, cell="gru"),
+    Case(128, 512, 128, 128),
+    Case(100, 1024, 64, 128, 1, 2),
+    Case(50, 32, 300, 256, 1, 2),
+    Case(365, 256, 32, 256),
+    Case(200, 32, 256, 512, cell="gru"),
+    Case(400, 32, 512, 512, 1, 2),
+    Case(35, 20, 650, 650, 2),
+    Case(1024, 16, 768, 768),
+    Case(25, 64, 1024, 1024),
+]
+ODD_GPU_CASES = [
+    Case(77, 3, 50, 100, 2, 2, cell="gru"),
+    Case(64, 50, 13, 24),
+    Case(90, 21, 60, 150, 2, 2),
+    Case(60, 200, 80, 300, cell="gru"),
+    Case(200, 256, 512, 512, 1, 2),
+    Case(16, 4096, 64, 64, cell="gru"),
+    Case(1, 64, 256, 256),
+    Case(100, 8, 512, 1024, cell="gru"),
 ]
 REHEARSAL_CASES = [Case(32, 4, 32, 32)]
 

@@ -7,6 +7,7 @@ import re
 import sys
 import time
 import traceback
+from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 
 from bench.cases import Arrays, Case
 from bench.contenders import Trial, Unavailable
+from bench.machine import usable_cores
 
 # A call this long does not gain from the warm caches that a second one would find.
 LONG_CALL_SECONDS = 0.05
@@ -23,6 +25,7 @@ LONG_CALL_SECONDS = 0.05
 class Runner:
     def __init__(self) -> None:
         self.trials: dict[tuple[str, Case], Trial] = {}
+        self.built: dict[tuple[str, Case], Future[Trial]] = {}
 
     def load(self, module: str) -> None:
         importlib.import_module(module)
@@ -30,9 +33,19 @@ class Runner:
             jax.jit(lambda x: x + 1)(0.0)
         gc.freeze()  # so that collecting between cases is quick
 
+    def build_all(self, name: str, cases: list[Case], module: str, options: dict) -> None:
+        _forget_programs()
+        build = importlib.import_module(module).build
+        with ThreadPoolExecutor(max(usable_cores() // 3, 1)) as threads:
+            self.built |= {(name, case): threads.submit(build, case, **options) for case in cases}
+
     def prepare(self, name: str, case: Case, module: str, options: dict) -> tuple[dict, Arrays]:
         """Builds a trial and runs it once. Returns what that measured, and the outputs."""
-        trial = importlib.import_module(module).build(case, **options)
+        if (name, case) in self.built:
+            trial = self.built.pop((name, case)).result()
+        else:
+            _forget_programs()
+            trial = importlib.import_module(module).build(case, **options)
         self.trials[name, case] = trial
         figures = {"compile_seconds": trial.compile_seconds}
         resident = _reset_peak_memory() if case.measure == "memory" else None
@@ -58,9 +71,25 @@ class Runner:
             times.append(time.perf_counter() - start)
         return min(times) / (case.steps if case.streamed else 1)
 
+    def sample_back_to_back(self, name: str, case: Case, budget: float) -> float:
+        """The mean of calls that wait only at the end, as those of a training loop do."""
+        trial, start = self.trials[name, case], time.perf_counter()
+        trial.run()
+        count = int(np.clip(budget / (time.perf_counter() - start), 2, 200))
+        start = time.perf_counter()
+        for _ in range(count - 1):
+            (trial.enqueue or trial.run)()
+        trial.run()
+        return (time.perf_counter() - start) / count
+
     def clear(self) -> None:
         self.trials.clear()
         gc.collect()
+
+
+def _forget_programs() -> None:
+    if jax := sys.modules.get("jax"):
+        jax.clear_caches()
 
 
 def _memory(field: str) -> int:

@@ -148,7 +148,22 @@ def accuracy(params: Params, data: Dataset, implementation: str | None = None) -
     return float(np.mean(guesses == data.labels))
 
 
-def train_with_progress(train_set: Dataset, test_set: Dataset, epochs: int) -> Params:
+def choose_implementation() -> str | None:
+    """Names the kernel, which on a GPU is not the default, if this device can run it."""
+    params, words = init_model(np.random.default_rng(0)), np.zeros((BATCH_SIZE, 2), np.int32)
+    device = jax.devices()[0].device_kind
+    try:
+        logits.lower(params, words, words[:, 0], "native")
+    except NotImplementedError as reason:
+        print(f"It runs on the scan on this {device}. {reason}")
+        return None
+    print(f"It runs on jseq's kernel for this {device}.")
+    return "native"
+
+
+def train_with_progress(
+    train_set: Dataset, test_set: Dataset, epochs: int, implementation: str | None
+) -> Params:
     total = epochs * (len(train_set.words) // BATCH_SIZE)
     layout = "  {percentage:3.0f}% |{bar:30}| {elapsed}<{remaining}{postfix}"
     # In a log file, redraw seldom.
@@ -160,9 +175,11 @@ def train_with_progress(train_set: Dataset, test_set: Dataset, epochs: int) -> P
             bar.update(count)
 
         def on_epoch(epoch: int, params: Params) -> None:
-            bar.write(f"  epoch {epoch}: {accuracy(params, test_set):.1%} of held-out words right")
+            score = accuracy(params, test_set, implementation)
+            bar.write(f"  epoch {epoch}: {score:.1%} of held-out words right")
 
-        return train(train_set, epochs=epochs, on_steps=on_steps, on_epoch=on_epoch)
+        callbacks = {"on_steps": on_steps, "on_epoch": on_epoch}
+        return train(train_set, epochs=epochs, implementation=implementation, **callbacks)
 
 
 def show_words(params: Params, words: Sequence[str], train_set: Dataset, test_set: Dataset) -> None:
@@ -213,13 +230,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     print(f"Which syllable of an English word is stressed?\n{pronouncing.CREDIT}\n")
     print(f"Training a bidirectional LSTM on the spelling of {len(train_set.words):,} words.")
+    implementation = choose_implementation()
     print(
         f"Always answering 'the first' gets {np.mean(test_set.labels == 0):.1%} "
         f"of the {len(test_set.words):,} held out.",
         flush=True,
     )
     start = time.perf_counter()
-    params = train_with_progress(train_set, test_set, args.epochs)
+    params = train_with_progress(train_set, test_set, args.epochs, implementation)
     print(f"Trained in {time.perf_counter() - start:.1f} s, compilation and testing included.")
     show_words(params, args.words or SAMPLE_WORDS, train_set, test_set)
     show_speed(params, test_set)

@@ -43,7 +43,7 @@ def cpu_kernel() -> str:
     return f"none, since {missing}. The scan serves." if missing else instruction_set()
 
 
-def _accelerator_error(device: Any) -> float:
+def accelerator_error(device: Any) -> float:
     """Says whether the kernel runs on the device, and checks whatever does."""
     heading = f"{device.platform.upper()} kernel on the {device.device_kind}:"
     try:
@@ -71,7 +71,7 @@ def main() -> int:
         print("GPU kernel: none, since JAX finds no GPU.")
         error = _self_check(device, "xla" if library.load().missing else "native")
     else:
-        error = _accelerator_error(device)
+        error = accelerator_error(device)
     passed = error < _TOLERANCE
     print(f"Self-check: {'passed' if passed else 'FAILED'} (largest error {error:.0e})")
     return 0 if passed else 1

@@ -21,6 +21,7 @@ class Trial(NamedTuple):
     run: Callable[[], Any]  # what is timed; returns when the work is done
     read: Callable[[Any], Arrays]  # its result as "y" [T,B,D*H], or gradients as "l0/kernel" ...
     compile_seconds: float | None = None
+    enqueue: Callable[[], Any] | None = None  # `run`, without waiting for the device
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Contender:
     env: Mapping[str, str] = field(default_factory=dict)
     enters: Callable[[Case], bool] = lambda case: True
     shares: str | None = None  # runs in that contender's process
+    builds_ahead: bool = False  # compiles all its cases at once, before the first race
 
 
 _JSEQ, _FLAX, _TORCH, _ORT, _OPENVINO, _CUDNN = (
@@ -94,14 +96,27 @@ def for_accelerator(platform: str) -> dict[str, Contender]:
     def on_jax(name: str, module: str, **options: Any) -> Contender:
         # Several processes can share a GPU if none reserves its memory. A TPU admits only one.
         env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        return Contender(name, module, options, env, shares="jseq" if platform == "tpu" else None)
+        shares = "jseq" if platform == "tpu" else None
+        return Contender(name, module, options, env, shares=shares, builds_ahead=True)
+
+    def on_torch(name: str, **options: Any) -> Contender:
+        def enters(case: Case) -> bool:
+            return case.dtype == "bfloat16" or "half" not in options
+
+        options["device"] = "cpu" if platform == "cpu" else "cuda"
+        return Contender(name, _TORCH, options, enters=enters, shares="pytorch")
 
     contenders = [
         on_jax("jseq", _JSEQ),
+        on_jax("jseq-native", _JSEQ, implementation="native"),
         on_jax("jseq-xla", _JSEQ, implementation="xla"),
-        *(on_jax(f"jseq-unroll{n}", _JSEQ, implementation="xla", unroll=n) for n in UNROLLS),
+        *(on_jax(f"jseq-unroll{n}", _JSEQ, unroll=n) for n in UNROLLS),
         on_jax("flax", _FLAX),
         on_jax("jax-cudnn", _CUDNN),
-        Contender("pytorch", _TORCH, {"device": "cpu" if platform == "cpu" else "cuda"}),
+        on_torch("pytorch"),
+        on_torch("pytorch-graph", graph=True),
+        # cuDNN has faster kernels for float16 than for bfloat16 on some shapes.
+        on_torch("pytorch-float16", half="float16"),
+        on_torch("pytorch-graph-float16", graph=True, half="float16"),
     ]
     return {contender.name: contender for contender in contenders}

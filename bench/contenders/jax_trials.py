@@ -1,5 +1,6 @@
 """Turns a JAX forward function into a trial for each task."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,6 @@ Forward = Callable[[Data], tuple[jax.Array, Any]]
 
 def compile_timed(function: Callable, *args: Any) -> tuple[Callable, float]:
     """`jit(function)` compiled for `args`, and the time to trace, lower and compile it."""
-    jax.clear_caches()
     start = time.perf_counter()
     compiled = jax.jit(function).lower(*args).compile()
     return compiled, time.perf_counter() - start
@@ -25,7 +25,8 @@ def compile_timed(function: Callable, *args: Any) -> tuple[Callable, float]:
 
 def jitted_trial(function: Callable, *args: Any, read: Callable[[Any], Arrays]) -> Trial:
     compiled, seconds = compile_timed(function, *args)
-    return Trial(lambda: jax.block_until_ready(compiled(*args)), read, seconds)
+    enqueue = functools.partial(compiled, *args)
+    return Trial(lambda: jax.block_until_ready(enqueue()), read, seconds, enqueue)
 
 
 def squared_sum(y: jax.Array) -> jax.Array:

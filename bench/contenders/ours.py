@@ -2,24 +2,31 @@
 
 import functools
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
 
 import jseq
 from bench.cases import Case, Data
-from bench.contenders import Trial, demo, jax_trials
+from bench.contenders import Trial, Unavailable, demo, jax_trials
+from jseq._src.fused.portable import SCAN
+from jseq._src.scan import plan
+
+_USUAL_UNROLL = plan.ACCELERATOR_UNROLL
 
 
 def build(
-    case: Case, implementation: str | None = None, unroll: int | None = None, prepared: bool = False
+    case: Case, implementation: Any = None, unroll: int | None = None, prepared: bool = False
 ) -> Trial:
     if case.task == "demo":
         return _demo_trial()
     if case.task == "reverse":
         reverse = functools.partial(jseq.reverse_sequence, seq_axis=0, batch_axis=1)
         return jax_trials.reverse_trial(case, reverse)
+
+    plan.ACCELERATOR_UNROLL = unroll or _USUAL_UNROLL
+    if unroll:  # The accelerator's plan, on whichever device this is.
+        implementation, plan.cpu_plan = SCAN, plan.accelerator_plan
 
     def forward(data: Data) -> tuple[jax.Array, Any]:
         options = {"lengths": data.lengths, "resets": data.resets, "implementation": implementation}
@@ -30,15 +37,9 @@ def build(
 
     if prepared:
         return jax_trials.recurrent_trial(case, forward, jseq.prepare)
-    if unroll is None:
-        return jax_trials.recurrent_trial(case, forward)
-    from jseq._src.scan import plan as scan_plan
-
-    # The accelerator's plan, on whichever device this is. Both names are read while tracing.
-    with mock.patch.multiple(
-        scan_plan, ACCELERATOR_UNROLL=unroll, cpu_plan=scan_plan.accelerator_plan
-    ):
-        return jax_trials.recurrent_trial(case, forward)
+    if implementation == "native" and jax.default_backend() == "tpu":
+        raise Unavailable("jseq has no kernel for a TPU")
+    return jax_trials.recurrent_trial(case, forward)
 
 
 def _demo_trial() -> Trial:

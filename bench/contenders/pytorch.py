@@ -1,5 +1,6 @@
 """PyTorch: oneDNN on CPU and cuDNN on CUDA, wherever it chooses them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -71,14 +72,24 @@ def _flip(x: Tensor, lengths: Tensor) -> Tensor:
     return x.flatten(0, 1).index_select(0, source.flatten()).view_as(x)
 
 
-def build(case: Case, device: str = "cpu", padded: bool = False, threads: int = 0) -> Trial:
+def build(
+    case: Case,
+    device: str = "cpu",
+    padded: bool = False,
+    threads: int = 0,
+    graph: bool = False,
+    half: str | None = None,
+) -> Trial:
+    """`graph` replays the call from a CUDA graph. `half` replaces the case's dtype."""
     if device == "cuda" and not (torch.cuda.is_available() and torch.backends.cudnn.is_available()):
         raise Unavailable(f"PyTorch {torch.__version__} finds no CUDA device with cuDNN")
+    if graph and device != "cuda":
+        raise Unavailable("a CUDA graph needs a GPU")
     if threads:
         torch.set_num_threads(threads)
     if case.task == "demo":
         return _demo_trial(case, padded)
-    data, dtype = make_data(case), getattr(torch, case.dtype)
+    data, dtype = make_data(case), getattr(torch, half or case.dtype)
 
     def tensor(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(device, dtype)
@@ -101,14 +112,9 @@ def build(case: Case, device: str = "cpu", padded: bool = False, threads: int = 
         x = pack_padded_sequence(x, lengths, enforce_sorted=False)
     args = (x, state, lengths) if padded else (x, state and _as_state(state))
 
-    def finish(result: Any) -> Any:
-        if device == "cuda":
-            torch.cuda.synchronize()
-        return result
-
     def infer() -> Any:
         with torch.inference_mode():
-            return finish(model(*args))
+            return model(*args)
 
     def read_y(y: Any) -> Arrays:
         return {"y": _numpy(pad_packed_sequence(y, total_length=case.steps)[0] if packed else y)}
@@ -116,15 +122,39 @@ def build(case: Case, device: str = "cpu", padded: bool = False, threads: int = 
     def train() -> tuple[Tensor, ...]:
         y = model(*args)
         y = y.data if packed else y * mask if padded else y
-        return finish(torch.autograd.grad(y.square().sum(), list(weights.values())))
+        return torch.autograd.grad(y.square().sum(), list(weights.values()))
 
     def read_gradients(grads: tuple[Tensor, ...]) -> Arrays:
         return {name: _numpy(grad).T for name, grad in zip(weights, grads, strict=True)}
 
-    if case.task == "training":
-        return Trial(train, read_gradients)
-    model.eval()
-    return Trial(infer, read_y)
+    call, read = (train, read_gradients) if case.task == "training" else (infer, read_y)
+    model.train(case.task == "training")
+    enqueue = _captured(call) if graph else call
+
+    def run() -> Any:
+        result = enqueue()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return result
+
+    return Trial(run, read, enqueue=enqueue)
+
+
+def _captured(call: Callable[[], Any]) -> Callable[[], Any]:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(
+        stream
+    ):  # cuDNN sets itself up in the first calls, which capture forbids
+        call(), call()
+    with torch.cuda.graph(graph, stream=stream):
+        result = call()
+
+    def replay(keep_alive: Any = call) -> Any:  # The graph reads the tensors that `call` holds.
+        graph.replay()
+        return result
+
+    return replay
 
 
 def _numpy(tensor: Tensor) -> np.ndarray:

@@ -5,12 +5,14 @@ import re
 import time
 from pathlib import Path
 
+import emulator
 import jax
 import numpy as np
 import oracle
 import pytest
 from harness import assert_close
 
+from bench import gpu_plans
 from bench.__main__ import main
 from bench.cases import Case, make_data
 from bench.contenders import COMPARED_LEAVES, Contender, flax_nnx, jax_cudnn, jax_trials, ours
@@ -61,14 +63,16 @@ def test_contender_reverses_each_row(contender):
 
 
 def test_unroll_reaches_the_scan(monkeypatch):
-    def trace(function, *args, read):
+    def lower(function, *args, read):
         jax.clear_caches()
-        return str(jax.make_jaxpr(function)(*args))
+        return jax.jit(function).lower(*args).as_text()
 
-    monkeypatch.setattr(jax_trials, "jitted_trial", trace)
-    program = ours.build(Case(16, 3, 4, 6), "xla", unroll=4)
+    monkeypatch.setattr(jax_trials, "jitted_trial", lower)
+    for name in ("ACCELERATOR_UNROLL", "cpu_plan"):  # The contender changes them for its process.
+        monkeypatch.setattr(ours.plan, name, getattr(ours.plan, name))
+    program = ours.build(Case(16, 3, 4, 6), unroll=8)
     jax.clear_caches()  # or later tests could meet this plan
-    assert set(re.findall(r"unroll=(\d+)", program)) == {"4"}
+    assert len(re.findall(r"call @closed_call", program)) == 8
 
 
 def race_toys(tmp_path, modules_and_faults, **pool_options):
@@ -138,3 +142,11 @@ def test_bad_arguments_are_named(arguments, message, capsys):
     with pytest.raises(SystemExit):
         main(arguments.split())
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.emulated
+def test_the_sweep_of_gpu_plans_times_both_passes_and_both_kinds_of_team(capsys):
+    gpu_plans.sweep(emulator.BACKEND, [Case(2, 1, 4, 20)], 1)
+    *_, forward, training = capsys.readouterr().out.splitlines()
+    for line in (forward, training):
+        assert re.search(r" 32x1: [1-9]\d* \(\d+\) 16x1c: [1-9]", line)

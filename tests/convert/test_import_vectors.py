@@ -3,7 +3,8 @@
 import jax
 import numpy as np
 import pytest
-from harness import NATIVE, assert_close, kernels_called
+from backends import CPU
+from harness import assert_close, kernels_called
 from saved_models import VECTORS, Vector, join_directions, onnx_of
 
 import jseq
@@ -102,7 +103,7 @@ def test_refusal_names_what_is_unsupported(name, cause):
         import_vector(Vector(name))
 
 
-@pytest.mark.parametrize("implementation", [NATIVE])
+@pytest.mark.parametrize("implementation", [CPU])
 @pytest.mark.parametrize(
     "name", ["torch/gru_bi_lengths", "onnx/lstm", "keras/lstm", "flax_nnx/GRUCell"]
 )

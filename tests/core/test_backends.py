@@ -77,7 +77,9 @@ def test_any_back_end_reads_any_others_tape(kind, first, second):
 @pytest.mark.parametrize("transform", ["grad", "jvp"])
 def test_an_exported_derivative_runs_the_forward_pass_once(kind, platform, transform):
     args, function = problem(kind, 40), sequence_function(kind)
-    derivative = gradient_of(function) if transform == "grad" else lambda *a: jax.jvp(function, a, a)
+    derivative = (
+        gradient_of(function) if transform == "grad" else lambda *a: jax.jvp(function, a, a)
+    )
     exported = jax.export.export(jax.jit(derivative), platforms=[platform])(*args)
     assert exported.mlir_module().count("stablehlo.while") == 2
 

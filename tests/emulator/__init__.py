@@ -63,7 +63,13 @@ def _driver_path():
     source = "".join((HERE / name).read_text() for name in ("fibers.cc", "driver.cc", "xla.cc"))
     includes = f"-I{header.parent}", f"-I{jax.ffi.include_dir()}", f"-DJAX={jax.__version__}"
     # Fibers change stacks behind the back of both protections.
-    options = "-O2", "-U_FORTIFY_SOURCE", "-fno-stack-protector", "-Wl,-soname,libcuda.so.1"
+    options = (
+        "-O2",
+        "-fno-semantic-interposition",
+        "-U_FORTIFY_SOURCE",
+        "-fno-stack-protector",
+        "-Wl,-soname,libcuda.so.1",
+    )
     return _built(source, *includes, *options)
 
 

@@ -27,7 +27,7 @@ struct CUmod_st {
 
 namespace {
 
-constexpr int kDevices = 8;
+constexpr int kDevices = 64;
 std::recursive_mutex mutex;
 std::map<std::string, int> settings;  // A function's name holds the error that it is to return.
 std::string device_name, calls;

@@ -16,17 +16,19 @@ uint2 threadIdx, blockIdx, gridDim;
 namespace {
 
 constexpr unsigned kThreads = 256;
-constexpr size_t kStack = 1 << 16;
+constexpr size_t kStack = (1 << 16) + 320;  // so that the stacks' tops spread over the cache
 constexpr int kMostIdleRounds = 2000;
 
 struct Barrier {
   unsigned arrived = 0, generation = 0;
 };
 
-// Operands alternate between two sets, so that one meeting is enough for each exchange.
+// Results alternate between two sets, so that one meeting is enough for each exchange.
 struct Warp {
   Barrier all, halves[2];
-  float a[2][16][16], b[2][8][16];
+  uint4 a[32];
+  uint2 b[32];
+  float product[2][8][16];  // transposed
   unsigned words[2][32];
 };
 
@@ -47,6 +49,18 @@ struct Fiber {
 struct Store {
   unsigned *to, value;
 };
+
+const std::vector<float> kHalves = [] {
+  std::vector<float> table(1 << 16);
+  for (int bits = 0; bits < 1 << 15; ++bits) {
+    const int exponent = bits >> 10, fraction = bits & 1023;
+    table[bits] = exponent == 31 ? (fraction ? NAN : INFINITY)
+                  : exponent     ? std::ldexp(1024.f + fraction, exponent - 25)
+                                 : std::ldexp(float(fraction), -24);
+    table[bits | 1 << 15] = -table[bits];
+  }
+  return table;
+}();
 
 void* scheduler[5];
 Fiber* fiber;
@@ -168,37 +182,34 @@ unsigned MaxOverHalfWarp(unsigned v) {
 // As in the PTX manual, lane 4g + q holds, of a: rows g and g + 8, columns 2q, 2q + 1 and 8 further
 // on; of b: those rows of column g; of d: rows g and g + 8, columns 2q and 2q + 1.
 void Mma(float (&d)[4], const uint4& a, const uint2& b) {
-  const unsigned g = threadIdx.x % 32 / 4, q = threadIdx.x % 4, set = fiber->products++ % 2;
+  const unsigned lane = threadIdx.x % 32;
   Warp& warp = ThisWarp();
-  const auto put = [&](float* to, unsigned pair) {
-    to[2 * q] = FromHalf(pair), to[2 * q + 1] = FromHalf(pair >> 16);
-  };
-  put(warp.a[set][g], a.x), put(warp.a[set][g + 8], a.y);
-  put(warp.a[set][g] + 8, a.z), put(warp.a[set][g + 8] + 8, a.w);
-  put(warp.b[set][g], b.x), put(warp.b[set][g] + 8, b.y);
-  Meet(warp.all, 32);
-  for (int n = 0; n < 4; ++n) {
-    const float *row = warp.a[set][g + n / 2 * 8], *column = warp.b[set][2 * q + n % 2];
-    float parts[4] = {};
-    for (int k = 0; k < 16; ++k) parts[k % 4] += row[k] * column[k];
-    d[n] += (parts[0] + parts[1]) + (parts[2] + parts[3]);
+  auto& product = warp.product[fiber->products++ % 2];
+  warp.a[lane] = a, warp.b[lane] = b;
+  if (warp.all.arrived == 31) {  // The last to arrive multiplies for all.
+    float left[16][16], right[8][16];
+    for (int n = 0; n < 64; ++n) {
+      const int g = n / 8, k = n % 8, shift = n % 2 * 16;
+      const uint4 from_a = warp.a[n / 2];
+      const uint2 from_b = warp.b[n / 2];
+      left[k][g] = FromHalf(from_a.x >> shift), left[k][g + 8] = FromHalf(from_a.y >> shift);
+      left[k + 8][g] = FromHalf(from_a.z >> shift), left[k + 8][g + 8] = FromHalf(from_a.w >> shift);
+      right[g][k] = FromHalf(from_b.x >> shift), right[g][k + 8] = FromHalf(from_b.y >> shift);
+    }
+    for (int column = 0; column < 8; ++column) {
+      float sums[16] = {};
+      for (int k = 0; k < 16; ++k) {
+#pragma GCC unroll 16
+        for (int row = 0; row < 16; ++row) sums[row] += left[k][row] * right[column][k];
+      }
+      std::copy_n(sums, 16, product[column]);
+    }
   }
+  Meet(warp.all, 32);
+  for (int n = 0; n < 4; ++n) d[n] += product[lane % 4 * 2 + n % 2][lane / 4 + n / 2 * 8];
 }
 
-float FromHalf(unsigned short v) {
-  static const std::vector<float> values = [] {
-    std::vector<float> table(1 << 16);
-    for (int bits = 0; bits < 1 << 15; ++bits) {
-      const int exponent = bits >> 10, fraction = bits & 1023;
-      table[bits] = exponent == 31 ? (fraction ? NAN : INFINITY)
-                    : exponent     ? std::ldexp(1024.f + fraction, exponent - 25)
-                                   : std::ldexp(float(fraction), -24);
-      table[bits | 1 << 15] = -table[bits];
-    }
-    return table;
-  }();
-  return values[v];
-}
+float FromHalf(unsigned short v) { return kHalves[v]; }
 
 unsigned short ToHalf(float v) {
   const unsigned sign = __float_as_uint(v) >> 16 & 0x8000, bits = __float_as_uint(std::fabs(v));

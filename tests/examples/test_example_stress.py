@@ -93,6 +93,7 @@ def test_a_short_training_learns_compiles_once_and_predicts_as_numpy_does(data, 
 def test_the_demo_reaches_88_percent_on_both_implementations():
     printed = run_python(stress.__file__, "Celebration")
     assert "Carnegie Mellon University" in printed
+    assert "runs on jseq's kernel" in printed
     assert re.search(r"celebration +3rd", printed)
     scores = dict(re.findall(r"(xla|native) .* words per second, ([\d.]+)% right", printed))
     assert float(scores["xla"]) >= 88

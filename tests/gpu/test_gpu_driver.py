@@ -1,4 +1,4 @@
-"""What the GPU back end asks of the driver, and what it does when the driver or a compiler fails."""
+"""What the GPU back end asks of the driver, and what it does when that or a compiler fails."""
 
 import dataclasses
 import functools

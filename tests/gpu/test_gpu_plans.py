@@ -64,8 +64,9 @@ def check_a_random_case(seed):
         return gpu._replace(limits=gpu.limits._replace(multiprocessors=count))
 
     # Gradients of any size must keep their precision.
-    size, flag_names = 1 if mode == "float16" else pick(1, 1e-20, 1e20), pick(
-        (), ("mask",), ("resets",), ("mask", "resets")
+    size, flag_names = (
+        1 if mode == "float16" else pick(1, 1e-20, 1e20),
+        pick((), ("mask",), ("resets",), ("mask", "resets")),
     )
     cases = []
     for member in range(members):
@@ -139,7 +140,7 @@ def test_an_infinite_recurrent_weight_spoils_no_other_unit():
 def test_a_vmap_is_one_launch_for_each_pass(mapped):
     members = [problem("lstm", bidirectional=True, seed=seed)[:2] for seed in range(3)]
     axes = {"params": (0, None), "x": (None, 0), "both": (0, 0)}[mapped]
-    args = [one if axis is None else all_ for one, all_, axis in zip(members[0], stack(members), axes, strict=True)]  # fmt: skip
+    args = [(members[0] if axis is None else stack(members))[n] for n, axis in enumerate(axes)]
     function = jax.vmap(sequence_function("lstm", ON_GPU), axes)
     text = jax.jit(jax.grad(lambda *a: function(*a)[0].sum())).lower(*args).as_text()
     assert text.count("custom_call @jseq_launch") == 2

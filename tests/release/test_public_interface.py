@@ -55,9 +55,10 @@ CONVERTERS = {
     "nonlinearity=None",
     "from_keras": "layer_or_weights, *, prefix='', activation=None, gate_activation=None, "
     "reset_after=None, reverse=None",
-    "from_flax": "params, *, prefix='', activation=None, gate_activation=None",
+    "from_flax": "params, *, prefix='', reverse=False, activation=None, gate_activation=None, "
+    "reset_after=None",
     "from_haiku": "params, *, prefix=''",
-    "from_equinox": "cell",
+    "from_equinox": "cell, *, prefix=''",
     "to_torch": "params, **options",
     "to_onnx": "params, **options",
 }

@@ -21,7 +21,9 @@ GPUS = {
     "sm_120": plan.Limits("RTX 5090", (12, 0), 170, 99 << 10, tuple(160 // n for n in range(2, 9))),
 }
 MODES = [(jnp.float32, 1), (jnp.bfloat16, 1), (jnp.float32, 2), (jnp.float16, 1)]
-SMALL = Kernel(KINDS["gru"], plan.Plan(3, 8, 1, False, 16, 1, False), 1, np.dtype("f4"), False, False)
+SMALL = Kernel(
+    KINDS["gru"], plan.Plan(3, 8, 1, False, 16, 1, False), 1, np.dtype("f4"), False, False
+)
 compiler = functools.cache(Nvrtc)
 
 

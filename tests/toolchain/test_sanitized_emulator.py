@@ -4,7 +4,7 @@ import subprocess
 
 import emulator
 import pytest
-from harness import TESTS, finish, run_python, start_python
+from harness import TESTS, run_python
 
 RUN_CASES = """
 import sys
@@ -17,10 +17,12 @@ for seed in sys.argv[1:]:
 # The last row of a batch reads one row too far.
 OVERRUN = """
 import dataclasses, emulator, harness
+from jseq._src.fused.cuda.plan import Plan
 def compile(source, capability):
-    return emulator.compile_kernel(source.replace("ROW_STEP < batch", "ROW_STEP <= batch"), capability)
+    source = source.replace("ROW_STEP < batch", "ROW_STEP <= batch")
+    return emulator.compile_kernel(source, capability)
 backend = dataclasses.replace(emulator.BACKEND, find_gpu=lambda: emulator.describe(compile))
-backend = dataclasses.replace(backend, planner=lambda task, _: [PLAN(*task[:4], 16, 4, False)])
+backend = dataclasses.replace(backend, planner=lambda task, _: [Plan(*task[:4], 16, 4, False)])
 harness.sequence_function("lstm", backend)(*harness.problem("lstm"))[0].block_until_ready()
 """
 
@@ -45,6 +47,5 @@ def test_random_cases_are_clean(first, sanitized):
 
 
 def test_the_sanitizer_sees_an_overrun(sanitized):
-    script = "from jseq._src.fused.cuda.plan import Plan as PLAN" + OVERRUN
     with pytest.raises(AssertionError, match="heap-buffer-overflow"):
-        finish(start_python("-c", script, **sanitized))
+        run_python("-c", OVERRUN, **sanitized)
