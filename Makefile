@@ -3,7 +3,7 @@
 #   make demo [WORDS="..."]    train a BiLSTM on a pronouncing dictionary, then stress some words
 #   make test [ARGS="..."]     the tests and the examples in the docs; ARGS go to pytest
 #   make test-peers            compare with other frameworks, on real trained models
-#   make test-toolchain        compile the GPU kernel with NVRTC, and emulate it under sanitizers
+#   make test-toolchain        compile for GPUs with NVRTC and XLA, and emulate under sanitizers
 #   make bench [ARGS="..."]    race other frameworks; ARGS go to `python -m bench`
 #   make gpu                   test the kernel on an NVIDIA GPU and race it, within ten minutes
 #   make lint                  ruff and mypy
@@ -52,7 +52,7 @@ test-peers: kernel $(call needs,demo emulator test peers)
 	$(pytest) tests/peers tests/release/test_manual.py \
 		tests/core/test_long_sequences.py::test_error_is_at_most_twice_pytorchs $(ARGS)
 
-test-toolchain: kernel $(call needs,emulator test nvrtc)
+test-toolchain: kernel $(call needs,emulator test nvrtc cuda-plugin)
 	$(pytest) --dist=worksteal tests/toolchain $(ARGS)
 
 bench: kernel $(call needs,demo bench openvino)
@@ -102,6 +102,14 @@ $(VENV)/installed/openvino: requirement := openvino
 $(VENV)/installed/g2p-en: requirement := g2p-en==2.1.0
 $(VENV)/installed/openvino $(VENV)/installed/g2p-en: | $(VENV)/installed
 	$(install) --no-deps $(requirement)
+	@touch $@
+
+# XLA's compiler for GPUs. It is kept off the path, or JAX would look for a GPU at every start.
+$(VENV)/installed/cuda-plugin: $(VENV)/installed/kernel
+	version=$$($(python) -c 'import jaxlib; print(jaxlib.__version__)'); \
+		$(install) --no-deps --no-compile --upgrade --target $(VENV)/cuda-plugin \
+			jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version \
+			'nvidia-cuda-nvcc==13.*' 'nvidia-nvvm==13.*'
 	@touch $@
 
 # jseq's own dependencies and one of pyproject.toml's groups. PINS adds requirements.

@@ -24,6 +24,11 @@ def real_only(array: Array, mask: Array | None) -> Array:
     return array if mask is None else jnp.where(mask[..., None], array, 0)
 
 
+def _apart(x: Array, cell: Weights) -> Array:
+    """A direction's own `x`. XLA would merge the directions' products, and then copy the halves."""
+    return lax.optimization_barrier((x, cell.kernel))[0]
+
+
 class Products(NamedTuple):
     """Products for an ensemble. In their formulas, `*` stands for the axes of time and batch."""
 
@@ -32,7 +37,9 @@ class Products(NamedTuple):
 
     def of_input(self, cell: Weights, x: Array, wanted: Wanted) -> Array:
         """`x W`, in the dtype of the operands."""
-        return self._contract("*i,ig->*g", wanted, x, cell.kernel, self.equations.half)
+        return self._contract(
+            "*i,ig->*g", wanted, _apart(x, cell), cell.kernel, self.equations.half
+        )
 
     def gradients(
         self, wanted: Layer, layer: Layer, tape: Sequence[Array], d_sums: Sequence[Sums]
@@ -62,7 +69,7 @@ class Products(NamedTuple):
         d_fed = d_input if d_fed is None else d_fed
         (h,) = planes_of(tape[..., -hidden:], 1)
         d_cell = Weights(
-            self._contract("*i,*g->ig", wanted.kernel, real_only(x, mask), d_input),
+            self._contract("*i,*g->ig", wanted.kernel, _apart(real_only(x, mask), cell), d_input),
             self._contract("*i,*g->ig", wanted.recurrent_kernel, real_only(h, mask), d_fed),
             self._total(wanted.bias, d_input),
             self._total(wanted.candidate_bias, d_fed[..., -hidden:]),
