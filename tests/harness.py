@@ -1,5 +1,6 @@
 """Random problems, comparisons and subprocesses for the tests of the core functions."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -140,6 +141,22 @@ def kernels_in(text):
 
 def kernels_called(function, *args, **kwargs):
     return kernels_in(jax.jit(function).lower(*args, **kwargs).as_text())
+
+
+@contextlib.contextmanager
+def compilations():
+    """Gives a list, which gets an entry for each program that XLA compiles."""
+    found = []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            found.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield found
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def sampled(cases, count, *marks):

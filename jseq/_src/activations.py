@@ -27,7 +27,7 @@ def same_function(f: Function, g: Function, probe: jax.ShapeDtypeStruct = _PROBE
     """
     if f is g:
         return True
-    if _is_jaxs_own(f) and _is_jaxs_own(g):
+    if is_jaxs_own(f) and is_jaxs_own(g):
         return _same_jax_function(f, g, probe)
     return _trace_alike(f, g, probe)
 
@@ -76,7 +76,7 @@ def _comes_from_jax(f: Any) -> bool:
     return hasattr(f, "__name__") and str(getattr(f, "__module__", "")).startswith("jax.")
 
 
-def _is_jaxs_own(f: Any) -> bool:
+def is_jaxs_own(f: Any) -> bool:
     """Whether `f` is itself a public function of JAX's, which reads nothing that can change."""
     return _comes_from_jax(f) and any(vars(m).get(f.__name__) is f for m in _JAX_MODULES)
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jseq._src import checks, dtypes
+from jseq._src.activations import same_function
 
 Activation = Callable[[Array], Array]
 # (h, c) for an LSTM, and (h,) otherwise.
@@ -65,6 +66,18 @@ class Equations(NamedTuple):
     precision: lax.PrecisionLike = None
     # The half-precision dtype to which the operands of products are rounded, if any.
     half: np.dtype | None = None
+
+    def recognised(self, shape: tuple[int, ...], dtype: np.dtype) -> "Equations":
+        """With the standard activations themselves in place of any that compute the same."""
+
+        def standard(given: Activation, usual: Activation) -> Activation:
+            same = given is usual or same_function(given, usual, jax.ShapeDtypeStruct(shape, dtype))
+            return usual if same else given
+
+        return self._replace(
+            activation=standard(self.activation, jnp.tanh),
+            gate_activation=standard(self.gate_activation, jax.nn.sigmoid),
+        )
 
     def in_half(self, dtype: np.dtype) -> "Equations":
         """With operands in `dtype` if that is half precision, unless an algorithm names others."""

@@ -45,6 +45,10 @@ def is_float(value: Any) -> bool:
     return jnp.issubdtype(value.dtype, jnp.floating)
 
 
+def is_key(value: Any) -> bool:
+    return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def static(name: str, value: Any) -> Any:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
@@ -120,7 +124,7 @@ def float_dtype(name: str, value: Any) -> np.dtype:
 
 def random_key(value: Any) -> jax.Array:
     if is_array(value):
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if is_key(value):
             if value.shape == ():
                 return value
         elif value.dtype == np.uint32 and value.shape in ((2,), (4,)):
@@ -131,6 +135,13 @@ def random_key(value: Any) -> jax.Array:
 def array(name: str, value: Any) -> jax.Array:
     if not is_array(value):
         raise TypeError(f"{name} must be a JAX or NumPy array, got {describe(value)}.")
+    if (
+        isinstance(value, np.ndarray) and not value.dtype.isnative
+    ):  # JAX may take its bytes as they are.
+        raise TypeError(
+            f"{name} must be in this machine's byte order, got {describe(value)}. Convert it "
+            f"with .astype({value.dtype.name!r})."
+        )
     return value
 
 
@@ -214,7 +225,7 @@ def step_flags(name: str, value: Any, steps: int, batch: Shape, batch_first: boo
     """`mask` or `resets`."""
     value = _array_or_list(name, value, bool)
     if value.dtype != bool:
-        raise TypeError(f"{name} must be boolean, got {describe(value)}.")
+        value = _zeros_and_ones(name, value)
     time_major, batch_major = ((steps, *batch), "[T, *batch]"), ((*batch, steps), "[*batch, T]")
     expected, other = (batch_major, time_major) if batch_first else (time_major, batch_major)
     hint = (
@@ -223,3 +234,12 @@ def step_flags(name: str, value: Any, steps: int, batch: Shape, batch_first: boo
         else ""
     )
     return shaped(name, value, *expected, hint)
+
+
+def _zeros_and_ones(name: str, value: Any) -> Any:
+    if not (jnp.issubdtype(value.dtype, jnp.integer) or is_float(value)):
+        raise TypeError(f"{name} must be boolean, or 0s and 1s, got {describe(value)}.")
+    known = known_values(value)
+    if known is not None and (others := known[(known != 0) & (known != 1)]).size:
+        raise ValueError(f"{name} must be boolean, or 0s and 1s, but it holds {others[0]}.")
+    return value != 0

@@ -13,12 +13,14 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jseq._src import checks, init, recurrent
+from jseq._src.activations import picklable
 from jseq._src.cells import Activation
 from jseq._src.dtypes import cast
 from jseq._src.init import Initializer
 from jseq._src.params import Params, read_layout
 from jseq._src.stack import checked_stack
 
+_ACTIVATIONS = ("activation", "gate_activation")
 _Functions = dict[str, Callable[..., Any]]
 _INIT: _Functions = {"lstm": init.init_lstm, "gru": init.init_gru, "rnn": init.init_rnn}
 _RUN: _Functions = {"lstm": recurrent.lstm, "gru": recurrent.gru, "rnn": recurrent.rnn}
@@ -57,6 +59,11 @@ class Recurrent:
         "precision",
         "implementation",
     )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle cannot find JAX's activations by name, and a copy of one would compile apart."""
+        state: Any = super().__getstate__()
+        return state | {name: picklable(state[name]) for name in _ACTIVATIONS if name in state}
 
     def _check_options(self) -> None:
         """Checks what the functions would see late, under another name, or never."""
@@ -114,7 +121,7 @@ class Recurrent:
             dtype = checks.float_dtype("dtype", self.dtype)
             params = cast(params, dtype)
             if checks.is_array(x) and checks.is_float(x):  # Token ids must still get their error.
-                x = cast(x, dtype)
+                x = cast(checks.array("x", x), dtype)
         return _RUN[self._kind](params, x, state, key=key, **timing, **options)
 
 

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jseq._src import checks
 from jseq._src.cells import Activation, Equations, State, checked_equations
 from jseq._src.checks import Shape
+from jseq._src.dtypes import arithmetic_dtype
 from jseq._src.fused import choose
 from jseq._src.params import Layout, Params, Prepared, read_params
 from jseq._src.stack import Timing, checked_key, checked_stack, checked_timing, run_cells
@@ -45,8 +46,8 @@ def lstm(
         x: `[T, *batch, I]`, or `[*batch, T, I]` with `batch_first`. `batch` is any number of axes.
         state: `(h, c)`, each `[L*D, *batch, H]` whatever `batch_first` says. None means zeros.
         lengths: `[*batch]` integers. The steps from a row's length on are masked.
-        mask: booleans with the time and batch axes of `x`. A False step does not exist: the
-            state is held, the output is zero, and its input may be anything, even NaN.
+        mask: booleans, or 0s and 1s, with the time and batch axes of `x`. A False step does not
+            exist: the state is held, the output is zero, and its input may be anything, even NaN.
         resets: booleans like `mask`. A True step opens an episode, and starts from a zero state.
         batch_first: whether the batch axes of `x`, `y`, `mask` and `resets` come before time.
         reverse: run from the last step to the first. Outputs stay in input order.
@@ -182,8 +183,12 @@ def _check_and_run(
     timing = checked_timing(timing, steps, batch, stack.batch_first)
     key = checked_key(stack, key, recurrent_dropout)
 
+    dtype = arithmetic_dtype(params, x, state)
+    equations = equations.recognised((*batch, layout.hidden_size), dtype)
     arrays = params, x, state, timing
-    spec = choose.spec_for(backends, equations, stack.reversed, layout, recurrent_dropout, *arrays)
+    spec = choose.spec_for(
+        backends, equations, stack.reversed, layout, recurrent_dropout, dtype, arrays
+    )
     return run_cells((spec, stack, recurrent_dropout), *arrays, key)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jseq._src import checks, packing, tracing
+from jseq._src import checks, packing, programs
 from jseq._src.cells import State, Weights, public_state
 from jseq._src.checks import Shape
 from jseq._src.dtypes import arithmetic_dtype, cast, cast_like, common_dtype
@@ -113,7 +113,7 @@ def run_stack(
     return y, jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *finals)
 
 
-@tracing.jit_on_options
+@programs.jit_on_options
 def run_cells(
     options: tuple[Spec, Stack, float],
     params: Params,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jseq._src import checks, tracing
+from jseq._src import checks, programs
 from jseq._src.cells import (
     KINDS,
     Activation,
@@ -159,7 +159,7 @@ def _step(equations: Equations, cell: Any, x: Any, state: Any) -> tuple[Array, A
     return _compiled_step(equations, *_checked(equations.kind.name, cell, x, state))
 
 
-@tracing.jit_on_options
+@programs.jit_on_options
 def _compiled_step(
     equations: Equations, cell: Weights, x: Array, state: State
 ) -> tuple[Array, Any]:

@@ -6,11 +6,12 @@ from typing import Any
 import jax
 from jax import Array
 
-from jseq._src import checks, tracing
+from jseq._src import checks, programs, tracing
 from jseq._src.dtypes import arithmetic_dtype, cast, cast_like
 from jseq._src.layer import Flags
 from jseq._src.params import read_stack
-from jseq._src.scan.directed import Tree, directed_scan, hide_padding, run_directions
+from jseq._src.scan.directed import Tree, run_directions
+from jseq._src.scan.own_step import scan_step
 from jseq._src.stack import Stack, Timing, checked_key, checked_stack, checked_timing, run_stack
 
 CellStep = Callable[[Any, Any, Any], tuple[Any, Any]]
@@ -38,8 +39,8 @@ def unroll(
             is any tree. Its integers, strings and functions stay static.
         x: `[T, B, ...]`, or `[B, T, ...]` with `batch_first`. With a single layer and direction,
             `x` and `y` may be trees of such arrays.
-        state: any tree with leaves `[L*D, B, ...]`. A reset fills it with zeros. Half-precision
-            leaves are carried in float32 and rounded once at the end.
+        state: any tree with leaves `[L*D, B, ...]`. A reset fills it with zeros, but for PRNG
+            keys, which go on. Half-precision leaves are carried in float32 and rounded once.
         lengths, mask, resets, batch_first, reverse, dropout, key: as in `jseq.lstm`.
 
     Returns:
@@ -79,6 +80,8 @@ def _split_params(params: Mapping[str, Any]) -> tuple[list[Any], tuple[Any, tupl
                 "The leaves of params must be arrays, numbers, strings or functions, "
                 f"got {checks.describe(leaf)}."
             )
+        if checks.is_array(leaf):
+            checks.array("params", leaf)
         arrays.append(leaf if traced else None)
         static.append(None if traced else leaf)
     return arrays, (structure, tuple(static))
@@ -129,7 +132,7 @@ def _check_output(stack: Stack, y: Tree, rows: int) -> None:
             )
 
 
-@tracing.jit_on_options
+@programs.jit_on_options
 def _unroll(
     options: tuple[CellStep, Stack, Any],
     arrays: list[Any],
@@ -139,14 +142,14 @@ def _unroll(
     key: Array | None,
 ) -> tuple[Tree, Tree]:
     step, stack, (structure, static) = options
+    # Under shard_map, each shard then has a gradient of its own until the last.
+    arrays = [tracing.vary_together((array, timing[:2]))[0] for array in arrays]
     leaves = [
         fixed if array is None else array for array, fixed in zip(arrays, static, strict=True)
     ]
     params = jax.tree.unflatten(structure, leaves)
 
     def run_layer(_: int, cells: tuple[Tree, ...], x: Tree, state: Tree, flags: Flags) -> Any:
-        x = hide_padding(x, flags.mask)
-
         def run(direction: int, state: Tree) -> tuple[Tree, Tree]:
             def bound_step(x_t: Tree, state: Tree) -> Any:
                 result = step(cells[direction], x_t, state)
@@ -154,7 +157,7 @@ def _unroll(
                     _check_output(stack, result[0], jax.tree.leaves(x_t)[0].shape[0])
                 return result
 
-            return directed_scan(bound_step, x, state, flags, reverse=stack.reversed[direction])
+            return scan_step(bound_step, x, state, flags, stack.reversed[direction])
 
         return run_directions(run, len(cells), state)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+import test_padding
 from harness import (
     FUSED_KINDS,
     assert_close,
@@ -252,3 +253,35 @@ def test_pmap(kind):
 
     results = jax.pmap(step, "data", in_axes=(None, 0, 0, 0))(params, *split((x, state, flags)))
     assert_close(results, (jax.tree.map(lambda a: jnp.stack([a] * 4), dparams), split(outputs)))
+
+
+@pytest.mark.parametrize("how", ["automatic", "explicit", "shard_map"])
+def test_padding_is_harmless_to_a_singular_cell_even_in_a_shard_with_no_real_step(how):
+    params, x, state, mask = test_padding.filter_problem(np.array([0, 0, 5, 0, 2, 3, 1, 4]))
+
+    def function(params, x, state, mask):
+        return jseq.unroll(test_padding.filter_step, params, x, state, mask=mask)
+
+    expected = jax.jit(training(function))(params, x, state, mask)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected))
+    specs, mesh = (
+        (P(), ROWS, ROWS, ROWS),
+        mesh_of(AxisType.Explicit if how == "explicit" else AxisType.Auto),
+    )
+    if how == "shard_map":
+        function = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=ROWS)
+    with jax.set_mesh(mesh):
+        assert_rows_stay_put(
+            training(function), place((params, x, state, mask), mesh, specs), expected
+        )
+
+
+@pytest.mark.parametrize("how", ["explicit", "shard_map"])
+def test_an_activation_of_the_users_own(how):
+    args, _ = sharded_problem("lstm", pass_state=False)
+    function = forward("lstm", activation=lambda v: jnp.clip(v, -1, 0.5))
+    expected, mesh = jax.jit(training(function))(*args), mesh_of(AxisType.Explicit)
+    if how == "shard_map":
+        function = jax.shard_map(function, mesh=mesh, in_specs=SPECS, out_specs=ROWS)
+    with jax.set_mesh(mesh):
+        assert_rows_stay_put(training(function), place(args, mesh), expected)

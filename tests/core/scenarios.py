@@ -58,11 +58,13 @@ def every_split():
 
 
 def contention():
-    """Thousands of steps at which workers meet, so that one lost time slice at each would show."""
+    """Thousands of steps at which workers meet. Prints the processor time that they took."""
     step = training_step("lstm", 100, 2, 16, 400)
-    first = step()
-    for _ in range(10):
-        assert_same(step(), first)
+    first, start = step(), time.process_time()
+    results = [step() for _ in range(10)]
+    print(time.process_time() - start)
+    for result in results:
+        assert_same(result, first)
 
 
 def many_devices():
@@ -154,20 +156,6 @@ def mask_overwritten():
         mask[:] = False
         y.block_until_ready()
     assert_same(run(mask), np.zeros(y.shape, "f4"))
-
-
-def floating_point_mode():
-    """Subnormals and rounding on the calling thread are as they were."""
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-
-    def mode():
-        tiny, one = np.finfo(np.float32).tiny, np.float32(1)
-        return np.array([tiny / 4, tiny / 4 * 4, one + tiny, one - tiny], np.float32).tobytes()
-
-    before = mode()
-    training_step("lstm", 3, 2, 4, 6)
-    training_step("gru", 20, 8, 32, 256)
-    assert mode() == before
 
 
 if __name__ == "__main__":

@@ -78,8 +78,10 @@ BAD_ARGUMENTS = {
     "time-major mask": ({"x": X.swapaxes(0, 1), "batch_first": True, "mask": TRUE}, shape(B, T)),
     "mask to broadcast": ({"mask": TRUE[:, :1]}, "mask", shape(T, 1), shape(T, B)),
     "mask with features": ({"mask": TRUE[..., None]}, "mask", shape(T, B, 1)),
-    "float mask": ({"mask": zeros(T, B)}, "mask", "bool", "float32"),
-    "integer resets": ({"resets": zeros(T, B, dtype="i4")}, "resets", "bool", "int32"),
+    "additive mask": ({"mask": zeros(T, B) - np.inf}, "mask", "0s and 1s", "-inf"),
+    "NaN mask": ({"mask": zeros(T, B) + np.nan}, "mask", "0s and 1s", "nan"),
+    "complex mask": ({"mask": zeros(T, B, dtype="c8")}, "mask", "0s and 1s", "complex64"),
+    "episode numbers as resets": ({"resets": jnp.full((T, B), 2)}, "resets", "0s and 1s", "2"),
     "dropout without key": ({"dropout": 0.5}, "dropout", "key"),
     "recurrent_dropout without key": ({"recurrent_dropout": 0.5}, "recurrent_dropout", "key"),
     "dropout=True": ({"dropout": True, "key": KEY}, "dropout", "True"),
@@ -225,3 +227,31 @@ BAD_CALLS = {
 @cases(BAD_CALLS)
 def test_other_functions_refuse(case):
     assert_refused(*case)
+
+
+def swapped(array):
+    return array.astype(array.dtype.newbyteorder())
+
+
+STATE = (zeros(2, B, H),) * 2
+ONE_STATE = (zeros(B, H),) * 2
+BYTE_ORDER_CALLS = {
+    "x": lambda f: jseq.lstm(PARAMS, f(X)),
+    "state": lambda f: jseq.lstm(PARAMS, X, (STATE[0], f(STATE[1]))),
+    "params": lambda f: jseq.lstm(PARAMS | {"l0": CELL | {"bias": f(CELL["bias"])}}, X),
+    "step": lambda f: jseq.lstm_step(CELL, f(X[0]), ONE_STATE),
+    "gates": lambda f: jseq.lstm_gates(CELL, X[0], f(ONE_STATE[0])),
+    "prepare": lambda f: jseq.prepare(jax.tree.map(f, PARAMS)),
+    "unroll's x": lambda f: jseq.unroll(jseq.lstm_step, PARAMS, f(X), STATE),
+    "unroll's state": lambda f: jseq.unroll(jseq.lstm_step, PARAMS, X, tuple(map(f, STATE))),
+    "unroll's params": lambda f: jseq.unroll(jseq.lstm_step, jax.tree.map(f, PARAMS), X, STATE),
+    "reverse_sequence": lambda f: jseq.reverse_sequence(f(X), [1, 2, 3], seq_axis=0, batch_axis=1),
+    "layer": lambda f: jseq.nnx.LSTM.from_params(PARAMS, batch_first=False, dtype="f2")(f(X)),
+}
+
+
+@pytest.mark.parametrize("name", BYTE_ORDER_CALLS)
+def test_the_other_byte_order_is_refused(name):
+    """JAX itself misreads it, but only once a program for the usual order has been compiled."""
+    BYTE_ORDER_CALLS[name](lambda array: array)
+    assert_refused(partial(BYTE_ORDER_CALLS[name], swapped), "byte order", "astype")

@@ -1,14 +1,16 @@
 """Which implementation runs."""
 
+import copy
+import subprocess
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-import oracle
 import pytest
 from harness import (
     FUSED_KINDS,
     KINDS,
-    assert_close,
+    compilations,
     kernels_called,
     problem,
     random_flags,
@@ -83,20 +85,57 @@ def test_the_named_kernel_refuses_float64():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_second_eager_call_compiles_nothing(kind, caplog):
-    function = getattr(jseq, kind)
-    function(*problem(kind), lengths=[5, 0, 2])
-    with jax.log_compiles():
-        function(*problem(kind, seed=1), lengths=[1, 2, 3])
-    assert "Compiling" not in caplog.text
+def test_a_second_eager_call_compiles_nothing(kind):
+    function, sizes = getattr(jseq, kind), (5, 3, 4, 13)
+    with compilations() as first:
+        function(*problem(kind, *sizes), lengths=[5, 0, 2])
+    with compilations() as second:
+        function(*problem(kind, *sizes, seed=1), lengths=[1, 2, 3])
+    assert first and not second
 
 
-@both_kinds
-def test_without_jit_for_debugging(kind):
-    args = problem(kind, 2)
-    with jax.disable_jit():
-        outputs = getattr(jseq, kind)(*args, lengths=[2, 0, 1])
-    assert_close(outputs, oracle.run(kind, *args, lengths=[2, 0, 1]))
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    "activation, gate_activation, kernels",
+    [
+        (copy.deepcopy(jnp.tanh), copy.deepcopy(jax.nn.sigmoid), {"forward"}),
+        (lambda v: jnp.tanh(v), jax.lax.logistic, {"forward"}),
+        (lambda v: jnp.tanh(jnp.clip(v, -20, 20)), jax.nn.sigmoid, set()),
+        (lambda v: v + jax.lax.stop_gradient(jnp.tanh(v) - v), jax.nn.sigmoid, set()),
+        (lambda v: jnp.tanh(v) if v.shape[-1] != 6 else v, jax.nn.sigmoid, set()),
+    ],
+)
+def test_activations_are_known_by_what_they_compute(activation, gate_activation, kernels):
+    function = sequence_function("lstm", activation=activation, gate_activation=gate_activation)
+    assert kernels_called(function, *problem("lstm")) == kernels
+
+
+REFUSED_BY_XLA = """
+import ctypes, sys, warnings
+real = ctypes.CDLL
+ctypes.CDLL = lambda path, *a, **k: real(sys.argv[1] if "libjseq" in str(path) else path, *a, **k)
+import harness, jseq, oracle
+
+args = harness.problem("lstm")
+with warnings.catch_warnings(record=True) as caught:
+    harness.assert_close(jseq.lstm(*args), oracle.run("lstm", *args))
+print(*(f"{warning.filename}: {warning.message}" for warning in caught))
+"""
+FROM_THE_FUTURE = """
+#include "xla/ffi/api/c_api.h"
+extern "C" XLA_FFI_Error* jseq_forward(XLA_FFI_CallFrame* frame) {
+  auto* asked = reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start);
+  asked->metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, 0, 999};
+  return nullptr;
+}
+"""
+
+
+def test_a_kernel_that_xla_refuses_gives_a_warning_and_the_scan(tmp_path):
+    command = ["c++", "-shared", "-fPIC", f"-I{jax.ffi.include_dir()}", "-xc++", "-", "-o"]
+    subprocess.run([*command, tmp_path / "new.so"], input=FROM_THE_FUTURE, text=True, check=True)
+    output = run_python("-c", REFUSED_BY_XLA, tmp_path / "new.so")
+    assert "<string>: jseq runs its scan, since this XLA refuses the kernel" in output
 
 
 @pytest.mark.cpu

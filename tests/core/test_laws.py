@@ -123,6 +123,15 @@ def test_law_1_empty_input(cell, steps, batch):
     assert_same(compiled(cell, "both")(*args), expected)
 
 
+@pytest.mark.parametrize("steps", [0, 2])
+def test_the_laws_hold_without_jit(cell, steps):
+    params, x, state = cell.problem(0, "reverse")
+    args, mask = (params, x[:steps], state), np.tri(steps, B, dtype=bool)
+    with jax.disable_jit():
+        outputs = compiled(cell, "reverse")(*args, mask=mask, resets=mask[::-1])
+    assert_close(outputs, cell.expected("reverse", *args, mask=mask, resets=mask[::-1]))
+
+
 @quick
 @given(seeds, masks, flags, st.sampled_from([np.nan, np.inf, -np.inf, 3e38]))
 @example(0, NOWHERE, EVERYWHERE, np.nan)

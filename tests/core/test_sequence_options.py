@@ -177,3 +177,22 @@ def test_arguments_are_left_as_they_were(implementation):
     function = sequence_function("lstm", implementation)
     jax.block_until_ready(with_gradients(function)(on_device, function(*on_device)))
     assert_same(on_device, args)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i8", "f4", jnp.bfloat16, ">i4", ">f8", list])
+def test_flags_may_be_zeros_and_ones(dtype):
+    args = problem("gru")
+    flags, lengths = random_flags(args[1]), np.array([5, 2, 4])
+    numbers = {
+        k: a.astype(int).tolist() if dtype is list else a.astype(dtype) for k, a in flags.items()
+    }
+    expected = oracle.run("gru", *args, lengths=lengths, **flags)
+    for given in (lengths.astype("i4"), lengths.astype(">i4"), lengths.astype(">u2")):
+        assert_close(jseq.gru(*args, lengths=given, **numbers), expected)
+
+
+def test_any_traced_flag_but_zero_is_true():
+    args = problem("gru")
+    flags = random_flags(args[1])
+    numbers = {"mask": flags["mask"] * 7, "resets": flags["resets"] * np.float32(-0.5)}
+    assert_close(jax.jit(jseq.gru)(*args, **numbers), oracle.run("gru", *args, **flags))

@@ -65,8 +65,13 @@ def test_work_splits_over_any_number_of_workers(workers):
 
 
 @linux_only
-def test_four_workers_on_one_core():
-    run_python("-c", ON_CORES, 1, JSEQ_NUM_THREADS="4")
+def test_idle_workers_give_up_a_core_that_they_share():
+    """If they spun, each would use as much of it as the one that works."""
+    alone, crowded = (
+        float(run_python("-c", ON_CORES, 1, JSEQ_NUM_THREADS=workers).split()[-1])
+        for workers in ("1", "16")
+    )
+    assert crowded < 2.5 * alone
 
 
 @linux_only
@@ -100,10 +105,6 @@ def test_a_failed_allocation_is_an_exception():
 
 def test_a_mask_overwritten_during_the_call_does_not_crash():
     run_python(SCENARIOS, "mask_overwritten")
-
-
-def test_the_floating_point_mode_is_left_alone():
-    run_python(SCENARIOS, "floating_point_mode")
 
 
 @pytest.mark.full

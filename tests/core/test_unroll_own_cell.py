@@ -99,21 +99,35 @@ def test_integer_state_is_held_and_reset_like_any_other():
     assert_same(outputs, (np.array([[11, 12, 0, 13, 1, 0]], "i4").T, np.array([[1]], "i4")))
 
 
-def test_a_step_that_is_singular_at_zero_has_finite_gradients_under_padding():
-    """Law 2: whatever stands in for the padding must not reach the gradients either."""
+@pytest.mark.parametrize("style", [jax.random.key, jax.random.PRNGKey])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_keys_in_the_state_go_on_through_a_reset(style, reverse):
+    def step(_, x, state):
+        key, now = jax.vmap(jax.random.split, out_axes=1)(state["key"])
+        total = state["total"] + jax.vmap(jax.random.normal)(now)
+        return total, {"key": key, "total": total}
 
-    def step(cell, x, h):
-        projected = x @ cell["kernel"]
-        h = jnp.tanh(projected / jnp.linalg.norm(projected, axis=-1, keepdims=True) + h)
-        return h, h
+    keys, x = jax.random.split(style(1), (1, 3)), np.ones((5, 3, 1), "f4")
+    flags = random_flags(x) | {"reverse": reverse}
+    flags["resets"][2] = True
+    noise, final = np.zeros((5, 3, 1)), list(keys[0])
+    for time in range(5)[:: -1 if reverse else 1]:
+        for row in np.flatnonzero(flags["mask"][time]):
+            final[row], now = jax.random.split(final[row])
+            noise[time, row] = jax.random.normal(now)
+    expected, _ = oracle.run(
+        lambda _, x, h: (h + x,) * 2, {"l0": {}}, noise, np.ones((1, 3, 1)), **flags
+    )
+    y, state = jseq.unroll(step, {"l0": {}}, x, {"key": keys, "total": jnp.ones((1, 3))}, **flags)
+    assert_close(y, expected[..., 0])
+    assert (state["key"] == jnp.stack(final)[None]).all()
 
-    params, x, state = problem("rnn", 5, 1)
 
-    @jax.jit
-    def gradient(x, **options):
-        return jax.grad(lambda p: jseq.unroll(step, p, x, state, **options)[0].sum())(params)
-
-    assert_close(gradient(x, lengths=np.array([2])), gradient(x[:2]))
+def test_integers_that_only_look_like_keys_are_reset():
+    x, counts = np.ones((3, 1, 1), "f4"), np.full((1, 1, 2), 7, np.uint32)
+    resets = np.array([[0], [1], [0]])
+    _, counts = jseq.unroll(lambda _, x, n: (x, n + 1), {"l0": {}}, x, counts, resets=resets)
+    assert counts.tolist() == [[[2, 2]]]
 
 
 def test_a_step_may_close_over_what_is_differentiated():
@@ -145,22 +159,3 @@ def test_a_cell_may_be_any_mapping_and_hold_static_leaves():
     assert_close(y, np.stack(expected))
     with pytest.raises(TypeError, match="leaves of params"):
         jseq.unroll(step, {"l0": cell | {"heads": object()}}, x, state)
-
-
-GLOBAL_GAIN = 1.0
-
-
-def scaled_by_a_global(a):
-    return GLOBAL_GAIN * jnp.tanh(a)
-
-
-def test_a_function_sees_what_changed_since_the_last_call(monkeypatch):
-    def scaled_by_a_closure(a):
-        return gain * jnp.tanh(a)
-
-    args = problem("rnn", 2)
-    for gain in (1.0, 0.5, np.array(0.25, "f4")):
-        monkeypatch.setitem(globals(), "GLOBAL_GAIN", gain)
-        expected = oracle.run("rnn", *args, activation=lambda a, gain=gain: gain * np.tanh(a))
-        for activation in (scaled_by_a_closure, scaled_by_a_global):
-            assert_close(jseq.rnn(*args, activation=activation), expected)

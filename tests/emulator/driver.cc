@@ -1,5 +1,6 @@
 // A stand-in for libcuda.so.1, written against NVIDIA's own header. It refuses what the real driver
-// would, logs its calls, and fails on request. An image is the path of a kernel built on hardware.h.
+// would, logs its calls, and fails on request. An image is the path of a kernel built on
+// hardware.h.
 #include <cuda.h>
 #include <dlfcn.h>
 
@@ -34,8 +35,8 @@ std::string device_name, calls;
 CUctx_st contexts[kDevices];
 thread_local std::vector<CUcontext> current;
 
-#define ENTER(details)                                                \
-  const std::lock_guard<std::recursive_mutex> lock(mutex);            \
+#define ENTER(details)                                                      \
+  const std::lock_guard<std::recursive_mutex> lock(mutex);                  \
   if (settings["logging"]) calls += __func__ + std::string(details) + "\n"; \
   if (settings[__func__]) return static_cast<CUresult>(settings[__func__])
 
@@ -99,7 +100,8 @@ CUresult cuDriverGetVersion(int* version) {
 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   ENTER(Words({size_t(ordinal)}));
-  return *device = ordinal, ordinal >= 0 && ordinal < kDevices ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+  return *device = ordinal,
+         ordinal >= 0 && ordinal < kDevices ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
 CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
@@ -159,7 +161,8 @@ CUresult cuModuleUnload(CUmodule module) {
 
 CUresult cuModuleGetFunction(CUfunction* kernel, CUmodule module, const char* name) {
   ENTER("");
-  return *kernel = &module->kernel, std::strcmp(name, "recurrence") ? CUDA_ERROR_NOT_FOUND : CUDA_SUCCESS;
+  return *kernel = &module->kernel,
+         std::strcmp(name, "recurrence") ? CUDA_ERROR_NOT_FOUND : CUDA_SUCCESS;
 }
 
 CUresult cuFuncSetAttribute(CUfunction kernel, CUfunction_attribute attribute, int value) {
@@ -185,7 +188,8 @@ CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream
 }
 
 // xla.cc gives device n the stream n + 1.
-CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction kernel, void** arguments, void**) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction kernel, void** arguments,
+                          void**) {
   const auto* cooperative = Find(*config, CU_LAUNCH_ATTRIBUTE_COOPERATIVE);
   const bool together = cooperative && cooperative->cooperative;
   const uint2 grid = {config->gridDimX, config->gridDimY};

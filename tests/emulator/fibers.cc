@@ -72,7 +72,8 @@ void** body_arguments;
 bool trapped;
 int idle_rounds;
 
-// Unlike swapcontext, this makes no system call. Its callers must not look at what registers it uses.
+// Unlike swapcontext, this makes no system call. Its callers must not look at what registers it
+// uses.
 __attribute__((noipa)) void Jump(void** to) { __builtin_longjmp(to, 1); }
 __attribute__((noipa)) void Switch(void** from, void** to) {
   if (!__builtin_setjmp(from)) Jump(to);
@@ -193,7 +194,8 @@ void Mma(float (&d)[4], const uint4& a, const uint2& b) {
       const uint4 from_a = warp.a[n / 2];
       const uint2 from_b = warp.b[n / 2];
       left[k][g] = FromHalf(from_a.x >> shift), left[k][g + 8] = FromHalf(from_a.y >> shift);
-      left[k + 8][g] = FromHalf(from_a.z >> shift), left[k + 8][g + 8] = FromHalf(from_a.w >> shift);
+      left[k + 8][g] = FromHalf(from_a.z >> shift),
+               left[k + 8][g + 8] = FromHalf(from_a.w >> shift);
       right[g][k] = FromHalf(from_b.x >> shift), right[g][k + 8] = FromHalf(from_b.y >> shift);
     }
     for (int column = 0; column < 8; ++column) {

@@ -10,6 +10,7 @@
 #include <termios.h>
 #include <unistd.h>
 
+#include <cfenv>
 #include <chrono>
 #include <cstdio>
 #include <cstring>
@@ -72,6 +73,12 @@ uint16_t Narrow(float value, Dtype dtype) {
   return sign | (((bits & 0x7FFFFFFF) >> 13) - (112 << 10));
 }
 
+void RequireSubnormals() {
+  volatile float smallest_normal = 0x1p-126f;
+  volatile float subnormal = smallest_normal / 4;
+  Require(subnormal * 4 == smallest_normal, "the thread's floating-point mode");
+}
+
 // Starts tasks on time, late, on the caller's thread, or only after the call is over.
 class UnreliablePool {
  public:
@@ -82,14 +89,17 @@ class UnreliablePool {
       if (Chance(10)) return postponed_.push_back(task);
       const std::chrono::microseconds delay(Chance(30) ? Between(0, 500) : 0);
       running_.emplace_back([=] {
+        std::fesetenv(FE_DFL_ENV);  // A new thread inherits the mode of the one that made it.
         std::this_thread::sleep_for(delay);
         task();
+        RequireSubnormals();
       });
     };
   }
   ~UnreliablePool() {
     for (auto& task : postponed_) task();
     for (auto& thread : running_) thread.join();
+    RequireSubnormals();
   }
 
   Threads threads;
@@ -223,7 +233,9 @@ void CheckBackward(const Routines& routines, const Problem& problem, Arrays outp
       const auto leaf = [&](const char* name) { return Find(grads, name + std::to_string(d)); };
       wanted.weights[d] = {leaf("kernel"), leaf("recurrent"), leaf("bias"), leaf("candidate_bias")};
     }
-    const Cotangents cotangents{Find(given, "y"), Find(given, "h"), Find(given, "c"),
+    const Cotangents cotangents{Find(given, "y"),
+                                Find(given, "h"),
+                                Find(given, "c"),
                                 {problem.Tape(outputs, 0), problem.Tape(outputs, 1)}};
     RunBackward(routines, plan, layer, cotangents, wanted, UnreliablePool(threads).threads);
     return grads;

@@ -5,11 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jseq._src import checks
 from jseq._src.cells import Equations
-from jseq._src.dtypes import arithmetic_dtype
 from jseq._src.fused.backend import SHARDED, Backend, Job, Spec
 from jseq._src.fused.cpu.backend import CPU
 from jseq._src.fused.cuda.backend import CUDA
@@ -59,16 +57,17 @@ def spec_for(
     reversed: tuple[bool, ...],
     layout: Layout,
     recurrent_dropout: float,
-    *arrays: Any,
+    dtype: np.dtype,
+    arrays: tuple[Any, ...],
 ) -> Spec:
     """The spec of a call's layers. What the primitives cannot carry is left to the definition.
 
-    `arrays` are the parameters, `x`, the state, and any others.
+    `dtype` is that of the arithmetic. `arrays` are the parameters, `x`, and any others.
     """
     spec = Spec(equations, reversed, backends)
     if not backends:
         return spec
-    reason = _beyond_the_tape(equations, layout, recurrent_dropout, arithmetic_dtype(*arrays[:3]))
+    reason = _beyond_the_tape(equations, layout, recurrent_dropout, dtype)
     if reason := reason or _explicitly_sharded(*arrays):
         if spec.named:
             raise Refusal(reason)
@@ -83,7 +82,7 @@ def _beyond_the_tape(eq: Equations, layout: Layout, dropout: float, dtype: np.dt
         "float64": dtype != np.float32,
         layout.extra: layout.extra,
         "GRU with reset_after=False": not eq.reset_after,
-        "activation other than jnp.tanh": eq.activation not in (jnp.tanh, jax.nn.tanh, lax.tanh),
+        "activation other than jnp.tanh": eq.activation is not jnp.tanh,
         "gate_activation other than jax.nn.sigmoid": eq.gate_activation is not jax.nn.sigmoid,
         "recurrent_dropout": dropout,
     }

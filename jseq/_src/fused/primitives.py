@@ -20,7 +20,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from jseq._src import tracing
+from jseq._src import programs, tracing
 from jseq._src.cells import State
 from jseq._src.checks import Shape
 from jseq._src.fused import choose
@@ -41,7 +41,7 @@ from jseq._src.scan.layer import scan_layer
 
 
 # Compiled apart, so that layers of one shape are traced and differentiated only once.
-@tracing.jit_on_options
+@programs.jit_on_options
 def run_layer(spec: Spec, layer: Layer) -> tuple[Array, State]:
     if not spec.backends:
         return scan_layer(spec.equations, spec.reversed, layer)

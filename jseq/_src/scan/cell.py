@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jseq._src import tracing
-from jseq._src.cells import Equations, Planes, State, Weights, plus_bias
+from jseq._src import programs, tracing
+from jseq._src.cells import Activation, Equations, Planes, State, Weights, plus_bias
 from jseq._src.layer import Flags
+from jseq._src.scan import padding
 from jseq._src.scan.directed import directed_scan
 from jseq._src.scan.plan import Plan
 
@@ -27,11 +28,30 @@ def scan_cell(
     loop: Loop, cell: Weights, x: Array, state: State, flags: Flags, keep: Array | None
 ) -> tuple[Array, State]:
     """Runs one cell over `x [T, *batch, I]`. All floats are in the dtype of the arithmetic."""
-    # A custom derivative cannot see what a function closes over.
-    if tracing.captured_constants(loop.equations[1:3]) is None:
-        loop = loop._replace(plan=loop.plan._replace(hoist_gradient=False))
+    activations, spare = loop.equations[1:3], None
+    cell, x, state, flags, keep = tracing.vary_together((cell, x, state, flags, keep))
+    if not all(map(_is_finite_everywhere, activations)):
+        x, spare = padding.with_a_real_step(x, state, flags, loop.reverse)
+        cell = padding.unless_all_masked(cell, flags.mask)
+    if loop.plan.hoist_gradient and not all(map(programs.is_fixed, activations)):
+        loop = _with_frozen_activations(loop, x, state, flags)
     scan = _scan_with_hoisted_gradient if loop.plan.hoist_gradient else _plain_scan
-    return scan(loop, *tracing.vary_together((cell, x, state, flags, keep)))
+    return scan(loop, cell, x, state, flags, keep, spare)
+
+
+def _is_finite_everywhere(activation: Activation) -> bool:
+    return activation is vars(jax.nn).get(getattr(activation, "__name__", ""))
+
+
+def _with_frozen_activations(loop: Loop, x: Array, state: State, flags: Flags) -> Loop:
+    """A custom derivative runs at some later time, and cannot see the arrays that they read."""
+    units = state[-1] + _zeros_sharded_like_rows(x, state, flags).sum(0)
+    (first, reads), (second, more) = (programs.traced(f, units) for f in loop.equations[1:3])
+    if reads or more or programs.jit_is_disabled():
+        return loop._replace(plan=loop.plan._replace(hoist_gradient=False))
+    activation, gate_activation = functools.partial(first, []), functools.partial(second, [])
+    equations = loop.equations._replace(activation=activation, gate_activation=gate_activation)
+    return loop._replace(equations=equations)
 
 
 def recording_scan(
@@ -42,6 +62,7 @@ def recording_scan(
     state: State,
     flags: Flags,
     keep: Array | None = None,
+    spare: State | None = None,
 ) -> tuple[tuple[Array, Any], State]:
     """`scan_cell`, which also stacks `record(planes)` of every step beside `y`."""
     equations, where = loop.equations, loop.plan.input_product
@@ -65,7 +86,8 @@ def recording_scan(
         state, planes = equations.update(cell, from_input, state, times, keep)
         return (state[0], record(planes)), state
 
-    return _run(loop, step, equations.from_input(cell, x) if where == "before" else x, state, flags)
+    steps = equations.from_input(cell, x) if where == "before" else x
+    return _run(loop, step, steps, state, flags, spare)
 
 
 def _plain_scan(loop: Loop, *operands: Any) -> tuple[Array, State]:
@@ -73,8 +95,9 @@ def _plain_scan(loop: Loop, *operands: Any) -> tuple[Array, State]:
     return y, state
 
 
-def _run(loop: Loop, step: Any, x: Any, state: State, flags: Flags) -> tuple[Any, State]:
-    return directed_scan(step, x, state, flags, reverse=loop.reverse, unroll=loop.plan.unroll)
+def _run(loop: Loop, step: Any, x: Any, state: State, flags: Flags, spare: Any) -> Any:
+    unroll = loop.plan.unroll
+    return directed_scan(step, x, state, flags, reverse=loop.reverse, unroll=unroll, spare=spare)
 
 
 _scan_with_hoisted_gradient = jax.custom_jvp(_plain_scan, nondiff_argnums=(0,))
@@ -87,7 +110,7 @@ def _hoisted_jvp(loop: Loop, primals: Any, tangents: Any) -> Any:
     Transposed, that makes the gradient of M one large product instead of a sum over the steps.
     """
     equations = loop.equations
-    (cell, x, state, flags, keep), (d_cell, d_x, d_state, _, _) = primals, tangents
+    (cell, x, state, flags, keep, spare), (d_cell, d_x, d_state, *_) = primals, tangents
     matrices, d_matrices = equations.operands(tuple(map(equations.matrices, (cell, d_cell))))
     rows = _zeros_sharded_like_rows(x, state, flags)
     from_input, d_from_input = jax.jvp(
@@ -112,7 +135,7 @@ def _hoisted_jvp(loop: Loop, primals: Any, tangents: Any) -> Any:
             state, _ = equations.update(cell, now[0], state, times, keep)
             return (state[0], factors), state
 
-        (y, factors), state = _run(loop, step, (from_input, inlets), state, flags)
+        (y, factors), state = _run(loop, step, (from_input, inlets), state, flags, spare)
         return (y, state), factors
 
     outputs, linear, factors = jax.linearize(scan, cell, from_input, inlets, state, has_aux=True)

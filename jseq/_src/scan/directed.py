@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -19,17 +20,14 @@ Tree = Any
 Step = Callable[[Tree, Tree], tuple[Tree, Tree]]
 
 
-def hide_padding(x: Tree, mask: Array | None) -> Tree:
-    """Overwrites masked inputs, since a zero cotangent times NaN would still poison a gradient.
-
-    Floats become ones, at which fewer functions are singular than at zero.
-    """
-    return _select(mask, x, lambda a: jnp.ones_like(a) if checks.is_float(a) else jnp.zeros_like(a))
-
-
 def without_padding(x: Tree, mask: Array | None) -> Tree:
     """Zeros at the steps, or in the rows, where `mask` is False."""
-    return _select(mask, x, jnp.zeros_like)
+    return x if mask is None else jax.tree.map(lambda a: where(mask, a, jnp.zeros_like(a)), x)
+
+
+def cleared(state: Tree, carried: Array | None) -> Tree:
+    """What a step starts from: zeros unless it is carried. PRNG keys go on as they are."""
+    return jax.tree.map(lambda a: a if checks.is_key(a) else without_padding(a, carried), state)
 
 
 def carried_steps(flags: Flags, reverse: bool) -> Array | None:
@@ -48,13 +46,25 @@ def carried_steps(flags: Flags, reverse: bool) -> Array | None:
 
 
 def directed_scan(
-    step: Step, x: Tree, state: Tree, flags: Flags, *, reverse: bool, unroll: int = 1
+    step: Step,
+    x: Tree,
+    state: Tree,
+    flags: Flags,
+    *,
+    reverse: bool,
+    unroll: int = 1,
+    spare: Tree = None,
 ) -> tuple[Tree, Tree]:
-    """Runs `step(x_t, state) -> (y_t, state)` over `x`, which `hide_padding` has cleaned."""
+    """Runs `step(x_t, state) -> (y_t, state)` over `x`, whose padding must be harmless.
+
+    A masked step is given the state `spare`, or zeros, so that what is held reaches no gradient.
+    """
 
     def body(before: Tree, x_t: Tree, real: Array | None, carried: Array | None) -> Any:
-        # A masked step is given a zero state, so that what is held there reaches no gradient.
-        y_t, after = _checked(step(x_t, without_padding(before, carried)), before)
+        seen = cleared(before, carried)
+        y_t, after = checked_result(
+            step(x_t, seen if spare is None else _held(real, seen, spare)), before
+        )
         return _held(real, after, before), without_padding(y_t, real)
 
     return _loop(body, state, (x, flags.mask, carried_steps(flags, reverse)), reverse, unroll)
@@ -99,9 +109,11 @@ def run_directions(
 
 
 def _loop(body: Callable[..., Any], state: Tree, xs: Tree, reverse: bool, unroll: int) -> Any:
-    step = jax.jit(lambda state, now: body(state, *now))
-    state = _with_final_types(step, state, jax.tree.map(_first_step, xs))
-    state, ys = lax.scan(step, state, xs, reverse=reverse, unroll=unroll)
+    step = jax.jit(lambda state, now: body(state, *now), inline=True)
+    state = _with_final_types(step, state, jax.tree.map(first_step, xs))
+    # Without jit, `lax.scan` is a Python loop, which cannot type the results of no steps.
+    with jax.disable_jit(False) if jax.tree.leaves(xs)[0].shape[0] == 0 else nullcontext():
+        state, ys = lax.scan(step, state, xs, reverse=reverse, unroll=unroll)
     return ys, state
 
 
@@ -125,20 +137,14 @@ def _loop_reading_ahead(
 
 
 def _held(real: Array | None, new: Tree, old: Tree) -> Tree:
-    return new if real is None else jax.tree.map(lambda a, b: _where(real, a, b), new, old)
+    return new if real is None else jax.tree.map(lambda a, b: where(real, a, b), new, old)
 
 
-def _where(condition: Array, a: Array, b: Array) -> Array:
+def where(condition: Array, a: Array, b: Array) -> Array:
     return jnp.where(lax.expand_dims(condition, range(condition.ndim, a.ndim)), a, b)
 
 
-def _select(condition: Array | None, tree: Tree, otherwise: Callable[[Array], Any]) -> Tree:
-    if condition is None:
-        return tree
-    return jax.tree.map(lambda a: _where(condition, a, otherwise(a)), tree)
-
-
-def _first_step(a: Array) -> Array:
+def first_step(a: Array) -> Array:
     return jnp.zeros_like(a, shape=a.shape[1:]) if a.shape[0] == 0 else a[0]
 
 
@@ -153,7 +159,7 @@ def _with_final_types(body: Step, carry: Tree, now: Tree) -> Tree:
         carry = jax.tree.unflatten(structure, retyped)
 
 
-def _checked(result: Any, state: Tree) -> tuple[Tree, Tree]:
+def checked_result(result: Any, state: Tree) -> tuple[Tree, Tree]:
     """A step's result, with the new state in the dtypes of the old."""
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"step must return (y, state), got {checks.describe(result)}.")

@@ -12,7 +12,7 @@ from jseq._src.dtypes import arithmetic_dtype, cast
 from jseq._src.layer import Layer
 from jseq._src.scan import plan as plans
 from jseq._src.scan.cell import Loop, scan_cell
-from jseq._src.scan.directed import hide_padding, run_directions
+from jseq._src.scan.directed import run_directions, without_padding
 from jseq._src.scan.plan import Plan, Sizes
 
 Planner = Callable[[Sizes], Plan]
@@ -48,7 +48,7 @@ def widened(equations: Equations, layer: Layer) -> Layer:
         jnp.zeros((len(cells), *x.shape[1:-1], size), dtype) if leaf is None else leaf
         for leaf, size in zip(layer.state, (width, units // equations.kind.gates), strict=False)
     )
-    return layer._replace(cells=cells, x=hide_padding(x, layer.flags.mask), state=state)
+    return layer._replace(cells=cells, x=without_padding(x, layer.flags.mask), state=state)
 
 
 def _planned_scan(

@@ -239,7 +239,8 @@ void CallBackward(Buffers& buffers, const Layer& layer, const Threads& threads) 
 
 template <void (*kCall)(Buffers&, const Layer&, const Threads&)>
 ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                  std::string_view cell, int32_t rank, int32_t directions, bool reverse, bool packed) {
+                  std::string_view cell, int32_t rank, int32_t directions, bool reverse,
+                  bool packed) {
   try {
     Threads threads;
     const int chosen = GetSettings().threads;

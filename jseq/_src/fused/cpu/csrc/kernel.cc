@@ -10,6 +10,7 @@
 namespace jseq::JSEQ_ISA {
 
 extern const Routines kRoutines;
-const Routines kRoutines = {JSEQ_NAME(JSEQ_ISA), Multiply, Widen, Transpose, AddRows, {kLstm, kGru}};
+const Routines kRoutines = {JSEQ_NAME(JSEQ_ISA), Multiply, Widen,
+                            Transpose,           AddRows,  {kLstm, kGru}};
 
 }  // namespace jseq::JSEQ_ISA

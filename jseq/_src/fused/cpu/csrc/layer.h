@@ -54,9 +54,9 @@ struct Layer {
 };
 
 struct Outputs {
-  float* y = nullptr;     // [T, B, D*H]; null if only the final state is wanted
-  float* h = nullptr;     // [D, B, H]
-  float* c = nullptr;     // [D, B, H]; the LSTM's only
+  float* y = nullptr;   // [T, B, D*H]; null if only the final state is wanted
+  float* h = nullptr;   // [D, B, H]
+  float* c = nullptr;   // [D, B, H]; the LSTM's only
   float* tape[2] = {};  // [T, B, tape_planes*H] for each direction; null for inference
 };
 

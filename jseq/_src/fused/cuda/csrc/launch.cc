@@ -47,11 +47,11 @@ ffi::Error Failure(const char* name, int code) {
   return ffi::Error::Internal(std::string("jseq: ") + name + " failed: " + cause);
 }
 
-#define DRIVER(name, ...)                                                            \
-  do {                                                                               \
-    static void* function = Symbol(#name);                                           \
+#define DRIVER(name, ...)                                                                 \
+  do {                                                                                    \
+    static void* function = Symbol(#name);                                                \
     if (!function) return ffi::Error::Internal("jseq: found no CUDA driver with " #name); \
-    if (int code = Call(function, __VA_ARGS__)) return Failure(#name, code);         \
+    if (int code = Call(function, __VA_ARGS__)) return Failure(#name, code);              \
   } while (0)
 
 struct Program {
@@ -127,8 +127,12 @@ ffi::Error Launch(void* stream, int32_t ordinal, ffi::RemainingArgs operands,
   // A cooperative launch fails, rather than hangs, if the blocks cannot all run at once.
   Attribute together =
       cooperative ? Attribute{kCooperative, {1}} : Attribute{kClusterSize, {cluster, 1, 1}};
-  const Config config{{unsigned(grid[0]), unsigned(grid[1]), 1}, {kThreads, 1, 1}, unsigned(shared),
-                      stream, &together, cooperative || cluster};
+  const Config config{{unsigned(grid[0]), unsigned(grid[1]), 1},
+                      {kThreads, 1, 1},
+                      unsigned(shared),
+                      stream,
+                      &together,
+                      cooperative || cluster};
   DRIVER(cuLaunchKernelEx, &config, kernel, arguments.data(), static_cast<void**>(nullptr));
   return ffi::Error::Success();
 }

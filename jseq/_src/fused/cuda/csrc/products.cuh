@@ -18,7 +18,8 @@ DEVICE void StageFour(Half* at, int plane, const float (&values)[4]) {
 #pragma unroll
   for (int term = 0; term < TERMS; ++term) {
     const Half* t = terms + 4 * term;
-    *reinterpret_cast<uint2*>(at + term * plane) = uint2{t[0] | unsigned(t[1]) << 16, t[2] | unsigned(t[3]) << 16};
+    *reinterpret_cast<uint2*>(at + term * plane) =
+        uint2{t[0] | unsigned(t[1]) << 16, t[2] | unsigned(t[3]) << 16};
   }
 }
 
@@ -33,9 +34,12 @@ DEVICE void Multiply(float (&sum)[4], const uint4 (&weights)[TERMS], const Half*
 
 template <int N>
 DEVICE void LoadWeights(uint4 (&weights)[N][TERMS], const uint4* packed, int cell) {
-  packed += ((size_t(cell) * TEAM + blockIdx.x) * WARPS + threadIdx.x / 32) * N * TERMS * 32 + threadIdx.x % 32;
+  packed += ((size_t(cell) * TEAM + blockIdx.x) * WARPS + threadIdx.x / 32) * N * TERMS * 32 +
+            threadIdx.x % 32;
 #pragma unroll
   for (int n = 0; n < N * TERMS; ++n) weights[n / TERMS][n % TERMS] = packed[n * 32];
 }
 
-DEVICE float InversePowerOfTwo(float v) { return __uint_as_float((254u << 23) - __float_as_uint(v)); }
+DEVICE float InversePowerOfTwo(float v) {
+  return __uint_as_float((254u << 23) - __float_as_uint(v));
+}

@@ -1,0 +1,99 @@
+"""Law 2 for cells that are finite on their real steps, and perhaps nowhere else."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import assert_close, normal, problem
+
+import jseq
+
+T = 5
+MASKS = {
+    "right": np.arange(T)[:, None] < [3, 5, 1],
+    "left and holes": np.array([[0, 0, 1, 0, 1], [0, 1, 1, 1, 0], [0, 0, 0, 1, 1]], bool).T,
+    "empty rows": np.arange(T)[:, None] < [0, 2, 0],
+    "all empty": np.zeros((T, 3), bool),
+}
+every_mask = pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
+
+
+def filter_step(cell, x, belief):
+    """Undefined at a zero state, and wherever x is 1 or less."""
+    joint = (belief @ jax.nn.softmax(cell["transition"])) * jnp.log(x - 1) ** 2
+    evidence = joint.sum(-1, keepdims=True)
+    return jnp.log(evidence), joint / evidence
+
+
+def filter_problem(mask):
+    rng = np.random.default_rng(0)
+    mask = mask if mask.ndim == 2 else np.arange(T)[:, None] < mask
+    x = np.where(mask[..., None], 3 + rng.random((*mask.shape, 4), "f4"), np.float32(np.nan))
+    # A row with no real step may hold any state.
+    state = rng.random((1, mask.shape[1], 4), "f4") * mask.any(0)[:, None]
+    return {"l0": {"transition": normal(rng, 4, 4)}}, x, state, mask
+
+
+def by_rows(step, cell, x, state, mask, reverse):
+    """The loss of the real steps alone, in a Python loop."""
+    total = 0.0
+    for row in range(mask.shape[1]):
+        h = state[0, row : row + 1]
+        for time in np.flatnonzero(mask[:, row])[:: -1 if reverse else 1]:
+            y, h = step(cell, x[time, row : row + 1], h)
+            total += y.sum()
+        total += (h**2).sum()
+    return total
+
+
+def loss_of(outputs):
+    return outputs[0].sum() + (outputs[1] ** 2).sum()
+
+
+@every_mask
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_step_of_the_users_own(mask, reverse):
+    params, x, state, _ = filter_problem(mask)
+
+    def step_with(gain):
+        return lambda cell, x, h: filter_step(cell, x * gain, h)
+
+    def actual(params, x, state, gain):
+        return loss_of(jseq.unroll(step_with(gain), params, x, state, mask=mask, reverse=reverse))
+
+    def expected(params, x, state, gain):
+        return by_rows(step_with(gain), params["l0"], x, state, mask, reverse)
+
+    args = params, x, state + 0.1 * (not mask.any()), np.float32(1.1)
+    assert_close(*(jax.jit(jax.grad(f, (0, 1, 2, 3)))(*args) for f in (actual, expected)))
+
+
+@every_mask
+@pytest.mark.parametrize("activation", [jnp.sqrt, lambda v: jnp.log(v) ** 2])
+def test_an_activation_of_the_users_own(mask, activation):
+    params, x, state = jax.tree.map(np.abs, problem("rnn", T, bias=False))
+    x[~mask] = np.nan
+
+    def step(cell, x, h):
+        return jseq.rnn_step(cell, x, h, activation=activation)
+
+    def actual(params, x, state):
+        return loss_of(jseq.rnn(params, x, state, mask=mask, activation=activation))
+
+    def expected(params, x, state):
+        return by_rows(step, params["l0"], x, state, mask, False)
+
+    assert_close(*(jax.jit(jax.grad(f, (0, 1, 2)))(params, x, state) for f in (actual, expected)))
+
+
+def test_a_state_that_is_finite_only_after_its_reset():
+    def step(cell, x, h):
+        return (cell["w"] * x + jnp.sqrt(1 - h**2) * cell["w"],) * 2
+
+    def total(w):
+        flags = {"mask": np.array([[0], [1], [0]]), "resets": np.array([[0], [1], [0]])}
+        return jseq.unroll(
+            step, {"l0": {"w": w}}, np.ones((3, 1, 1)), np.full((1, 1, 1), 9.0), **flags
+        )[0].sum()
+
+    assert jax.grad(total)(3.0) == 2
