@@ -58,13 +58,11 @@ def every_split():
 
 
 def contention():
-    """Thousands of steps at which workers meet. Prints the processor time that they took."""
+    """Workers that lose their core at any point still give the same bits."""
     step = training_step("lstm", 100, 2, 16, 400)
-    first, start = step(), time.process_time()
-    results = [step() for _ in range(10)]
-    print(time.process_time() - start)
-    for result in results:
-        assert_same(result, first)
+    first = step()
+    for _ in range(10):
+        assert_same(step(), first)
 
 
 def many_devices():

@@ -7,6 +7,7 @@
 //
 // Every array has exactly its size and starts as NaN, so the sanitizers see any overrun and the
 // comparisons see anything left unwritten.
+#include <sys/syscall.h>
 #include <termios.h>
 #include <unistd.h>
 
@@ -20,6 +21,7 @@
 #include "dispatch.h"
 #include "plan.h"
 #include "reference.h"
+#include "team.h"
 
 namespace jseq::widest {
 extern const Routines kRoutines;
@@ -344,7 +346,32 @@ int CheckGrids(const Routines& routines, int stride) {
   return cases;
 }
 
+std::atomic<int> yields{0};
+
+// As on a shared core, one worker cannot go on until the other, which waits for it, gives way.
+void CheckWaitingYields() {
+  current_case = "waiting for a worker";
+  std::atomic<bool> claimed{false};
+  std::thread worker;
+  const auto spawn = [&](std::function<void()> task) {
+    worker = std::thread(task);
+    while (!claimed) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  };
+  const int before = yields;
+  RunLanes({2, spawn}, 2, 1, [&](int lane, Team&) {
+    claimed = true;
+    for (int naps = 0; lane == 0 && yields == before; ++naps) {
+      Require(naps < 10000, "giving up the core");
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  });
+  worker.join();
+}
+
 }  // namespace
+
+// Takes the place of the C library's.
+extern "C" int sched_yield() noexcept { return ++yields, syscall(SYS_sched_yield); }
 
 int main(int argc, char** argv) {
   if (argc != 3 && argc != 4) {
@@ -356,6 +383,7 @@ int main(int argc, char** argv) {
 #ifdef JSEQ_TEST_WIDEST
   sets.push_back(&widest::kRoutines);
 #endif
+  CheckWaitingYields();
   unsigned seed = 0;
   bool ran = false;
   for (const Routines* routines : sets) {

@@ -119,7 +119,8 @@ def _walk_back(
 
     def run(direction: int, loop: Loop) -> tuple[Any, Any, State]:
         equations, plan, reverse = loop
-        transposed = equations.operands(cast(layer.cells[direction].recurrent_kernel, np.float32)).T
+        recurrent = equations.operands(cast(layer.cells[direction].recurrent_kernel, np.float32))
+        transposed = recurrent.T  # A copy, which does not pay for a single row.
 
         def step_back(now: Any, d_state: State) -> tuple[Sums, State]:
             (_, row, dy), (dh, *rest) = now, d_state
@@ -127,7 +128,10 @@ def _walk_back(
             d_sums, (dh, *rest) = kind.pull_back(planes_of(row, kind.tape_planes), d_state)
             d_sums = equations.operands(d_sums)
             d_fed = d_sums.from_input if kind.adds_products else d_sums.from_state
-            return d_sums, (dh + equations.dot(d_fed, transposed), *rest)
+            return d_sums, (
+                dh + equations.dot(d_fed, transposed if job.rows != 1 else recurrent.T),
+                *rest,
+            )
 
         gather, totals = gatherer(direction)
         steps = layer.x, tape[direction], dys[direction]
