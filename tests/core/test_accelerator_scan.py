@@ -1,5 +1,6 @@
 """The scan as CUDA and TPU get it: the lowered program's structure, and its arithmetic run here."""
 
+import re
 from collections import Counter
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 import oracle
 import pytest
 import test_transforms
+from backends import DEFINITION, SCAN
 from harness import (
     KINDS,
     assert_close,
@@ -22,6 +24,7 @@ from harness import (
 )
 from jax.extend.mlir import ir
 
+from jseq._src.fused import portable
 from jseq._src.scan import plan as scan_plan
 
 T, B, INPUTS, H = 64, 5, 7, 11
@@ -66,7 +69,7 @@ def gradient_of(function):
     return jax.grad(lambda *args: jnp.sum(function(*args)[0] ** 2), (0, 1, 2))
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("platform", ["cuda", "rocm", "tpu"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_the_recurrent_product_is_in_the_loop(kind, platform):
     args = problem(kind, T, B, INPUTS, H)
@@ -94,6 +97,28 @@ def test_precision_reaches_every_product(kind, structure, options, platform):
     lines = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert lines
     assert all("precision = [HIGH, HIGH]" in line for line in lines)
+
+
+@pytest.mark.parametrize("platform, narrow", [("cpu", False), ("cuda", True), ("tpu", True)])
+@pytest.mark.parametrize(
+    "kind, dtype, options",
+    [
+        ("lstm", "bf16", {"implementation": portable.SCAN}),
+        ("gru", "f16", {"implementation": "xla"}),
+        ("gru", "bf16", {"reset_after": False}),
+        ("rnn", "bf16", {"activation": lambda a: a * np.ones(H, "f4")}),
+    ],
+)
+def test_half_precision_operands_on_accelerators(kind, dtype, options, platform, narrow):
+    function, half = sequence_function(kind, **options), {"bf16": jnp.bfloat16, "f16": "f2"}[dtype]
+    params, x, state = problem(kind, 9, B, INPUTS, H)
+    args = *jax.tree.map(lambda a: a.astype(half), (params, x)), state
+    pattern = r"dot_general.*: \(tensor<.*x(\w+)>, tensor<.*x(\w+)>\) -> tensor<.*x(\w+)>"
+    operand = dtype if narrow else "f32"
+    forward = re.findall(pattern, lower_for(platform, function, *args).as_text())
+    assert set(forward) == {(operand, operand, "f32")}
+    training = re.findall(pattern, lower_for(platform, gradient_of(function), *args).as_text())
+    assert {types[:2] for types in training} == {(operand, operand)}
 
 
 @pytest.mark.parametrize("platform", ["rocm", "tpu"])
@@ -129,11 +154,24 @@ class TestArithmetic:
             ("gru", 1, True),
         ],
     )
-    def test_values_and_gradients_with_nan_padding(self, kind, steps, reverse):
+    @pytest.mark.parametrize("implementation", [DEFINITION, SCAN])
+    def test_values_and_gradients_with_nan_padding(self, kind, steps, reverse, implementation):
         _, x, _ = args = problem(kind, steps, 6)
         flags = random_flags(x)
         x[~flags["mask"]] = np.nan
-        assert_conforms(kind, "xla", args, reverse=reverse, **flags)
+        assert_conforms(kind, implementation, args, reverse=reverse, **flags)
+
+    @pytest.mark.parametrize("implementation", [DEFINITION, SCAN])
+    @pytest.mark.parametrize("kind, dtype", [("lstm", jnp.bfloat16), ("gru", jnp.float16)])
+    def test_half_precision(self, kind, dtype, implementation):
+        """So many steps that a sum of gradients in half precision would stall."""
+        params, x, state = problem(kind, 600, 1)
+        args = *jax.tree.map(lambda a: a.astype(dtype), (params, np.ones_like(x))), state
+        expected = oracle.run(kind, *args)
+        cotangents = np.ones(expected[0].shape, dtype), state
+        actual = with_gradients(sequence_function(kind, implementation))(args, cotangents)
+        wanted = expected, oracle.gradients(kind, *args, cotangents)
+        assert_close(actual, wanted, 3 * float(jnp.finfo(dtype).eps))
 
     @pytest.mark.parametrize(
         "kind, structure, options",
