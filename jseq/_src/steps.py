@@ -1,5 +1,7 @@
 """The public functions for one step of a built-in cell."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -163,13 +165,27 @@ def _step(equations: Equations, cell: Any, x: Any, state: Any) -> tuple[Array, A
 def _compiled_step(
     equations: Equations, cell: Weights, x: Array, state: State
 ) -> tuple[Array, Any]:
-    new = equations.step(*cast((cell, x, state), arithmetic_dtype(cell, x, state)))
+    new = _on_this_platform(Equations.step, equations, cell, x, state)
     return cast(new[0], common_dtype(cell, x)), public_state(cast_like(new, state))
 
 
 @jax.jit
 def _gates(cell: Weights, x: Array, state: State) -> Array:
-    cell, x, (h,) = cast((cell, x, state), arithmetic_dtype(cell, x, state))
-    equations = Equations(KINDS["lstm"])
-    total = equations.from_input(cell, x) + equations.dot(h, cell.recurrent_kernel)
+    def sums(equations: Equations, cell: Weights, x: Array, state: State) -> Array:
+        return equations.from_input(cell, x) + equations.dot(state[0], cell.recurrent_kernel)
+
+    total = _on_this_platform(sums, Equations(KINDS["lstm"]), cell, x, state)
     return jnp.stack(jnp.split(total, 4, axis=-1))
+
+
+def _on_this_platform(
+    function: Callable[..., Any], equations: Equations, cell: Weights, x: Array, state: State
+) -> Any:
+    """Accelerators multiply in half precision where the scan would."""
+    dtype = arithmetic_dtype(cell, x, state)
+    narrow = equations.in_half(common_dtype(cell, x)) if dtype == jnp.float32 else equations
+    operands = cast((cell, x, state), dtype)
+    if narrow.half is None:
+        return function(equations, *operands)
+    on_cpu, elsewhere = (functools.partial(function, one) for one in (equations, narrow))
+    return lax.platform_dependent(*operands, cpu=on_cpu, default=elsewhere)

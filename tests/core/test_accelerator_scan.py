@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ from harness import (
 )
 from jax.extend.mlir import ir
 
+import jseq
 from jseq._src.fused import portable
 from jseq._src.scan import plan as scan_plan
 
@@ -106,11 +108,15 @@ def test_precision_reaches_every_product(kind, structure, options, platform):
         ("lstm", "bf16", {"implementation": portable.SCAN}),
         ("gru", "f16", {"implementation": "xla"}),
         ("gru", "bf16", {"reset_after": False}),
+        ("lstm", "bf16", None),
         ("rnn", "bf16", {"activation": lambda a: a * np.ones(H, "f4")}),
     ],
 )
 def test_half_precision_operands_on_accelerators(kind, dtype, options, platform, narrow):
-    function, half = sequence_function(kind, **options), {"bf16": jnp.bfloat16, "f16": "f2"}[dtype]
+    function = (
+        sequence_function(kind, **options) if options else partial(jseq.unroll, jseq.lstm_step)
+    )
+    half = {"bf16": jnp.bfloat16, "f16": jnp.float16}[dtype]
     params, x, state = problem(kind, 9, B, INPUTS, H)
     args = *jax.tree.map(lambda a: a.astype(half), (params, x)), state
     pattern = r"dot_general.*: \(tensor<.*x(\w+)>, tensor<.*x(\w+)>\) -> tensor<.*x(\w+)>"
