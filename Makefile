@@ -58,8 +58,9 @@ test-toolchain: kernel $(call needs,emulator test nvrtc cuda-plugin)
 bench: kernel $(call needs,demo bench openvino)
 	$(python) -m bench $(ARGS)
 
+# PyTorch brings CUDA 13's libraries, which would overwrite those of CUDA 12.
 # The workers share their compiled programs. The race runs even if a test fails.
-gpu: kernel $(call needs,test gpu-bench)
+gpu: kernel $(call needs,demo test $(if $(filter 12,$(CUDA)),,torch))
 	@$(python) -c 'import jax; jax.devices("cuda")'
 	$(python) -m jseq; status=$$?; \
 		JAX_COMPILATION_CACHE_DIR=build/jax-cache timeout 240 env $(pytest) --dist=worksteal -q \

@@ -25,6 +25,15 @@ def marked(backend, *marks):
     return pytest.param(*backend.values, id=backend.id, marks=[*backend.marks, *marks])
 
 
+# For tests that are slow, or add little, on the scan and on an emulated GPU.
+MAIN_IMPLEMENTATIONS = [
+    DEFINITION,
+    marked(SCAN, pytest.mark.full),
+    CPU,
+    GPU if HAS_GPU else marked(GPU, pytest.mark.full),
+]
+
+
 def on_every_isa(backends):
     """The same, where the CPU kernel's is repeated for each instruction set."""
     return [marked(one, pytest.mark.kernel) if one is CPU else one for one in backends]

@@ -52,6 +52,24 @@ def picklable(f: Any) -> Any:
     return f
 
 
+def by_value(f: Any) -> Any:
+    """`f`, or if it is one of JAX's own with some numbers filled in, one that equals its copies."""
+    if type(f) is functools.partial and is_jaxs_own(f.func) and not f.args:
+        options = tuple((name, type(value), value) for name, value in sorted(f.keywords.items()))
+        if all(kind in (bool, int, float) for _, kind, _ in options):
+            return _WithOptions(f.func, options)
+    return f
+
+
+@dataclasses.dataclass(frozen=True)
+class _WithOptions:
+    function: Function
+    options: tuple[tuple[str, type, float], ...]
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.function(x, **{name: value for name, _, value in self.options})
+
+
 def _possible_names(f: Any) -> list[tuple[Any, str]]:
     if _comes_from_jax(f):
         return [(module, f.__name__) for module in _JAX_MODULES]

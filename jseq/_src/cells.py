@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jseq._src import checks, dtypes
-from jseq._src.activations import same_function
+from jseq._src.activations import by_value, same_function
 
 Activation = Callable[[Array], Array]
 # (h, c) for an LSTM, and (h,) otherwise.
@@ -127,8 +127,8 @@ def checked_equations(
 ) -> Equations:
     return Equations(
         KINDS[kind],
-        checks.function("activation", activation),
-        checks.function("gate_activation", gate_activation),
+        by_value(checks.function("activation", activation)),
+        by_value(checks.function("gate_activation", gate_activation)),
         checks.boolean("reset_after", reset_after),
         checks.precision(precision),
     )

@@ -9,7 +9,7 @@ import functools
 import hashlib
 import inspect
 import os
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -33,7 +33,7 @@ def jit_on_options(function: Callable[..., Any]) -> Callable[..., Any]:
         # Inline, or an inner program would keep the arrays that the functions read as constants.
         fresh = jax.jit(functools.partial(function, options), inline=True)
         # Within a program that is being traced, nothing is compiled here.
-        staged = isinstance(jnp.asarray(0) + 0, jax.core.Tracer)
+        staged = isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
         if staged or jit_is_disabled():
             return fresh(*arrays)
         run, captured = traced(fresh, *arrays)
@@ -49,12 +49,14 @@ def jit_is_disabled() -> bool:
 
 def is_fixed(function: Any) -> bool:
     """Whether it is JAX's own or jseq's own, and so reads nothing that can change."""
-    if dataclasses.is_dataclass(function):  # An importer's activation, which holds only numbers.
+    if dataclasses.is_dataclass(function):  # An activation that holds only numbers.
         return type(function).__module__.startswith("jseq.")
-    own = inspect.isfunction(function) and function.__globals__.get("__name__", "").startswith(
-        "jseq."
-    )
+    own = inspect.isfunction(function) and _module_of(function).startswith("jseq.")
     return (own and not function.__closure__) or activations.is_jaxs_own(function)
+
+
+def _module_of(function: Any) -> str:
+    return function.__globals__.get("__name__", "")
 
 
 def traced(function: Callable[..., Any], *arguments: Any) -> tuple["Traced", list[Any]]:
@@ -78,11 +80,13 @@ class Traced:
     def compiled_for(self, captured: list[Any], arguments: Any) -> Callable[..., Any]:
         key: tuple[Hashable, ...] = self.results, _fingerprint(self.jaxpr)
         leaves = jax.tree.leaves((captured, arguments))
-        if any(isinstance(a, jax.core.Tracer) for a in leaves) and any(_rules_in(self.jaxpr)):
+        if any(isinstance(a, jax.core.Tracer) for a in leaves) and _has_users_rule(self.jaxpr):
             # A derivative rule is code that this trace has not run.
             try:
-                key += (_fingerprint(traced(self._pull_back, captured, *arguments)[0].jaxpr),)
-            except (TypeError, ValueError, NotImplementedError):  # It has no reverse derivative.
+                pull_back, reads = traced(self._pull_back, captured, *arguments)
+                key += _fingerprint(pull_back.jaxpr), _value(reads)
+            except (TypeError, ValueError, NotImplementedError):
+                # It has no reverse derivative, or a rule reads a tracer.
                 return jax.jit(self.__call__)
         return _compiled(_Keyed(key, self))
 
@@ -107,17 +111,23 @@ def _compiled(keyed: _Keyed) -> Callable[..., Any]:
 
 
 def _has_rule(equation: Any) -> bool:
-    return equation.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+    return equation.primitive.name in ("custom_jvp_call", "custom_vjp_call") or _is_own(equation)
 
 
-def _rules_in(jaxpr: Any) -> Iterator[bool]:
-    """For each operation with a rule of its own, whether the rule may be a user's."""
-    for equation in jaxpr.eqns:
-        inner = list(core.jaxprs_in_params(equation.params))
-        if _has_rule(equation):
-            yield not str(inner[0].debug_info.func_filename).startswith(os.path.dirname(__file__))
-        for one in inner:
-            yield from _rules_in(one)
+def _is_own(equation: Any) -> bool:
+    """Whether it calls one of jseq's functions with a rule of their own."""
+    if equation.primitive.name not in ("custom_jvp_call", "custom_vmap_call"):
+        return False
+    (called,) = core.jaxprs_in_params(equation.params)
+    return str(called.debug_info.func_filename).startswith(os.path.dirname(__file__))
+
+
+def _has_users_rule(jaxpr: Any) -> bool:
+    return any(
+        (_has_rule(equation) and not _is_own(equation))
+        or any(map(_has_users_rule, core.jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
 
 
 def _fingerprint(jaxpr: Any) -> Hashable:
@@ -156,4 +166,7 @@ def _value(value: Any) -> Hashable:
     if hasattr(type(value), "__array__") or isinstance(value, float | complex):
         array = np.asarray(value)  # By its bits, which tell 0.0 from -0.0.
         return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+    if inspect.isfunction(value) and _module_of(value).startswith("jax.") and value.__closure__:
+        # JAX wraps a user's callback anew in every trace.
+        return value.__code__, _value([cell.cell_contents for cell in value.__closure__])
     return value if isinstance(value, Hashable) else object()

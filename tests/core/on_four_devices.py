@@ -285,3 +285,16 @@ def test_an_activation_of_the_users_own(how):
         function = jax.shard_map(function, mesh=mesh, in_specs=SPECS, out_specs=ROWS)
     with jax.set_mesh(mesh):
         assert_rows_stay_put(training(function), place(args, mesh), expected)
+
+
+def test_a_shard_with_no_real_step_runs_a_closure_on_ones():
+    x, lengths = np.full((3, 4, 1), 4, "f4"), np.array([3, 0, 1, 0])
+
+    @partial(
+        jax.shard_map, mesh=mesh_of(AxisType.Auto), in_specs=(P(), ROWS, P("data")), out_specs=P()
+    )
+    def total(w, x, lengths):
+        y, _ = jseq.unroll(lambda _, x, h: (w * jnp.log(x), h), {"l0": {}}, x, (), lengths=lengths)
+        return jax.lax.psum(y.sum(), "data")
+
+    assert_close(jax.jit(jax.grad(total))(1.0, x, lengths), 4 * np.log(4))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from backends import IMPLEMENTATIONS
+from backends import MAIN_IMPLEMENTATIONS
 from harness import (
     FUSED_KINDS,
     assert_close,
@@ -18,7 +18,7 @@ from harness import (
 )
 
 both_kinds = pytest.mark.parametrize("kind", FUSED_KINDS)
-every_implementation = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+every_implementation = pytest.mark.parametrize("implementation", MAIN_IMPLEMENTATIONS)
 
 
 def chunked_gradient(function, chunk, *, truncate=False):

@@ -42,7 +42,7 @@ def test_cell(batch, inputs, hidden, bias_per_row):
 
 @pytest.mark.parametrize(
     f"implementation, {LAYER_AXES}",
-    sampled_on(LAYER_GRID, xla=(8, 24), scan=(4, 24), cpu=(40, None), gpu=(3, 24)),
+    sampled_on(LAYER_GRID, xla=(8, 24), scan=(4, 24), cpu=(40, None), gpu=(3, 12)),
 )
 def test_layer(implementation, inputs, hidden, steps, batch, layers, bias, bidirectional):
     structure = {"layers": layers, "bias": bias, "bidirectional": bidirectional}

@@ -86,6 +86,37 @@ def test_an_activation_of_the_users_own(mask, activation):
     assert_close(*(jax.jit(jax.grad(f, (0, 1, 2)))(params, x, state) for f in (actual, expected)))
 
 
+@every_mask
+@pytest.mark.parametrize("shared", [True, False], ids=["shared", "ensemble"])
+def test_the_gradient_of_a_vmap_over_rows(mask, shared):
+    params, x, state, _ = filter_problem(mask)
+    state = state + 0.1 * (not mask.any())
+
+    def one_row(params, x, state, mask):
+        return loss_of(
+            jseq.unroll(filter_step, params, x[:, None], state[:, None], mask=mask[:, None])
+        )
+
+    def actual(params):
+        each = params if shared else jax.tree.map(lambda a: jnp.stack([a] * 3), params)
+        return jax.vmap(one_row, (None if shared else 0, 1, 1, 1))(each, x, state, mask).sum()
+
+    expected = jax.grad(lambda p: by_rows(filter_step, p["l0"], x, state, mask, False))
+    # Under jit, the vmap comes before the derivative.
+    assert_close(jax.grad(jax.jit(actual))(params), jax.jit(expected)(params))
+
+
+@pytest.mark.parametrize("dtype", [jnp.int4, bool, jnp.float8_e4m3fn, np.complex64])
+def test_inputs_of_any_dtype_and_a_step_that_reads_a_reference(dtype):
+    gain = jax.new_ref(jnp.float32(2))
+
+    def step(_, x, h):
+        return gain[...] * (x != jnp.zeros_like(x)), h
+
+    y, _ = jseq.unroll(step, {"l0": {}}, jnp.ones((2, 2), dtype), (), lengths=[1, 0])
+    assert y.tolist() == [[2, 0], [0, 0]]
+
+
 def test_a_state_that_is_finite_only_after_its_reset():
     def step(cell, x, h):
         return (cell["w"] * x + jnp.sqrt(1 - h**2) * cell["w"],) * 2

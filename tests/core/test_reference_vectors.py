@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import oracle
 import pytest
-from backends import IMPLEMENTATIONS, on_every_isa
+from backends import MAIN_IMPLEMENTATIONS, on_every_isa
 from harness import (
     TESTS,
     assert_close,
@@ -117,7 +117,7 @@ def check_vector(name, function_for, relu):
     assert_close(outputs, vector.outputs(), 1e-4 if name == "mindspore/rnn_tanh_bi" else 5e-6)
 
 
-@pytest.mark.parametrize("implementation", on_every_isa(IMPLEMENTATIONS))
+@pytest.mark.parametrize("implementation", on_every_isa(MAIN_IMPLEMENTATIONS))
 @pytest.mark.parametrize("name", FUSED_CASES)
 def test_lstm_and_gru(name, implementation):
     check_vector(name, partial(sequence_function, implementation=implementation), jax.nn.relu)
@@ -133,7 +133,7 @@ def test_the_oracle(name):
     check_vector(name, lambda kind: partial(oracle.run, kind), lambda x: np.maximum(x, 0))
 
 
-@pytest.mark.parametrize("implementation", on_every_isa(IMPLEMENTATIONS))
+@pytest.mark.parametrize("implementation", on_every_isa(MAIN_IMPLEMENTATIONS))
 @pytest.mark.parametrize("name", GRADIENT_CASES)
 def test_gradients(name, implementation):
     vector = Vector(name)
@@ -208,7 +208,7 @@ def test_published_cell(case, wrap):
 
 
 @eagerly_and_compiled
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize("implementation", MAIN_IMPLEMENTATIONS)
 @pytest.mark.parametrize("case", PUBLISHED["lstm_cell"])
 def test_published_cell_as_a_sequence_of_one(case, implementation, wrap):
     cell, x, h, c = published_cell(case)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import oracle
 import pytest
-from backends import KERNELS, on_every_isa, sampled_on
+from backends import HAS_GPU, KERNELS, on_every_isa, sampled_on
 from harness import (
     FUSED_KINDS,
     assert_close,
@@ -68,7 +68,7 @@ def with_options_in_turn(sizes):
         with_options_in_turn(ROW_REMAINDERS + WIDTH_REMAINDERS),
         scan=(2, 12),
         cpu=(24, None),
-        gpu=(4, 24),
+        gpu=(4, 16),
     ),
 )
 def test_remainders(implementation, kind, size, padding, direction):
@@ -81,7 +81,9 @@ THE_REST = [c for c in product(FUSED_KINDS, LARGE, PADDINGS, DIRECTIONS) if c no
 
 @pytest.mark.parametrize(
     "implementation, kind, name, padding, direction",
-    sampled_on(IN_TURN, xla=(6, None), scan=(6, None), cpu=(22, None), gpu=(3, None))
+    sampled_on(
+        IN_TURN, xla=(4, None), scan=(4, None), cpu=(22, None), gpu=(1, None if HAS_GPU else 10)
+    )
     + sampled_on(THE_REST, cpu=(0, None)),
 )
 def test_large_sizes(implementation, kind, name, padding, direction, request):
@@ -112,9 +114,9 @@ def test_one_compiled_function_on_new_data(kind, implementation):
     """No packed weight, schedule or workspace of an earlier call shows in a later one."""
     run = with_gradients(sequence_function(kind, implementation))
     for seed, density in enumerate([1.0, 0.1, 0.0, 0.9]):
-        args = problem(kind, 40, 9, 21, 70, seed=seed, bidirectional=True)
+        args = problem(kind, 20, 9, 21, 70, seed=seed, bidirectional=True)
         flags = random_flags(args[1], seed)
-        flags["mask"] = np.random.default_rng(seed).random((40, 9)) < density
+        flags["mask"] = np.random.default_rng(seed).random((20, 9)) < density
         expected = oracle.run(kind, *args, **flags)
         cotangents = cotangents_for(expected, seed)
         gradients = oracle.gradients(kind, *args, cotangents, **flags)

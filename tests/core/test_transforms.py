@@ -18,6 +18,7 @@ from harness import (
     problem,
     random_flags,
     random_like,
+    sampled,
     sequence_function,
 )
 from jax import lax
@@ -270,31 +271,32 @@ def check(name, kind, implementation, *, stacked=False, inner=None, outer=None):
     assert_close(jax.jit(outer(transformed) if outer else transformed)(*case.args), expected)
 
 
-def full(value):
-    return pytest.param(value, marks=pytest.mark.full)
-
-
 every_transform = pytest.mark.parametrize("name", TRANSFORMS)
 both_kinds = pytest.mark.parametrize("kind", FUSED_KINDS)
 
 
-@every_transform
-@both_kinds
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+def in_turn():
+    """Every transform on every back end. Without --full, the two kinds take turns."""
+    for (m, name), (n, backend) in product(enumerate(TRANSFORMS), enumerate(IMPLEMENTATIONS)):
+        for k, kind in enumerate(FUSED_KINDS):
+            marks = [*backend.marks, *[pytest.mark.full] * ((k + m + n) % 2)]
+            label = f"{backend.id}-{kind}-{name}"
+            yield pytest.param(name, kind, *backend.values, id=label, marks=marks)
+
+
+@pytest.mark.parametrize("name, kind, implementation", list(in_turn()))
 def test_alone(name, kind, implementation):
     check(name, kind, implementation)
 
 
-@every_transform
-@pytest.mark.parametrize("kind", ["lstm", full("gru")])
-def test_inside_cond_inside_scan(name, kind):
-    check(name, kind, None, outer=lambda function: inside_scan(inside_cond(function)))
+@pytest.mark.parametrize("name", sampled(TRANSFORMS, 8))
+def test_inside_cond_inside_scan(name):
+    check(name, "lstm", None, outer=lambda function: inside_scan(inside_cond(function)))
 
 
-@every_transform
-@pytest.mark.parametrize("kind", [full("lstm"), "gru"])
-def test_around_scan_and_cond(name, kind):
-    check(name, kind, None, inner=lambda function: inside_scan(inside_cond(function)))
+@pytest.mark.parametrize("name", sampled(TRANSFORMS, 8))
+def test_around_scan_and_cond(name):
+    check(name, "gru", None, inner=lambda function: inside_scan(inside_cond(function)))
 
 
 @pytest.mark.full

@@ -1,6 +1,6 @@
 """`unroll` and `init_stack`, with cells whose parameters, state, input and output are trees."""
 
-from functools import partial
+from functools import partial, reduce
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -124,10 +124,15 @@ def test_keys_in_the_state_go_on_through_a_reset(style, reverse):
 
 
 def test_integers_that_only_look_like_keys_are_reset():
-    x, counts = np.ones((3, 1, 1), "f4"), np.full((1, 1, 2), 7, np.uint32)
-    resets = np.array([[0], [1], [0]])
-    _, counts = jseq.unroll(lambda _, x, n: (x, n + 1), {"l0": {}}, x, counts, resets=resets)
+    def step(_, x, state):
+        key, counts = state
+        return x, (jax.vmap(jax.random.fold_in)(key, counts[:, 0]), counts + 1)
+
+    key, counts = jax.random.PRNGKey(3), np.full((1, 1, 2), 7, np.uint32)
+    x, resets = np.ones((3, 1, 1), "f4"), np.array([[0], [1], [0]])
+    _, (final, counts) = jseq.unroll(step, {"l0": {}}, x, (key[None, None], counts), resets=resets)
     assert counts.tolist() == [[[2, 2]]]
+    assert_same(final[0, 0], reduce(jax.random.fold_in, [7, 0, 1], key))
 
 
 def test_a_step_may_close_over_what_is_differentiated():

@@ -2,6 +2,7 @@
 
 import gc
 import types
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -106,8 +107,8 @@ def test_a_changed_derivative_rule_is_seen(rule, entry):
         step = lambda *args: jseq.rnn_step(*args, activation=activation)  # noqa: E731
         return jseq.unroll(step, PARAMS, x, STATE)[0].sum()
 
-    for slope in (1.0, 3.0):
-        wanted = np.broadcast_to(slope * PARAMS["l0"]["kernel"].sum(1), X[:1].shape)
+    for slope in (1.0, 3.0, jnp.float32(2), jnp.float32(4), np.full(6, 5, "f4")):
+        wanted = np.broadcast_to((slope * PARAMS["l0"]["kernel"]).sum(1), X[:1].shape)
         assert_close(jax.grad(total)(X[:1], identity_with(slope)), wanted)
 
 
@@ -118,6 +119,37 @@ def test_an_array_changed_in_place_or_held_by_an_inner_jit_is_seen():
         assert_close(through("rnn", lambda a: gain * jnp.tanh(a))(), expected(value))
         inner = jax.jit(lambda a, held=jnp.array(gain): held * jnp.tanh(a))  # noqa: B008
         assert_close(through("rnn", inner)(), expected(value))
+
+
+def test_a_callback_is_no_reason_to_compile_and_reaches_its_own_list():
+    def call(seen):
+        def activation(a):
+            jax.debug.callback(seen.append, a)
+            return a
+
+        with compilations() as compiled:
+            through("step", activation)()
+        jax.effects_barrier()
+        return bool(compiled)
+
+    first, second = [], []
+    assert [call(first), call(first), call(second)] == [True, False, True]
+    assert (len(first), len(second)) == (2, 1)
+
+
+def test_jaxs_own_activations_with_options_are_not_traced_again(monkeypatch):
+    monkeypatch.delattr(programs, "traced")
+    for slope in (0.1, 0.3):
+        y = through("rnn", partial(jax.nn.leaky_relu, negative_slope=slope))()
+        leaky = partial(lambda slope, a: np.maximum(a, slope * a), slope)
+        assert_close(y, oracle.run("rnn", *ARGS, activation=leaky)[0])
+
+
+def test_a_call_transfers_nothing_to_the_device():
+    args = jax.device_put(ARGS)
+    with jax.transfer_guard_host_to_device("disallow"):
+        y, _ = jseq.rnn(*args, activation=lambda a: jnp.tanh(a) / 4)
+    assert_close(y, expected(0.25))
 
 
 def test_only_so_many_programs_are_kept():

@@ -32,8 +32,10 @@ class Scan(Backend):
 
     def backward(self, job: Job, layer: Layer, tape: Any, cotangents: Outputs) -> Layer:
         equations, plan, _ = _loops(job)[0]
-        if not plan.hoist_gradient and not job.members:
-            return _backward_in_one_loop(job, layer, tape, cotangents)
+        # Members would each get totals of their own, but without weights there are none to keep.
+        if not (jax.tree.leaves(job.wanted.cells) if job.members else plan.hoist_gradient):
+            run = over_members(functools.partial(_backward_in_one_loop, job), job.members)
+            return run(layer, tape, cotangents)
         loops = over_members(functools.partial(_sums_backward, job), job.members)
         d_sums, d_state = loops(layer._replace(x=None, state=()), tape, cotangents)
         grads = Products(equations, job.members).gradients(job.wanted, layer, tape, d_sums)

@@ -1,9 +1,11 @@
 """The scan of a step that jseq knows nothing about."""
 
+import itertools
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from jseq._src import programs
 from jseq._src.layer import Flags
@@ -12,17 +14,12 @@ from jseq._src.scan.directed import Step, Tree, checked_result, directed_scan, f
 
 
 def scan_step(step: Step, x: Tree, state: Tree, flags: Flags, reverse: bool) -> tuple[Tree, Tree]:
-    if flags.resets is None or not any(map(_is_like_old_keys, jax.tree.leaves(state))):
-        return _scan(step, x, state, flags, reverse)
-    # Only its use tells an old-style key, which a reset must leave alone, from other integers.
-    program, _ = programs.traced(step, jax.tree.map(first_step, x), state)
-    if "random_wrap" not in str(program.jaxpr):
+    is_key = None if flags.resets is None else _old_style_keys(step, x, state)
+    if not any(jax.tree.leaves(is_key)):
         return _scan(step, x, state, flags, reverse)
 
     def converted(function: Any, tree: Tree) -> Tree:
-        return jax.tree.map(
-            lambda old, a: function(a) if _is_like_old_keys(old) else a, state, tree
-        )
+        return jax.tree.map(lambda key, a: function(a) if key else a, is_key, tree)
 
     def typed_step(x_t: Tree, typed: Tree) -> tuple[Tree, Tree]:
         y, new = checked_result(step(x_t, converted(jax.random.key_data, typed)), state)
@@ -32,10 +29,39 @@ def scan_step(step: Step, x: Tree, state: Tree, flags: Flags, reverse: bool) -> 
     return y, converted(jax.random.key_data, final)
 
 
-def _is_like_old_keys(leaf: Any) -> bool:
-    if leaf.dtype != np.uint32 or leaf.ndim < 2:
-        return False
-    return leaf.shape[-1:] == jax.eval_shape(jax.random.PRNGKey, 0).shape
+def _old_style_keys(step: Step, x: Tree, state: Tree) -> Tree:
+    """Which leaves of the state are such keys. Only their use tells them from other integers."""
+    leaves, structure = jax.tree.flatten(state)
+    if not any(leaf.dtype == np.uint32 for leaf in leaves):
+        return None
+    key_shape = jax.eval_shape(jax.random.PRNGKey, 0).shape
+    jaxpr = programs.traced(lambda state, x: step(x, state), state, jax.tree.map(first_step, x))[
+        0
+    ].jaxpr
+    found = [
+        leaf.ndim > 1 and leaf.shape[-1:] == key_shape and _becomes_a_key(jaxpr, {variable})
+        for leaf, variable in zip(leaves, jaxpr.invars, strict=False)
+    ]
+    return jax.tree.unflatten(structure, found)
+
+
+def _becomes_a_key(jaxpr: Any, words: set[Any]) -> bool:
+    """Whether the variables in `words`, or other words made of them, are read as a key."""
+
+    def is_word(atom: Any) -> bool:
+        return not isinstance(atom, core.Literal) and atom in words and atom.aval.dtype == np.uint32
+
+    for equation in jaxpr.eqns:
+        name, given = equation.primitive.name, list(map(is_word, equation.invars))
+        if name == "random_wrap" and given[0]:
+            return True
+        inner = list(core.jaxprs_in_params(equation.params))
+        for one in inner if any(given) else ():  # Its arguments are the last of the operands.
+            if _becomes_a_key(one, set(itertools.compress(one.invars[::-1], given[::-1]))):
+                return True
+        if any(given) and not name.startswith("random_"):
+            words = words | set(equation.outvars)
+    return False
 
 
 def _scan(step: Step, x: Tree, state: Tree, flags: Flags, reverse: bool) -> tuple[Tree, Tree]:

@@ -1,6 +1,7 @@
 """Holds a newly compiled kernel to the scan, on a small input."""
 
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -25,10 +26,19 @@ _TOLERANCES = {"float32": 5e-3, "float16": 1e-2, "bfloat16": 5e-2, "highest": 5e
 
 def check(compiled: passes.Compiled) -> None:
     kernel = compiled.kernel
+    outcome: Future[float] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(_largest_error(compiled))
+        except Exception as failure:
+            outcome.set_exception(failure)
+
+    # A thread of its own is outside the trace, the mesh and the settings of the caller. An executor
+    # would refuse work once the main thread has ended.
+    threading.Thread(target=run).start()
     try:
-        # A thread of its own is outside the trace, the mesh and the settings of the caller.
-        with ThreadPoolExecutor(1) as thread:
-            error = thread.submit(_largest_error, compiled).result()
+        error = outcome.result()
     except jax.errors.JaxRuntimeError as failure:
         raise Unavailable(f"its first run failed: {failure}") from None
     if not error < _TOLERANCES["highest" if kernel.plan.terms == 2 else kernel.dtype.name]:
