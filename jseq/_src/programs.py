@@ -30,8 +30,7 @@ def jit_on_options(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(options: Any, *arrays: Any) -> Any:
         if all(map(is_fixed, filter(callable, jax.tree.leaves(options, is_leaf=callable)))):
             return cached(options, *arrays)
-        # Inline, or an inner program would keep the arrays that the functions read as constants.
-        fresh = jax.jit(functools.partial(function, options), inline=True)
+        fresh = inlined(functools.partial(function, options))
         # Within a program that is being traced, nothing is compiled here.
         staged = isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
         if staged or jit_is_disabled():
@@ -40,6 +39,13 @@ def jit_on_options(function: Callable[..., Any]) -> Callable[..., Any]:
         return run.compiled_for(captured, arrays)(captured, *arrays)
 
     return call
+
+
+def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit` with no inner program, which would keep the arrays that it reads as constants."""
+    # Where JAX has these choices, True means a later one.
+    early: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
+    return jax.jit(function, inline=early)
 
 
 def jit_is_disabled() -> bool:
@@ -63,7 +69,10 @@ def traced(function: Callable[..., Any], *arguments: Any) -> tuple["Traced", lis
     """`function` as it is now, for arguments of these types, and the arrays that it reads."""
     # JAX caches traces by the function's identity, hence a new function.
     closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arguments)
-    return Traced(closed.jaxpr, jax.tree.structure(shapes)), list(closed.consts)
+    # The arrays become its first arguments, so that a kept program does not keep them too.
+    old, info = closed.jaxpr, closed.jaxpr.debug_info.with_unknown_names()
+    jaxpr = core.Jaxpr((), (*old.constvars, *old.invars), old.outvars, old.eqns, old.effects, info)
+    return Traced(jaxpr, jax.tree.structure(shapes)), list(closed.consts)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,7 +83,7 @@ class Traced:
     results: Any  # their structure
 
     def __call__(self, captured: list[Any], *arguments: Any) -> Any:
-        values = jax.core.eval_jaxpr(self.jaxpr, captured, *jax.tree.leaves(arguments))
+        values = jax.core.eval_jaxpr(self.jaxpr, (), *captured, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(self.results, values)
 
     def compiled_for(self, captured: list[Any], arguments: Any) -> Callable[..., Any]:

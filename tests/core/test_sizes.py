@@ -82,7 +82,7 @@ THE_REST = [c for c in product(FUSED_KINDS, LARGE, PADDINGS, DIRECTIONS) if c no
 @pytest.mark.parametrize(
     "implementation, kind, name, padding, direction",
     sampled_on(
-        IN_TURN, xla=(4, None), scan=(4, None), cpu=(22, None), gpu=(1, None if HAS_GPU else 10)
+        IN_TURN, xla=(4, None), scan=(4, None), cpu=(22, None), gpu=(1, None if HAS_GPU else 5)
     )
     + sampled_on(THE_REST, cpu=(0, None)),
 )

@@ -49,7 +49,7 @@ void stand_in_handlers(XLA_FFI_Handler* first, XLA_FFI_Handler* second) {
 void stand_in_ordinal(int device) { ordinal = device; }
 
 XLA_FFI_Error* stand_in_call(XLA_FFI_CallFrame* given) {
-  const XLA_FFI_Extension_Base* extension = given->extension_start;
+  const auto* extension = given->extension_start;
   if (extension && extension->type == XLA_FFI_Extension_Metadata) return launch(given);
   XLA_FFI_CallFrame frame = *given;
   XLA_FFI_Api api = *given->api;

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jseq._src import checks, tracing
+from jseq._src import checks, programs, tracing
 from jseq._src.dtypes import cast_like
 from jseq._src.layer import Flags
 from jseq._src.scan.plan import Plan
@@ -109,7 +109,7 @@ def run_directions(
 
 
 def _loop(body: Callable[..., Any], state: Tree, xs: Tree, reverse: bool, unroll: int) -> Any:
-    step = jax.jit(lambda state, now: body(state, *now), inline=True)
+    step = programs.inlined(lambda state, now: body(state, *now))
     state = _with_final_types(step, state, jax.tree.map(first_step, xs))
     # Without jit, `lax.scan` is a Python loop, which cannot type the results of no steps.
     with jax.disable_jit(False) if jax.tree.leaves(xs)[0].shape[0] == 0 else nullcontext():

@@ -35,12 +35,11 @@ def _old_style_keys(step: Step, x: Tree, state: Tree) -> Tree:
     if not any(leaf.dtype == np.uint32 for leaf in leaves):
         return None
     key_shape = jax.eval_shape(jax.random.PRNGKey, 0).shape
-    jaxpr = programs.traced(lambda state, x: step(x, state), state, jax.tree.map(first_step, x))[
-        0
-    ].jaxpr
+    program, captured = programs.traced(lambda s, x: step(x, s), state, jax.tree.map(first_step, x))
+    jaxpr = program.jaxpr
     found = [
         leaf.ndim > 1 and leaf.shape[-1:] == key_shape and _becomes_a_key(jaxpr, {variable})
-        for leaf, variable in zip(leaves, jaxpr.invars, strict=False)
+        for leaf, variable in zip(leaves, jaxpr.invars[len(captured) :], strict=False)
     ]
     return jax.tree.unflatten(structure, found)
 
