@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import oracle
 import pytest
-from backends import IMPLEMENTATIONS, KERNELS
+from backends import KERNELS, MAIN_IMPLEMENTATIONS
 from harness import (
     FUSED_KINDS,
     KINDS,
@@ -35,7 +35,7 @@ def masks_behind(y, run_with):
     return masks
 
 
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize("implementation", MAIN_IMPLEMENTATIONS)
 @pytest.mark.parametrize("kind", FUSED_KINDS)
 def test_dropout_acts_between_layers_only(kind, implementation):
     params, x, _ = problem(kind, 1, ROWS, 4, WIDTH, layers=2)

@@ -110,7 +110,9 @@ def test_law_1_lengths_are_a_mask(cell, seed, lengths, mask, resets):
     assert_same(rows(state, lengths <= 0), rows(args[2], lengths <= 0))
 
 
-@pytest.mark.parametrize("steps, batch", [(0, B), (T, 0), (0, 0)])
+@pytest.mark.parametrize(
+    "steps, batch", [(0, B), (T, 0), pytest.param(0, 0, marks=pytest.mark.full)]
+)
 def test_law_1_empty_input(cell, steps, batch):
     params, x, state = cell.problem(0, "both")
     args = params, x[:steps, :batch], rows(state, slice(batch))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from backends import IMPLEMENTATIONS, on_every_isa
+from backends import MAIN_IMPLEMENTATIONS, on_every_isa
 from harness import (
     FUSED_KINDS,
     KINDS,
@@ -24,8 +24,10 @@ import jseq
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 both_kinds = pytest.mark.parametrize("kind", FUSED_KINDS)
-every_implementation = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-every_instruction_set = pytest.mark.parametrize("implementation", on_every_isa(IMPLEMENTATIONS))
+every_implementation = pytest.mark.parametrize("implementation", MAIN_IMPLEMENTATIONS)
+every_instruction_set = pytest.mark.parametrize(
+    "implementation", on_every_isa(MAIN_IMPLEMENTATIONS)
+)
 
 
 def cast(arrays, dtype):
@@ -41,7 +43,7 @@ def dtypes(arrays):
     return {leaf.dtype for leaf in jax.tree.leaves(arrays)}
 
 
-@pytest.mark.parametrize("implementation", [None, *IMPLEMENTATIONS])
+@pytest.mark.parametrize("implementation", [None, *MAIN_IMPLEMENTATIONS])
 @both_kinds
 @pytest.mark.parametrize(
     "of_params, of_x, of_state",

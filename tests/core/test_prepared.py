@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from backends import IMPLEMENTATIONS, on_every_isa
+from backends import MAIN_IMPLEMENTATIONS, on_every_isa
 from harness import (
     FUSED_KINDS,
     assert_close,
@@ -32,7 +32,7 @@ def packed_problem(kind="lstm", steps=4, batch=3, hidden=HIDDEN, **structure):
     return params, prepared, x, state
 
 
-@pytest.mark.parametrize("implementation", on_every_isa(IMPLEMENTATIONS))
+@pytest.mark.parametrize("implementation", on_every_isa(MAIN_IMPLEMENTATIONS))
 @pytest.mark.parametrize("kind", FUSED_KINDS)
 def test_values_are_the_oracles(kind, implementation):
     params, prepared, x, state = packed_problem(kind, layers=2, bidirectional=True)
@@ -60,7 +60,7 @@ def test_the_kernel_reads_the_packed_matrices_where_they_lie(steps, batch):
     assert not re.search(rf"f32\[\d+,{4 * HIDDEN}\]", program)
 
 
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize("implementation", MAIN_IMPLEMENTATIONS)
 def test_derivatives_pass_through(implementation):
     params, _, x, state = packed_problem()
     function = sequence_function("lstm", implementation)

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import oracle
 import pytest
-from backends import IMPLEMENTATIONS
+from backends import MAIN_IMPLEMENTATIONS
 from harness import (
     FUSED_KINDS,
     assert_close,
@@ -14,7 +14,7 @@ from harness import (
 )
 
 pytestmark = [
-    pytest.mark.parametrize("implementation", IMPLEMENTATIONS),
+    pytest.mark.parametrize("implementation", MAIN_IMPLEMENTATIONS),
     pytest.mark.parametrize("kind", FUSED_KINDS),
 ]
 

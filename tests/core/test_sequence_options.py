@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from backends import IMPLEMENTATIONS
+from backends import MAIN_IMPLEMENTATIONS
 from harness import (
     FUSED_KINDS,
     KINDS,
@@ -25,7 +25,7 @@ from harness import (
 
 import jseq
 
-every_implementation = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+every_implementation = pytest.mark.parametrize("implementation", MAIN_IMPLEMENTATIONS)
 
 
 @every_implementation

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import oracle
 import pytest
-from backends import HAS_GPU, KERNELS, on_every_isa, sampled_on
+from backends import HAS_GPU, MAIN_IMPLEMENTATIONS, on_every_isa, sampled_on
 from harness import (
     FUSED_KINDS,
     assert_close,
@@ -40,7 +40,7 @@ LARGE = {
 }
 PADDINGS = ["dense", "ragged", "holes-and-resets"]
 DIRECTIONS = ["forward", "reverse", "both"]
-every_kernel = pytest.mark.parametrize("implementation", on_every_isa(KERNELS))
+every_kernel = pytest.mark.parametrize("implementation", on_every_isa(MAIN_IMPLEMENTATIONS[2:]))
 
 
 def check(implementation, kind, size, padding, direction, tolerance=1e-5, **structure):
@@ -82,7 +82,7 @@ THE_REST = [c for c in product(FUSED_KINDS, LARGE, PADDINGS, DIRECTIONS) if c no
 @pytest.mark.parametrize(
     "implementation, kind, name, padding, direction",
     sampled_on(
-        IN_TURN, xla=(4, None), scan=(4, None), cpu=(22, None), gpu=(1, None if HAS_GPU else 5)
+        IN_TURN, xla=(4, None), scan=(4, None), cpu=(22, None), gpu=(3, None) if HAS_GPU else (0, 5)
     )
     + sampled_on(THE_REST, cpu=(0, None)),
 )

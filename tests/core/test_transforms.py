@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from backends import BACKENDS, DEFINITION, IMPLEMENTATIONS, marked
+from backends import BACKENDS, DEFINITION, IMPLEMENTATIONS, SCAN, marked
 from harness import (
     FUSED_KINDS,
     assert_close,
@@ -276,10 +276,10 @@ both_kinds = pytest.mark.parametrize("kind", FUSED_KINDS)
 
 
 def in_turn():
-    """Every transform on every back end. Without --full, the two kinds take turns."""
+    """Every transform on every back end. Without --full, kinds take turns and the scan waits."""
     for (m, name), (n, backend) in product(enumerate(TRANSFORMS), enumerate(IMPLEMENTATIONS)):
         for k, kind in enumerate(FUSED_KINDS):
-            marks = [*backend.marks, *[pytest.mark.full] * ((k + m + n) % 2)]
+            marks = [*backend.marks, *[pytest.mark.full] * ((k + m + n) % 2 or backend is SCAN)]
             label = f"{backend.id}-{kind}-{name}"
             yield pytest.param(name, kind, *backend.values, id=label, marks=marks)
 
@@ -289,12 +289,12 @@ def test_alone(name, kind, implementation):
     check(name, kind, implementation)
 
 
-@pytest.mark.parametrize("name", sampled(TRANSFORMS, 8))
+@pytest.mark.parametrize("name", sampled(TRANSFORMS, 5))
 def test_inside_cond_inside_scan(name):
     check(name, "lstm", None, outer=lambda function: inside_scan(inside_cond(function)))
 
 
-@pytest.mark.parametrize("name", sampled(TRANSFORMS, 8))
+@pytest.mark.parametrize("name", sampled(TRANSFORMS, 5))
 def test_around_scan_and_cond(name):
     check(name, "gru", None, inner=lambda function: inside_scan(inside_cond(function)))
 

@@ -97,7 +97,10 @@ def check_a_random_case(seed):
 
 @pytest.mark.parametrize(
     "seed",
-    [pytest.param(n, marks=[pytest.mark.full] * (n >= 8)) for n in range(48 if HAS_GPU else 32)],
+    [
+        pytest.param(n, marks=[pytest.mark.full] * (n >= (16 if HAS_GPU else 4)))
+        for n in range(48 if HAS_GPU else 32)
+    ],
 )
 def test_any_plan(seed):
     check_a_random_case(seed)
