@@ -96,6 +96,14 @@ def with_gradients(function):
     return run
 
 
+def gradient_of(function):
+    return jax.grad(lambda *args: (function(*args)[0] ** 2).sum(), (0, 1, 2))
+
+
+def stack(trees):
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
 def _leaf_pairs(actual, expected):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     leaves = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True)

@@ -16,6 +16,7 @@ from harness import (
     assert_close,
     assert_conforms,
     cotangents_for,
+    gradient_of,
     kernels_in,
     problem,
     random_flags,
@@ -65,10 +66,6 @@ def products(lowered):
     visit(functions["main"], 1, False)
     inside = {shape: n for (looping, shape), n in counts.items() if looping}
     return inside, sum(n for (looping, _), n in counts.items() if not looping)
-
-
-def gradient_of(function):
-    return jax.grad(lambda *args: jnp.sum(function(*args)[0] ** 2), (0, 1, 2))
 
 
 @pytest.mark.parametrize("platform", ["cuda", "rocm", "tpu"])

@@ -7,7 +7,6 @@ from itertools import permutations
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
@@ -16,6 +15,7 @@ from harness import (
     FUSED_KINDS,
     assert_close,
     cotangents_for,
+    gradient_of,
     kernels_in,
     problem,
     random_flags,
@@ -29,10 +29,6 @@ import jseq
 from jseq._src.fused import backend, choose, portable
 
 both_kinds = pytest.mark.parametrize("kind", FUSED_KINDS)
-
-
-def gradient_of(function):
-    return jax.grad(lambda *args: jnp.sum(function(*args)[0] ** 2), (0, 1, 2))
 
 
 class Pair(backend.Backend):

@@ -20,6 +20,7 @@ from harness import (
     random_like,
     sampled,
     sequence_function,
+    stack,
 )
 from jax import lax
 
@@ -29,10 +30,6 @@ FLAGS = {
     "mask": np.array([[1, 0, 1], [0, 1, 1], [1, 1, 1], [1, 1, 0]], bool),
     "resets": np.array([[0, 1, 0], [1, 0, 0], [1, 0, 0], [0, 1, 0]], bool),
 }
-
-
-def stack(trees):
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
 def along(args, directions, amounts):

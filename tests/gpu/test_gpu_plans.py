@@ -19,6 +19,7 @@ from harness import (
     problem,
     random_flags,
     sequence_function,
+    stack,
     with_gradients,
 )
 
@@ -29,10 +30,6 @@ pytestmark = pytest.mark.gpu
 BACKEND = dataclasses.replace(CUDA, proven=True) if HAS_GPU else emulator.BACKEND
 # Of each result's norm.
 TOLERANCES = {"highest": 1e-5, "float32": 4e-3, "float16": 8e-3, "bfloat16": 4e-2}
-
-
-def stack(trees):
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
 def check_a_random_case(seed):

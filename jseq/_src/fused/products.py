@@ -35,8 +35,9 @@ class Products(NamedTuple):
     equations: Equations
     members: Shape
 
-    def of_input(self, cell: Weights, x: Array, wanted: Wanted) -> Array:
+    def of_input(self, cell: Weights, x: Array) -> Array:
         """`x W`, in the dtype of the operands."""
+        wanted = Wanted(self.members)
         return self._contract(
             "*i,ig->*g", wanted, _apart(x, cell), cell.kernel, self.equations.half
         )

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jseq._src.cells import Sums, Weights
-from jseq._src.fused.backend import Job, Wanted
+from jseq._src.fused.backend import Job, output_types
 from jseq._src.fused.cuda import fragments
 from jseq._src.fused.cuda.gpu import Gpu
 from jseq._src.fused.cuda.kernel import Kernel
@@ -32,9 +32,10 @@ class Compiled(NamedTuple):
 def forward(compiled: Compiled, job: Job, layer: Layer) -> Outputs:
     """The operands and results are those of csrc/forward.cu."""
     kernel, members, directions = compiled.kernel, job.members, len(layer.cells)
-    products = [_products(job).of_input(cell, layer.x, Wanted(members)) for cell in layer.cells]
-    bias = jnp.stack([spread(_biases(job, cell), members) for cell in layer.cells], len(members))
-    state = [_or_zeros(leaf, _state_type(job)) for leaf in layer.state]
+    types = output_types(job.spec, layer, members)
+    products = [_products(job).of_input(cell, layer.x) for cell in layer.cells]
+    bias = jnp.stack([_biases(job, cell) for cell in layer.cells], len(members))
+    state = [_or_zeros(leaf, types.state[0]) for leaf in layer.state]
     operands = [
         *_pair([spread(product, members) for product in products]),
         *_packed(kernel, job, layer),
@@ -44,12 +45,8 @@ def forward(compiled: Compiled, job: Job, layer: Layer) -> Outputs:
         fragments.scale_for(state[0], (-1,), at_least=1),
         _flags(job, layer.flags),
     ]
-    tape = _sequence_type(job, kernel.kind.tape_planes, np.uint32)
-    results = [
-        _sequence_type(job, directions, kernel.dtype),
-        *_pair([_state_type(job)] * len(state)),
-        *_pair([tape] * directions * kernel.taped),
-    ]
+    y = types.y.update(dtype=kernel.dtype)
+    results = [y, *_pair(types.state), *_pair(types.tape if kernel.taped else ())]
     y, h, c, *tapes = _launch(compiled, job, operands, results)
     return Outputs(y, (h, c)[: len(state)], tuple(tapes[:directions]))
 
@@ -57,20 +54,22 @@ def forward(compiled: Compiled, job: Job, layer: Layer) -> Outputs:
 def backward(compiled: Compiled, job: Job, layer: Layer, tape: Any, cotangents: Outputs) -> Layer:
     """The operands and results are those of csrc/backward.cu."""
     kernel, kind, directions = compiled.kernel, compiled.kernel.kind, len(layer.cells)
-    state, biases = _state_type(job), (kind.gates + (not kind.adds_products)) * job.hidden
+    types = output_types(job.spec, layer, job.members)
+    y = types.y.update(dtype=kernel.dtype)
+    biases = (kind.gates + (not kind.adds_products)) * job.hidden
     operands = [
         *_pair([spread(rows, job.members) for rows in tape]),
         *_packed(kernel, job, layer),
-        _or_zeros(cotangents.y, _sequence_type(job, directions, kernel.dtype)),
-        *_pair([_or_zeros(leaf, state) for leaf in cotangents.state]),
+        _or_zeros(cotangents.y, y),
+        *_pair([_or_zeros(leaf, types.state[0]) for leaf in cotangents.state]),
         _flags(job, layer.flags),
     ]
-    sums = [_sequence_type(job, kind.gates, kernel.dtype)] * directions
+    sums = [y.update(shape=(*y.shape[:-1], kind.gates * job.hidden))] * directions
     results = [
         *_pair(sums),
         *_pair([] if kind.adds_products else sums),
         ShapeDtypeStruct((*job.members, directions, job.rows, biases), np.float32),
-        *_pair([state] * len(kind.state)),
+        *_pair(types.state),
     ]
     *d_gates, d_bias, dh, dc = _launch(compiled, job, operands, results)
     d_sums = [Sums(d_gates[d], None if kind.adds_products else d_gates[2 + d]) for d in (0, 1)]
@@ -88,17 +87,8 @@ def _products(job: Job) -> Products:
     return Products(job.spec.equations.in_half(job.layer.x.dtype), job.members)
 
 
-def _pair(items: list[Any]) -> list[Any]:
+def _pair(items: Any) -> list[Any]:
     return [*items, _NOTHING, _NOTHING][:2]
-
-
-def _state_type(job: Job) -> ShapeDtypeStruct:
-    shape = *job.members, len(job.spec.reversed), *job.batch, job.hidden
-    return ShapeDtypeStruct(shape, np.float32)
-
-
-def _sequence_type(job: Job, planes: int, dtype: Any) -> ShapeDtypeStruct:
-    return ShapeDtypeStruct((*job.members, job.steps, *job.batch, planes * job.hidden), dtype)
 
 
 def _or_zeros(array: Array | None, like: ShapeDtypeStruct) -> Array:
