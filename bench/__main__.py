@@ -72,8 +72,6 @@ def choose(
         known, field = suites.for_accelerator(*shapes), contenders.for_accelerator(platform)
     else:
         known, field = suites.for_cpu(), contenders.for_cpu()
-        if not machine.has_avx2():
-            known = [suite for suite in known if "avx2" not in suite.name]
     named = matching(
         args.contenders.split(",") if args.contenders else [], list(field), "contender"
     )
@@ -86,8 +84,9 @@ def choose(
 
 def progress_line(results: Mapping[Entry, Result]) -> str:
     family = next(iter(results)).case.family
-    metrics = {"compile": "compile_seconds", "memory": "peak_bytes", "error": "error"}
-    field, unit, factor = report.UNITS[metrics.get(family.measure, "seconds")]
+    metrics = {"time": "seconds", "compile": "compile_seconds", "memory": "peak_bytes"}
+    field = metrics[family.measure]
+    unit, factor = report.UNITS[field]
     parts = []
     for (name, case), result in results.items():
         variant = [word for word in case.label.split() if word not in family.label.split()]
@@ -162,7 +161,7 @@ def main(argv: Sequence[str]) -> int:
 
     details = [report.suite_table(suite) for suite in run["suites"]] if partial else []
     ending = f"Wrote {stem}.md and .json in {run['elapsed_seconds']:.0f} s."
-    sections = [*details, report.targets(run), report.problems(run), ending]
+    sections = [*details, report.overview(run), report.problems(run), ending]
     print("", *filter(None, sections), sep="\n\n")
     return int(any(result.status == "failed" for result in results.values()))
 

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
-Task = Literal["inference", "training", "backward", "stream", "stream-in-scan", "reverse", "demo"]
-Measure = Literal["time", "first call", "compile", "memory", "error"]
+Task = Literal["inference", "training"]
+Measure = Literal["time", "compile", "memory"]
 
 GATES = {"lstm": 4, "gru": 3}
 RESET_PROBABILITY = 0.05
@@ -37,7 +37,6 @@ class Case:
     resets: bool = False
     stateful: bool = False  # starts from a random state
     dtype: str = "float32"  # "mixed" is float32 parameters with a bfloat16 input
-    cotangent: Literal["ordinary", "last step", "tiny"] = "ordinary"  # for the backward task
 
     @classmethod
     def parse(cls, text: str) -> "Case":
@@ -62,17 +61,13 @@ class Case:
     def label(self) -> str:
         words = [self.cell, self.task]
         words += [flag for flag in ("ragged", "resets", "stateful") if getattr(self, flag)]
-        words += [word for word in (self.dtype, self.cotangent) if word not in _UNSAID]
+        words += [self.dtype] * (self.dtype != "float32")
         return f"{','.join(map(str, self.shape))} {' '.join(words)}"
 
     @property
     def family(self) -> "Case":
         """Cases of one family are compared with each other, so they are timed in one race."""
-        return replace(self, resets=False, dtype="float32", cotangent="ordinary")
-
-    @property
-    def streamed(self) -> bool:
-        return self.task in ("stream", "stream-in-scan")
+        return replace(self, resets=False, dtype="float32")
 
     def cell_names(self, layer: int) -> list[str]:
         return [f"l{layer}", f"l{layer}_reverse"][: self.directions]
@@ -89,18 +84,13 @@ class Case:
         """`[T, B, 1]`, true on real steps."""
         return (np.arange(self.steps)[:, None] < self.lengths())[..., None]
 
-    def flops(self) -> int | None:
-        """Operations in the matrix products of the real steps, for inference and training."""
+    def flops(self) -> int:
+        """Operations in the matrix products of the real steps."""
         widths = sum(self.input_width(layer) + self.hidden for layer in range(self.layers))
         if self.task == "training":
             widths = 3 * widths - self.inputs  # nobody asks for the gradient of x
-        elif self.task != "inference":
-            return None
         rows = int(self.lengths().sum()) * self.directions
         return 2 * rows * widths * GATES[self.cell] * self.hidden
-
-
-_UNSAID = ("float32", "ordinary")
 
 
 class Data(NamedTuple):
@@ -139,18 +129,7 @@ def make_data(case: Case) -> Data:
     return Data(
         params,
         x,
-        state if case.stateful or case.streamed else None,
+        state if case.stateful else None,
         case.lengths() if case.ragged else None,
         rng.random((case.steps, case.batch)) < RESET_PROBABILITY if case.resets else None,
     )
-
-
-def make_cotangent(case: Case) -> np.ndarray:
-    """The cotangent of `y` for the backward task."""
-    shape = case.steps, case.batch, case.directions * case.hidden
-    cotangent = np.random.default_rng(2).standard_normal(shape, np.float32)
-    if case.cotangent == "last step":  # decays through the denormal range on its way back
-        cotangent[:-1] = 0
-    elif case.cotangent == "tiny":  # barely normal, so that every step's products are denormal
-        cotangent *= 1e-37
-    return cotangent

@@ -39,11 +39,6 @@ def _cpu_field(name: str) -> str:
     return found[1] if found else ""
 
 
-def has_avx2() -> bool:
-    flags = _cpu_field("flags") or _output("sysctl", "-n", "machdep.cpu.leaf7_features")
-    return "avx2" in flags.lower().split()
-
-
 def jax_device() -> tuple[str, str]:
     """JAX's default platform and device. Another process asks, so that this one holds no device."""
     code = "import jax; d = jax.devices()[0]; print(d.platform, d.device_kind)"

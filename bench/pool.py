@@ -15,7 +15,7 @@ from typing import IO, Any, Self
 from bench.contenders import Contender
 from bench.machine import ROOT
 
-# Longer than any one request should take, the demo's training included.
+# Longer than any one request should take.
 HANG_SECONDS = 600
 
 

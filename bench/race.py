@@ -13,14 +13,11 @@ from bench.cases import Arrays, Case
 from bench.pool import Pool, Withdrawn
 
 # The largest difference allowed, as a share of the largest value in the same array.
-TOLERANCES = {"float64": 0.0, "float32": 2e-4, "float16": 1e-2, "mixed": 5e-2, "bfloat16": 5e-2}
+TOLERANCES = {"float32": 2e-4, "float16": 1e-2, "mixed": 5e-2, "bfloat16": 5e-2}
 # There float32 products are TF32 or bfloat16, and the peers carry their state in bfloat16.
 ACCELERATOR_TOLERANCES = {"float32": 3e-2, "float16": 0.25, "mixed": 0.25, "bfloat16": 0.25}
-ACCURACY_TOLERANCE = 0.015  # between two runs of the demo, which start from different weights
 # The others are checked against the first of these that ran: never jseq if there is a peer.
 REFERENCES = ("pytorch", "flax", "onnxruntime", "openvino", "jseq-xla", "jseq")
-# Measurements that take seconds each get one round in this many.
-ROUND_DIVISORS = {"compile": 2, "first call": 4}
 
 
 class Entry(NamedTuple):
@@ -38,7 +35,6 @@ class Result:
     compile_seconds: float | None = None
     peak_bytes: int | None = None
     error: float | None = None  # against the reference
-    accuracy: float | None = None
 
     def keep_best(self, **figures: float | None) -> None:
         for name, value in figures.items():
@@ -82,10 +78,10 @@ def check_agreement(
             result.status, result.reason = "failed", "its outputs are not finite"
             continue
         reference = references.setdefault(replace(case, dtype="float32"), entry)
-        if reference == entry or (case.measure == "error" and reference.case.dtype != "float64"):
+        if reference == entry:
             continue
         error = relative_error(outputs[entry], outputs[reference])
-        if error <= (ACCURACY_TOLERANCE if case.task == "demo" else tolerances[case.dtype]):
+        if error <= tolerances[case.dtype]:
             result.error = error
         else:
             result.status = "failed"
@@ -132,7 +128,6 @@ def race(pool: Pool, entries: Sequence[Entry], rules: Rules) -> dict[Entry, Resu
     outputs: dict[Entry, Arrays] = {}
     names = dict.fromkeys(entry.contender for entry in entries)
     measure = entries[0].case.measure
-    rounds = math.ceil(rules.rounds / ROUND_DIVISORS.get(measure, 1))
 
     def attempt(action: Callable[[Entry], None]) -> Callable[[Entry], None]:
         def guarded(entry: Entry) -> None:
@@ -166,10 +161,10 @@ def race(pool: Pool, entries: Sequence[Entry], rules: Rules) -> dict[Entry, Resu
     check_agreement(outputs, results, ACCELERATOR_TOLERANCES if rules.accelerator else TOLERANCES)
 
     if measure == "time":
-        for turn in range(rounds):
+        for turn in range(rules.rounds):
             _each(sample, entries[:: -1 if turn % 2 else 1], at_once=False)
-    elif measure in ROUND_DIVISORS:
-        _each(prepare, list(entries) * (rounds - 1), at_once=False)
+    elif measure == "compile":  # It takes seconds, so it gets half the rounds.
+        _each(prepare, list(entries) * ((rules.rounds - 1) // 2), at_once=False)
     for name in names:
         with contextlib.suppress(Withdrawn):
             pool.ask(name, "clear")

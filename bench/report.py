@@ -4,13 +4,11 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-# By metric: the field of a result to show, its unit, and the factor that gives that unit.
+# By metric, which is a field of a result: its unit, and the factor that gives that unit.
 UNITS = {
-    "seconds": ("seconds", "ms", 1e3),
-    "peak_share": ("seconds", "ms", 1e3),
-    "compile_seconds": ("compile_seconds", "s", 1),
-    "peak_bytes": ("peak_bytes", "MiB", 2**-20),
-    "error": ("error", "millionths of the largest value", 1e6),
+    "seconds": ("ms", 1e3),
+    "compile_seconds": ("s", 1),
+    "peak_bytes": ("MiB", 2**-20),
 }
 
 
@@ -23,7 +21,7 @@ def write(run: dict, stem: Path) -> None:
 
 
 def markdown(run: dict) -> str:
-    sections = ["# Benchmark", _conditions(run), "## Targets", targets(run)]
+    sections = ["# Benchmark", _conditions(run), "## Summary", overview(run)]
     if found := problems(run):
         sections += ["## Skipped and failed", found]
     for suite in run["suites"]:
@@ -37,18 +35,13 @@ def number(value: float | None) -> str:
     return f"{value:.0f}" if value >= 999.5 else f"{value:#.3g}".rstrip(".")
 
 
-def targets(run: dict) -> str:
-    def beside(value: float | None, bound: float | None, sign: str) -> list[str]:
-        return [number(value), "" if bound is None else f"{sign} {bound:.3g}"]
+def overview(run: dict) -> str:
+    def row(suite: dict) -> list[str]:
+        name = suite["name"] + ("" if suite["complete"] else " (incomplete)")
+        better = "lower" if suite["lower_is_better"] else "higher"
+        return [name, number(suite["geometric_mean"]), number(suite["worst"]), better]
 
-    rows = []
-    for suite in run["suites"]:
-        sign = "<=" if suite["lower_is_better"] else ">="
-        for target in suite["targets"] or [{"mean": None, "worst": None, "verdict": ""}]:
-            mean = beside(suite["geometric_mean"], target["mean"], sign)
-            worst = beside(suite["worst"], target["worst"], sign)
-            rows.append([suite["name"], *mean, *worst, target["verdict"]])
-    return _table(["suite", "geometric mean", "target", "worst case", "target", "verdict"], rows)
+    return _table(["suite", "geometric mean", "worst case", "better"], map(row, run["suites"]))
 
 
 def problems(run: dict) -> str:
@@ -88,7 +81,8 @@ def _conditions(run: dict) -> str:
 
 
 def suite_table(suite: dict) -> str:
-    field, unit, factor = UNITS[suite["metric"]]
+    field = suite["metric"]
+    unit, factor = UNITS[field]
     rows = suite["rows"]
     headings = list(dict.fromkeys(heading for row in rows for heading in row["results"]))
 
@@ -97,8 +91,6 @@ def suite_table(suite: dict) -> str:
         if result["status"] != "done":
             return result["status"]
         text = number(result[field] * factor) if field in result else ""
-        if "accuracy" in result:
-            text += f" ({result['accuracy']:.1%} right)"
         return f"**{text}**" if heading == row["best_peer"] else text
 
     def compile_ms(row: dict, heading: str) -> str:

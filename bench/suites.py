@@ -1,20 +1,13 @@
-"""The suites: which cases, against whom, and the targets."""
+"""The suites: which cases, and against whom. Each gives a figure in the manual."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 from bench.cases import Case
 from bench.contenders import UNROLLS, Contender
 from bench.race import Entry
-
-
-class Target(NamedTuple):
-    """Bounds on a suite's ratios: on their geometric mean, and on the worst one."""
-
-    mean: float | None = None
-    worst: float | None = None
 
 
 @dataclass(frozen=True)
@@ -25,9 +18,8 @@ class Suite:
     title: str
     cases: Sequence[Case]
     peers: Sequence[str]
-    targets: Sequence[Target] = ()
     ours: str = "jseq"
-    metric: str = "seconds"  # a field of `Result`, or "peak_share", which needs no peer
+    metric: str = "seconds"  # a field of `Result`
     cost: bool = False  # lower ratios are better
     baseline: Mapping[str, Any] = field(default_factory=dict)  # how the peers' case differs
     beside: Sequence[str] = ()  # shown, but in no ratio
@@ -53,10 +45,7 @@ def plan(suites: Iterable[Suite], contenders: Mapping[str, Contender]) -> list[l
     races: dict[Case, dict[Entry, None]] = {}
     for suite in suites:
         for case in suite.cases:
-            entries = list(suite.columns(case, contenders).values())
-            if case.measure == "error":
-                entries.append(Entry("pytorch", replace(case, dtype="float64")))
-            for entry in entries:
+            for entry in suite.columns(case, contenders).values():
                 if entry.contender in contenders:
                     races.setdefault(entry.case.family, {})[entry] = None
     return [list(entries) for entries in races.values()]
@@ -114,148 +103,64 @@ ODD_SHORT = _cases(
     (2, 1, 300, 650), (1, 3, 100, 100), (3, 7, 50, 100, 2, 2), (6, 50, 100, 300), stateful=True
 )
 ROLLOUT = Case(128, 64, 128, 128, resets=True)
-STREAM = Case(200, 1, 128, 128)
 LONG = Case(100_000, 1, 128, 128, task="training")
-DEMO = Case(28, 256, 32, 64, 1, 2, task="demo", measure="first call", ragged=True)
 
 CELLS = ("lstm", "gru")
-TASKS = ("inference", "training")
 PYTORCH = ("pytorch", "pytorch-padded", "pytorch-1thread")
 ONNX_RUNTIME = ("onnxruntime", "onnxruntime-padded", "onnxruntime-1thread")
 OPENVINO = ("openvino", "openvino-padded", "openvino-1thread")
 PYTORCH_ON_GPU = ("pytorch", "pytorch-graph", "pytorch-float16", "pytorch-graph-float16")
 PEERS = (*ONNX_RUNTIME, *OPENVINO, *PYTORCH, "flax")
 
-# Where there are two, the first is the floor and the second the goal.
-TARGETS = {
-    "dense": {
-        "inference": [Target(1.3, 0.85), Target(1.6, 1.05)],
-        "training": [Target(1.8, 1.1), Target(2.2, 1.3)],
-    },
-    "ragged": {"inference": [Target(2, 1.5)], "training": [Target(4, 2.5)]},
-    "gru": {"inference": [Target(1.6, 1)], "training": [Target(3, 1.3)]},
-    "xla": {"inference": [Target(1.15, 0.75)], "training": [Target(1.25, 0.75)]},
-}
-
 
 def _both_tasks(
-    name: str, title: str, cases: Sequence[Case], peers: Sequence[str], goal: Any, **options: Any
+    name: str, title: str, cases: Sequence[Case], peers: Sequence[str], **options: Any
 ) -> list[Suite]:
-    """`name` and `name-training`. `goal` is a target for both, or a key of `TARGETS`."""
+    """`name` and `name-training`."""
     return [
-        Suite(
-            name if task == "inference" else f"{name}-training",
-            f"{title}, {task}",
-            _vary(cases, task=task),
-            peers,
-            TARGETS[goal][task] if isinstance(goal, str) else [goal],
-            **options,
-        )
-        for task in TASKS
+        Suite(name + suffix, f"{title}, {task}", _vary(cases, task=task), peers, **options)
+        for task, suffix in (("inference", ""), ("training", "-training"))
     ]
+
+
+def _over_float32(name: str, cases: Sequence[Case]) -> Suite:
+    title = f"Time in {cases[0].dtype} over float32, {cases[0].task}"
+    return Suite(name, title, cases, ["jseq"], cost=True, baseline={"dtype": "float32"})
 
 
 def _by_shape(dense: list[Case], ragged: list[Case], short: list[Case]) -> list[Suite]:
-    """The suites whose targets must hold on any shapes."""
-
-    def large(cases: list[Case]) -> list[Case]:
-        return [case for case in cases if case.batch >= 16 and case.hidden >= 256]
-
-    near_peak, share = Target(worst=0.85), {"metric": "peak_share"}
-    suites = [
-        *_both_tasks("dense", "Dense LSTM", dense, PEERS, "dense"),
-        *_both_tasks("ragged", "Ragged LSTM", ragged, PEERS, "ragged"),
-        Suite("short", "Short sequences, inference", short, PEERS, [Target(0.9, 0.6)]),
-        Suite(
-            "prepared",
-            "Short sequences, with jseq.prepare",
-            short,
-            PEERS,
-            [Target(1)],
-            ours="jseq-prepared",
-        ),
-        *_both_tasks("gru", "Dense GRU", _vary(dense, cell="gru"), PEERS, "gru"),
-        *_both_tasks("peak", "Share of the FMA peak", large(dense), (), near_peak, **share),
-        Suite("peak-short", "Share of the FMA peak, short", large(short), (), [near_peak], **share),
-        *_both_tasks("xla", "The scan against Flax", dense, ["flax"], "xla", ours="jseq-xla"),
-        *_both_tasks(
-            "avx2", "Both forced to AVX2", dense, ["pytorch-avx2"], Target(1, 1), ours="jseq-avx2"
-        ),
+    """The suites that run on the usual sizes and on the odd ones."""
+    return [
+        *_both_tasks("dense", "Dense LSTM", dense, PEERS),
+        *_both_tasks("ragged", "Ragged LSTM", ragged, PEERS),
+        Suite("short", "Short sequences, inference", short, PEERS),
+        Suite("prepared", "Short sequences, with jseq.prepare", short, PEERS, "jseq-prepared"),
+        *_both_tasks("xla", "The scan against Flax", dense, ["flax"], ours="jseq-xla"),
+        _over_float32("bfloat16", _vary(dense, dtype="bfloat16")),
     ]
-    for dtype in ("bfloat16", "float16", "mixed"):
-        suites += _both_tasks(
-            *(dtype, f"Time in {dtype} over float32", _vary(dense, dtype=dtype), ["jseq"]),
-            Target(worst=1.2),
-            cost=True,
-            baseline={"dtype": "float32"},
-        )
-    return suites
 
 
 def for_cpu() -> list[Suite]:
-    at_least_level = Target(worst=1)
-    suites = _by_shape(DENSE, RAGGED, SHORT)
-    suites += [
-        replace(suite, name=f"odd-{suite.name}", title=f"{suite.title}, at other sizes")
-        for suite in _by_shape(ODD_DENSE, ODD_RAGGED, ODD_SHORT)
-    ]
-    with_resets = _vary([ROLLOUT, DENSE[0], DENSE[6], ODD_DENSE[1]], cell=CELLS, resets=True)
-    suites += _both_tasks(
-        *("resets", "Time with resets over without", with_resets, ["jseq"]),
-        Target(worst=1.1),
-        cost=True,
-        baseline={"resets": False},
-        beside=["flax"],
-    )
-    rollouts = _vary([ROLLOUT], cell=CELLS, task="training")
-    suites += [
-        Suite(
-            "rollout", "Training on a rollout with resets", rollouts, ["flax"], [Target(worst=2.5)]
+    return [
+        *_by_shape(DENSE, RAGGED, SHORT),
+        *(
+            replace(suite, name=f"odd-{suite.name}", title=f"{suite.title}, at other sizes")
+            for suite in _by_shape(ODD_DENSE, ODD_RAGGED, ODD_SHORT)
         ),
+        _over_float32("bfloat16-training", _vary(DENSE, dtype="bfloat16", task="training")),
+        _over_float32("float16", _vary(DENSE, dtype="float16")),
+        *_both_tasks("gru", "Dense GRU", _vary(DENSE, cell="gru"), PEERS),
         Suite(
-            "stream",
-            "One streamed step against our scan (ONNX Runtime always steps from Python)",
-            _vary([STREAM], cell=CELLS, task=("stream", "stream-in-scan")),
-            ["jseq-xla"],
-            [at_least_level],
-            beside=["jseq-prepared", *ONNX_RUNTIME, "flax"],
-        ),
-        Suite(
-            "reverse",
-            "reverse_sequence against flip_sequences",
-            _vary(RAGGED, task="reverse"),
+            "rollout",
+            "Training on a rollout with resets",
+            _vary([ROLLOUT], cell=CELLS, task="training"),
             ["flax"],
-            [at_least_level],
-        ),
-        Suite(
-            "denormal",
-            "Time of a backward pass with vanishing gradients over an ordinary one",
-            _vary(
-                [Case(300, 16, 64, 128)],
-                cell=CELLS,
-                task="backward",
-                cotangent=("last step", "tiny"),
-            ),
-            ["jseq"],
-            [Target(worst=1.1)],
-            cost=True,
-            baseline={"cotangent": "ordinary"},
-        ),
-        Suite(
-            "error",
-            "Error against float64 over PyTorch's",
-            _vary([Case(10_000, 2, 32, 64)], cell=CELLS, task=TASKS, measure="error"),
-            ["pytorch"],
-            [Target(worst=2)],
-            metric="error",
-            cost=True,
         ),
         Suite(
             "compile",
             "Time to compile the gradient of 8 bidirectional layers over Flax's",
             [Case(50, 8, 64, 64, 8, 2, task="training", measure="compile")],
             ["flax"],
-            [Target(worst=1 / 3)],
             metric="compile_seconds",
             cost=True,
         ),
@@ -264,50 +169,32 @@ def for_cpu() -> list[Suite]:
             "Peak memory of a gradient over the smaller peer's",
             _vary([LONG], steps=(10_000, 100_000), measure="memory"),
             ["pytorch", "flax"],
-            [at_least_level],
             metric="peak_bytes",
             cost=True,
         ),
-        *(
-            Suite(
-                f"growth-{what}",
-                f"Growth of a gradient's {what} from T=10,000 to 100,000 (linear is 10)",
-                _vary([LONG], measure=what),
-                ["jseq"],
-                [Target(worst=12.5)],
-                metric=metric,
-                cost=True,
-                baseline={"steps": 10_000},
-            )
-            for what, metric in (("time", "seconds"), ("memory", "peak_bytes"))
-        ),
-        Suite(
-            "demo", "The demo's training loop, compilation included", [DEMO], PYTORCH, [Target(3)]
-        ),
     ]
-    return suites
 
 
 def for_accelerator(cases: Sequence[Case], odd_cases: Sequence[Case] = ()) -> list[Suite]:
     """The most telling first, in case the deadline comes."""
-    peers = {
-        "cudnn": ("PyTorch", PYTORCH_ON_GPU, Target(1.5, 0.8)),
-        "flax": ("Flax", ["flax"], Target(4)),
-    }
+    peers = {"cudnn": ("PyTorch", PYTORCH_ON_GPU), "flax": ("Flax", ["flax"])}
     suites, dtypes = [], ("float32", "bfloat16")
     for prefix, shapes in (("", cases), ("odd-", odd_cases)):
-        for (name, (title, rivals, target)), dtype in product(peers.items(), dtypes):
+        for (name, (title, rivals)), dtype in product(peers.items(), dtypes):
             suites += _both_tasks(
-                *(f"{prefix}{name}-{dtype}", f"The kernel against {title}, {dtype}"),
-                *(_vary(shapes, dtype=dtype), rivals, target),
+                f"{prefix}{name}-{dtype}",
+                f"The kernel against {title}, {dtype}",
+                _vary(shapes, dtype=dtype),
+                rivals,
                 ours="jseq-native",
                 beside=["jax-cudnn"] if name == "cudnn" else ["jseq"],
             )
     for dtype in dtypes:
         suites += _both_tasks(
-            *(f"scan-{dtype}", f"The scan against Flax, {dtype}", _vary(cases, dtype=dtype)),
-            *(["flax"], Target(1.5)),
-            ours="jseq",
+            f"scan-{dtype}",
+            f"The scan against Flax, {dtype}",
+            _vary(cases, dtype=dtype),
+            ["flax"],
             beside=["jseq-xla", *(f"jseq-unroll{unroll}" for unroll in UNROLLS)],
         )
     return [suite for suite in suites if suite.cases]

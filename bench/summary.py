@@ -1,4 +1,4 @@
-"""The report's arithmetic: from results to ratios, means and verdicts, as plain data for JSON."""
+"""The report's arithmetic: from results to ratios and means, as plain data for JSON."""
 
 import statistics
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from dataclasses import asdict
 from bench.cases import Case
 from bench.contenders import Contender
 from bench.race import Entry, Result
-from bench.suites import Suite, Target
+from bench.suites import Suite
 
 
 def summarise(
@@ -20,7 +20,6 @@ def summarise(
     ratios = [row["ratio"] for row in rows if row["ratio"]]
     mean = statistics.geometric_mean(ratios) if ratios else None
     worst = (max if suite.cost else min)(ratios, default=None)
-    complete = all(row["complete"] for row in rows)
     return {
         "name": suite.name,
         "title": suite.title,
@@ -29,25 +28,9 @@ def summarise(
         "lower_is_better": suite.cost,
         "geometric_mean": mean,
         "worst": worst,
-        "complete": complete,
-        "targets": [
-            target._asdict() | {"verdict": _verdict(target, mean, worst, suite.cost, complete)}
-            for target in suite.targets
-        ],
+        "complete": all(row["complete"] for row in rows),
         "rows": rows,
     }
-
-
-def _verdict(
-    target: Target, mean: float | None, worst: float | None, cost: bool, complete: bool
-) -> str:
-    if mean is None or worst is None:
-        return "not measured"
-    met = all(
-        bound is None or (value <= bound if cost else value >= bound)
-        for value, bound in ((mean, target.mean), (worst, target.worst))
-    )
-    return ("met" if met else "missed") + ("" if complete else " (incomplete)")
 
 
 def _row(
@@ -71,9 +54,7 @@ def _row(
     peers = {heading: value for heading in entered if (value := figure(heading, suite.metric))}
     best = min(peers, key=peers.__getitem__, default=None)
     ratio = None
-    if suite.metric == "peak_share":
-        ratio = peak_share
-    elif best and (ours := figure(suite.ours, suite.metric)):
+    if best and (ours := figure(suite.ours, suite.metric)):
         ratio = ours / peers[best] if suite.cost else peers[best] / ours
     return {
         "case": case.label,

@@ -49,27 +49,22 @@ class Runner:
         self.trials[name, case] = trial
         figures = {"compile_seconds": trial.compile_seconds}
         resident = _reset_peak_memory() if case.measure == "memory" else None
-        start = time.perf_counter()
         result = trial.run()
-        if case.measure == "first call":
-            figures["seconds"] = time.perf_counter() - start
         if resident is not None:
             figures["peak_bytes"] = _memory("VmHWM") - resident
         outputs = trial.read(result)
         if case.ragged and "y" in outputs:  # the peers differ in what they leave in the padding
             outputs["y"] = np.where(case.mask(), outputs["y"], 0)
-        if "accuracy" in outputs:
-            figures["accuracy"] = float(outputs["accuracy"])
         return figures, outputs
 
     def sample(self, name: str, case: Case, budget: float) -> float:
-        """The fastest of the calls that fit into `budget` seconds; per step, for a stream."""
+        """The fastest of the calls that fit into `budget` seconds."""
         run, times = self.trials[name, case].run, []
         while sum(times) < (budget if len(times) > 1 else max(budget, LONG_CALL_SECONDS)):
             start = time.perf_counter()
             run()
             times.append(time.perf_counter() - start)
-        return min(times) / (case.steps if case.streamed else 1)
+        return min(times)
 
     def sample_back_to_back(self, name: str, case: Case, budget: float) -> float:
         """The mean of calls that wait only at the end, as those of a training loop do."""

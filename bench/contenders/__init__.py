@@ -39,15 +39,10 @@ _JSEQ, _FLAX, _TORCH, _ORT, _OPENVINO, _CUDNN = (
     f"bench.contenders.{module}"
     for module in ("ours", "flax_nnx", "pytorch", "ort", "open_vino", "jax_cudnn")
 )
-_TORCH_AVX2 = {
-    "ATEN_CPU_CAPABILITY": "avx2",
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
-    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-}
 
 
 def _not_training(case: Case) -> bool:
-    return case.task in ("inference", "stream", "stream-in-scan")
+    return case.task != "training"
 
 
 def _torch_can(case: Case) -> bool:
@@ -80,10 +75,8 @@ def for_cpu() -> dict[str, Contender]:
         Contender("jseq", _JSEQ, env=on_cpu),
         Contender("jseq-prepared", _JSEQ, {"prepared": True}, on_cpu, _not_training),
         Contender("jseq-xla", _JSEQ, {"implementation": "xla"}, on_cpu),
-        Contender("jseq-avx2", _JSEQ, {"implementation": "native"}, on_cpu | {"JSEQ_ISA": "avx2"}),
         Contender("flax", _FLAX, env=on_cpu),
         *_with_variants("pytorch", _TORCH, _torch_can),
-        Contender("pytorch-avx2", _TORCH, env=_TORCH_AVX2, enters=_torch_can),
         *_with_variants("onnxruntime", _ORT, _onnx_can),
         *_with_variants("openvino", _OPENVINO, _onnx_can),
     ]

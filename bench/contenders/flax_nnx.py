@@ -1,21 +1,16 @@
 """The fused cells of Flax under `nnx.RNN`, inside plain `jax.jit` so that a call costs no nnx."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from flax.nnx.nn.recurrent import flip_sequences
 
 from bench.cases import Case, Data
 from bench.contenders import Trial, jax_trials
 
 
 def build(case: Case) -> Trial:
-    if case.task == "reverse":
-        flip = functools.partial(flip_sequences, num_batch_dims=1, time_major=True)
-        return jax_trials.reverse_trial(case, flip)
     graphs = [_cell_graph(case, layer) for layer in range(case.layers)]
 
     def make_cell(params: dict, layer: int) -> nnx.Module:
@@ -34,11 +29,7 @@ def build(case: Case) -> Trial:
             leaves = [leaf[row].astype(dtype) for leaf in data.state]
         return (leaves[1], leaves[0]) if case.cell == "lstm" else leaves[0]
 
-    def one_step(data: Data) -> tuple[jax.Array, tuple]:
-        carry, y = make_cell(data.params["l0"], 0)(initial_carry(data, 0), data.x[0])
-        return y[None], tuple(leaf[None] for leaf in reversed(jax.tree.leaves(carry)))
-
-    def whole_sequence(data: Data) -> tuple[jax.Array, None]:
+    def forward(data: Data) -> tuple[jax.Array, None]:
         x = data.x
         for layer in range(case.layers):
             halves = []
@@ -51,7 +42,7 @@ def build(case: Case) -> Trial:
             x = jnp.where(jnp.arange(case.steps)[:, None, None] < data.lengths[:, None], x, 0)
         return x, None
 
-    return jax_trials.recurrent_trial(case, one_step if case.streamed else whole_sequence)
+    return jax_trials.recurrent_trial(case, forward)
 
 
 def _cell_graph(case: Case, layer: int) -> nnx.GraphDef:

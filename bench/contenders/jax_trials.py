@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bench.cases import Arrays, Case, Data, make_cotangent, make_data
+from bench.cases import Arrays, Case, Data, make_data
 from bench.contenders import COMPARED_LEAVES, Trial
 
 # Returns `y`, and the final state as a tuple where the contender gives one.
@@ -59,50 +59,10 @@ def recurrent_trial(
     data = device_data(case)
     data = data._replace(params=prepare(data.params))
 
-    def outputs(params: dict, data: Data) -> jax.Array:
-        return forward(data._replace(params=params))[0]
+    if case.task == "inference":
+        return jitted_trial(lambda *fields: forward(Data(*fields)), *data, read=read_y)
 
-    def step(params: dict, state: tuple, x: jax.Array) -> tuple[tuple, jax.Array]:
-        return forward(Data(params, x, state, None, None))[::-1]
+    def loss(params: dict, rest: Data) -> jax.Array:
+        return squared_sum(forward(rest._replace(params=params))[0])
 
-    match case.task:
-        case "inference":
-            return jitted_trial(lambda *fields: forward(Data(*fields)), *data, read=read_y)
-        case "training":
-            gradient = jax.grad(lambda params, rest: squared_sum(outputs(params, rest)))
-            return jitted_trial(
-                gradient, data.params, data._replace(params={}), read=read_gradients
-            )
-        case "backward":
-            pullback = jax.jit(lambda d: jax.vjp(lambda p: outputs(p, d), d.params)[1])(data)
-            cotangent = jax.device_put(make_cotangent(case))
-            return jitted_trial(lambda f, ct: f(ct)[0], pullback, cotangent, read=read_gradients)
-        case "stream":
-            return _stream_from_python(step, data)
-        case "stream-in-scan":
-
-            def stream(params: dict, state: tuple, x: jax.Array) -> tuple:
-                state, y = jax.lax.scan(lambda *args: step(params, *args), state, x[:, None])
-                return y[:, 0], state
-
-            return jitted_trial(stream, data.params, data.state, data.x, read=read_y)
-    raise ValueError(f"no recurrent trial for the task {case.task!r}")
-
-
-def _stream_from_python(step: Callable, data: Data) -> Trial:
-    frames = jax.device_put(list(np.asarray(data.x)[:, None]))
-    compiled, seconds = compile_timed(step, data.params, data.state, frames[0])
-
-    def run() -> list[jax.Array]:
-        state, outputs = data.state, []
-        for frame in frames:
-            state, y = compiled(data.params, state, frame)
-            outputs.append(y.block_until_ready())
-        return outputs
-
-    return Trial(run, lambda outputs: {"y": np.concatenate(outputs)}, seconds)
-
-
-def reverse_trial(case: Case, reverse: Callable[[jax.Array, jax.Array], jax.Array]) -> Trial:
-    data = device_data(case)
-    return jitted_trial(lambda *args: (reverse(*args),), data.x, data.lengths, read=read_y)
+    return jitted_trial(jax.grad(loss), data.params, data._replace(params={}), read=read_gradients)

@@ -18,24 +18,22 @@ class Graph(NamedTuple):
 
 
 def build_graph(case: Case, *, padded: bool) -> Graph:
-    """The first output is `y` as `[T, D, B, H]`. A streamed case gives its state after one step.
+    """The output is `y` as `[T, D, B, H]`.
 
     With `padded`, the recurrent nodes are not told the lengths: they run through the padding, and
     the backward direction is a forward node between two reversals.
     """
     data = make_data(case)
-    steps = 1 if case.streamed else case.steps
-    nodes, constants, feeds = [], {}, {"x": data.x[:steps]}
+    nodes, constants, feeds = [], {}, {"x": data.x}
     if case.ragged and not (padded and case.directions == 1):
         feeds["lengths"] = case.lengths().astype(np.int64 if padded else np.int32)
     leaves = ["h", "c"] if case.cell == "lstm" else ["h"]
 
-    def add(op: str, *inputs: str | np.ndarray, outputs: int = 1, **attributes: object) -> str:
+    def add(op: str, *inputs: str | np.ndarray, **attributes: object) -> str:
         prefix = f"{op}{len(nodes)}"
         names = [v if isinstance(v, str) else f"{prefix}_in{i}" for i, v in enumerate(inputs)]
         constants.update((n, v) for n, v in zip(names, inputs, strict=True) if n is not v)
-        results = [prefix, *leaves][:outputs]
-        nodes.append(helper.make_node(op, names, [f"{name}_out" for name in results], **attributes))
+        nodes.append(helper.make_node(op, names, [f"{prefix}_out"], **attributes))
         return f"{prefix}_out"
 
     def recurrent(x: str, cells: list[str]) -> str:
@@ -55,7 +53,6 @@ def build_graph(case: Case, *, padded: bool) -> Graph:
         return add(
             case.cell.upper(),
             *(x, stacked("kernel"), stacked("recurrent_kernel"), bias, lengths, *state),
-            outputs=1 + len(leaves) * case.streamed,
             hidden_size=case.hidden,
             direction="bidirectional" if len(cells) == 2 else "forward",
             **({"linear_before_reset": 1} if case.cell == "gru" else {}),
@@ -65,7 +62,7 @@ def build_graph(case: Case, *, padded: bool) -> Graph:
         return add("ReverseSequence", x, "lengths", time_axis=0, batch_axis=1)
 
     def reshape(x: str, *shape: int) -> str:
-        return add("Reshape", x, np.array([steps, *shape], np.int64))
+        return add("Reshape", x, np.array([case.steps, *shape], np.int64))
 
     y = "x"
     for layer in range(case.layers):
@@ -84,14 +81,12 @@ def build_graph(case: Case, *, padded: bool) -> Graph:
         element = helper.np_dtype_to_tensor_dtype(array.dtype)
         return helper.make_tensor_value_info(name, element, array.shape)
 
-    outputs = {y: np.empty((steps, case.directions, case.batch, case.hidden), np.float32)}
-    if case.streamed:
-        outputs |= {f"{leaf}_out": feeds[f"{leaf}_l0"] for leaf in leaves}
+    output = np.empty((case.steps, case.directions, case.batch, case.hidden), np.float32)
     graph = helper.make_graph(
         nodes,
         case.cell,
         [described(*item) for item in feeds.items()],
-        [described(*item) for item in outputs.items()],
+        [described(y, output)],
         [numpy_helper.from_array(array, name) for name, array in constants.items()],
     )
     opsets = [helper.make_opsetid("", OPSET)]

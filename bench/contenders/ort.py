@@ -6,7 +6,7 @@ import time
 import numpy as np
 import onnxruntime
 
-from bench.cases import Case, make_data
+from bench.cases import Case
 from bench.contenders import Trial, onnx_graph
 from bench.machine import usable_cores
 
@@ -23,21 +23,6 @@ def build(case: Case, padded: bool = False, threads: int = 0) -> Trial:
     session = onnxruntime.InferenceSession(graph.model, options, ["CPUExecutionProvider"])
     seconds = time.perf_counter() - start
     outputs = session.get_outputs()
-
-    if case.streamed:
-        frames, names = list(make_data(case).x[:, None]), [output.name for output in outputs]
-        _, *state_names = graph.feeds
-
-        def stream() -> list[np.ndarray]:
-            feeds, ys = dict(graph.feeds), []
-            for frame in frames:
-                feeds["x"] = frame
-                y, *state = session.run(names, feeds)
-                feeds.update(zip(state_names, state, strict=True))
-                ys.append(y)
-            return ys
-
-        return Trial(stream, lambda ys: onnx_graph.read_y(np.concatenate(ys)), seconds)
 
     binding = session.io_binding()
     for name, array in graph.feeds.items():

@@ -1,14 +1,12 @@
 """jseq as users call it: the public function, under `jit`, with its parameters as arguments."""
 
-import functools
 from typing import Any
 
 import jax
-import numpy as np
 
 import jseq
 from bench.cases import Case, Data
-from bench.contenders import Trial, Unavailable, demo, jax_trials
+from bench.contenders import Trial, Unavailable, jax_trials
 from jseq._src.fused.portable import SCAN
 from jseq._src.scan import plan
 
@@ -18,12 +16,6 @@ _USUAL_UNROLL = plan.ACCELERATOR_UNROLL
 def build(
     case: Case, implementation: Any = None, unroll: int | None = None, prepared: bool = False
 ) -> Trial:
-    if case.task == "demo":
-        return _demo_trial()
-    if case.task == "reverse":
-        reverse = functools.partial(jseq.reverse_sequence, seq_axis=0, batch_axis=1)
-        return jax_trials.reverse_trial(case, reverse)
-
     plan.ACCELERATOR_UNROLL = unroll or _USUAL_UNROLL
     if unroll:  # The accelerator's plan, on whichever device this is.
         implementation, plan.cpu_plan = SCAN, plan.accelerator_plan
@@ -40,13 +32,3 @@ def build(
     if implementation == "native" and jax.default_backend() == "tpu":
         raise Unavailable("jseq has no kernel for a TPU")
     return jax_trials.recurrent_trial(case, forward)
-
-
-def _demo_trial() -> Trial:
-    stress = demo.import_example("stress")
-    train, test = demo.load_words()
-    jax.clear_caches()  # compilation is part of the loop's time
-    return Trial(
-        lambda: jax.block_until_ready(stress.train(train)),
-        lambda params: {"accuracy": np.array(stress.accuracy(params, test))},
-    )

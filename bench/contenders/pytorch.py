@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from bench.cases import Arrays, Case, make_data
-from bench.contenders import COMPARED_LEAVES, Trial, Unavailable, demo
+from bench.contenders import COMPARED_LEAVES, Trial, Unavailable
 
 torch.set_flush_denormal(True)  # as XLA does
 torch.backends.cudnn.allow_tf32 = True  # as JAX does by default
@@ -87,8 +87,6 @@ def build(
         raise Unavailable("a CUDA graph needs a GPU")
     if threads:
         torch.set_num_threads(threads)
-    if case.task == "demo":
-        return _demo_trial(case, padded)
     data, dtype = make_data(case), getattr(torch, half or case.dtype)
 
     def tensor(array: np.ndarray) -> Tensor:
@@ -158,47 +156,4 @@ def _captured(call: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def _numpy(tensor: Tensor) -> np.ndarray:
-    return tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32)).numpy()
-
-
-def _demo_trial(case: Case, padded: bool) -> Trial:
-    """The recipe of examples/stress.py, whose sizes the case repeats."""
-    pronouncing = demo.import_example("pronouncing")
-    train_set, test_set = (
-        [torch.from_numpy(array).long() for array in (words.letters, words.lengths, words.labels)]
-        for words in demo.load_words()
-    )
-    torch.manual_seed(0)
-    embedding = nn.Embedding(pronouncing.NUM_LETTERS, case.inputs)
-    stack = PaddedStack(case) if padded else Stack(case)
-    head = nn.Linear(2 * case.hidden, pronouncing.NUM_CLASSES)
-    parameters = nn.ModuleList([embedding, stack, head]).parameters()
-    optimizer = torch.optim.Adam(parameters, demo.LEARNING_RATE, fused=True)
-
-    def scores(letters: Tensor, lengths: Tensor) -> Tensor:
-        x = embedding(letters[:, : lengths.max()].T)
-        if padded:
-            last = lengths - 1, torch.arange(len(lengths))
-            inputs = zip(stack.cells.values(), (x, _flip(x, lengths)), strict=True)
-            finals = [cell(x)[0][last] for cell, x in inputs]
-        else:
-            finals = list(stack.rnn(pack_padded_sequence(x, lengths, enforce_sorted=False))[1][0])
-        return head(torch.cat(finals, -1))
-
-    def train() -> None:
-        count = len(train_set[0])
-        for _ in range(demo.EPOCHS):
-            for rows in torch.randperm(count)[: count - count % case.batch].split(case.batch):
-                letters, lengths, labels = (array[rows] for array in train_set)
-                optimizer.zero_grad()
-                nn.functional.cross_entropy(scores(letters, lengths), labels).backward()
-                optimizer.step()
-
-    def read_accuracy(_: None) -> Arrays:
-        letters, lengths, labels = test_set
-        with torch.inference_mode():
-            return {
-                "accuracy": _numpy((scores(letters, lengths).argmax(-1) == labels).float().mean())
-            }
-
-    return Trial(train, read_accuracy)
+    return tensor.to("cpu", torch.float32).numpy()

@@ -8,7 +8,7 @@ import pytest
 from bench import contenders, report, suites
 from bench.cases import Case
 from bench.race import TOLERANCES, Entry, Result, check_agreement
-from bench.suites import Suite, Target
+from bench.suites import Suite
 from bench.summary import summarise
 
 FIELD = contenders.for_cpu()
@@ -41,19 +41,21 @@ def test_flops_count_the_products_of_real_steps():
 
 def test_every_case_has_jseq_and_a_rival():
     for suite in SUITES.values():
-        assert suite.cases and suite.targets, suite.name
+        assert suite.cases, suite.name
         for case in suite.cases:
             columns = suite.columns(case, FIELD)
             assert {entry.contender for entry in columns.values()} <= set(FIELD)
             assert suite.ours in columns
-            assert suite.metric == "peak_share" or set(map(suite.heading, suite.peers)) & {*columns}
+            assert set(map(suite.heading, suite.peers)) & {*columns}
 
 
-def test_odd_suites_hold_the_same_targets_on_other_shapes():
+def test_odd_suites_are_the_same_races_on_other_shapes():
     twins = [(SUITES[name[4:]], odd) for name, odd in SUITES.items() if name.startswith("odd-")]
-    assert {"dense", "ragged-training", "short", "gru", "xla"} <= {usual.name for usual, _ in twins}
+    assert {"dense", "ragged-training", "short", "prepared", "xla"} <= {
+        usual.name for usual, _ in twins
+    }
     for usual, odd in twins:
-        assert odd.targets == usual.targets
+        assert (odd.ours, odd.peers) == (usual.ours, usual.peers)
         assert not {case.shape for case in odd.cases} & {case.shape for case in usual.cases}
 
 
@@ -84,49 +86,36 @@ def test_jseq_is_held_to_a_peers_outputs(y, reason):
     assert results[peer].status == "done"
 
 
-def test_error_is_measured_against_float64():
-    case = Case(5, 2, 3, 4, measure="error")
-    (entries,) = suites.plan([Suite("", "", [case], ["pytorch"])], FIELD)
-    values = dict(zip(entries, (1 + 3e-6, 1 + 1e-6, 1.0), strict=True))
-    results = {entry: Result() for entry in entries}
-    check_agreement({e: {"y": np.array([v])} for e, v in values.items()}, results, TOLERANCES)
-    assert [result.error for result in results.values()] == pytest.approx([3e-6, 1e-6, None])
-
-
-def summary_of(*targets, failed=None, **options):
+def summary_of(failed=None, **options):
     seconds = {FIRST: (1, 8, 9), SECOND: (2, 3, 1)}
     results = {
         Entry(name, case): Result("failed" if name == failed else "done", seconds=value)
         for case, values in seconds.items()
         for name, value in zip(("jseq", "flax", "pytorch"), values, strict=True)
     }
-    suite = Suite("toy", "Toy", list(seconds), ["flax", "pytorch"], targets, **options)
+    suite = Suite("toy", "Toy", list(seconds), ["flax", "pytorch"], **options)
     return summarise(suite, results, FIELD, peak_gflops=4 * FIRST.flops() / 1e9)
 
 
-def verdicts(summary):
-    return [target["verdict"] for target in summary["targets"]]
-
-
 def test_ratio_is_against_the_fastest_peer_on_each_case():
-    summary = summary_of(Target(1.9, 0.5), Target(2.1, 0.5), Target(1.9, 0.6))
+    summary = summary_of()
     rows = summary["rows"]
     assert [(row["best_peer"], row["ratio"]) for row in rows] == [("flax", 8), ("pytorch", 0.5)]
     assert (summary["geometric_mean"], summary["worst"]) == pytest.approx((2, 0.5))
-    assert verdicts(summary) == ["met", "missed", "missed"]
     assert rows[0]["peak_share"] == pytest.approx(0.25)
     assert "**8000**" in report.suite_table(summary)
 
 
 def test_cost_is_worst_where_it_is_highest():
-    summary = summary_of(Target(worst=2), Target(worst=1.9), cost=True)
+    summary = summary_of(cost=True)
     assert [row["ratio"] for row in summary["rows"]] == [1 / 8, 2]
-    assert verdicts(summary) == ["met", "missed"]
+    assert summary["worst"] == 2
 
 
-def test_missing_result_is_never_a_plain_pass():
-    assert verdicts(summary_of(Target(1, 1), failed="pytorch")) == ["met (incomplete)"]
-    assert verdicts(summary_of(Target(1, 1), failed="jseq")) == ["not measured"]
+@pytest.mark.parametrize("failed", [None, "pytorch", "jseq"])
+def test_missing_result_shows_in_the_overview(failed):
+    overview = report.overview({"suites": [summary_of(failed=failed)]})
+    assert ("toy (incomplete)" in overview) == bool(failed)
 
 
 def test_chart_shows_the_ratios_of_a_complete_run(tmp_path, capsys):

@@ -38,10 +38,9 @@ def expected_outputs(case):
     "contender, case",
     [
         (ours, Case(5, 3, 4, 6, task="training", ragged=True)),
-        (ours, Case(5, 1, 4, 6, cell="gru", task="stream")),
+        (ours, Case(5, 1, 4, 6, cell="gru", stateful=True)),
         (flax_nnx, Case(5, 3, 4, 6, 1, 2, task="training", ragged=True)),
         (flax_nnx, Case(20, 3, 4, 6, 2, 2, cell="gru", resets=True)),
-        (flax_nnx, Case(5, 1, 4, 6, task="stream-in-scan")),
         (jax_cudnn, Case(5, 3, 4, 6, task="training", stateful=True)),
     ],
     ids=lambda value: getattr(value, "label", None),
@@ -51,15 +50,6 @@ def test_contender_computes_the_case(contender, case):
         pytest.skip("no cuDNN on TPU")
     trial = contender.build(case)
     assert_close(trial.read(trial.run()), expected_outputs(case))
-
-
-@pytest.mark.parametrize("contender", [ours, flax_nnx])
-def test_contender_reverses_each_row(contender):
-    case = Case(7, 3, 2, 1, task="reverse", ragged=True)
-    trial, x = contender.build(case), make_data(case).x
-    y = trial.read(trial.run())["y"]
-    for row, length in enumerate(case.lengths()):
-        np.testing.assert_array_equal(y[:length, row], x[:length, row][::-1])
 
 
 def test_unroll_reaches_the_scan(monkeypatch):
