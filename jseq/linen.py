@@ -35,12 +35,13 @@ class _Layer(layer_options.Recurrent, linen.Module, kw_only=True):
         lengths: Any = None,
         mask: ArrayLike | None = None,
         resets: ArrayLike | None = None,
+        reset_state: Any = None,
         key: jax.Array | None = None,
         deterministic: bool | None = None,
     ) -> tuple[jax.Array, Any]:
         """Runs the layer over `x` and returns `(y, state)`.
 
-        `x`, `state`, `lengths`, `mask` and `resets` are those of `jseq.lstm`. Dropout uses `key`
+        The arguments from `x` to `reset_state` are those of `jseq.lstm`. Dropout uses `key`
         if there is one, and otherwise draws from the "dropout" stream. `deterministic` overrides
         the layer's own flag for this call.
         """
@@ -49,7 +50,7 @@ class _Layer(layer_options.Recurrent, linen.Module, kw_only=True):
         if not self._cells():
             self._create_params(checks.array("x", x).shape)
         params = linen.unbox(self._cells())
-        timing = {"lengths": lengths, "mask": mask, "resets": resets}
+        timing = {"lengths": lengths, "mask": mask, "resets": resets, "reset_state": reset_state}
         return self._run(params, x, state, self._next_dropout_key, key, deterministic, **timing)
 
     @linen.nowrap

@@ -92,17 +92,18 @@ class _Layer(layer_options.Recurrent, nnx.Module):
         lengths: Any = None,
         mask: ArrayLike | None = None,
         resets: ArrayLike | None = None,
+        reset_state: Any = None,
         key: jax.Array | None = None,
         deterministic: bool | None = None,
     ) -> tuple[jax.Array, Any]:
         """Runs the layer over `x` and returns `(y, state)`.
 
-        `x`, `state`, `lengths`, `mask` and `resets` are those of `jseq.lstm`. Dropout uses `key`
+        The arguments from `x` to `reset_state` are those of `jseq.lstm`. Dropout uses `key`
         if there is one, and otherwise draws from the layer's stream. `deterministic` overrides
         the layer's own flag for this call.
         """
         params = {name: c._arrays() for name, c in vars(self).items() if isinstance(c, _Cell)}
-        timing = {"lengths": lengths, "mask": mask, "resets": resets}
+        timing = {"lengths": lengths, "mask": mask, "resets": resets, "reset_state": reset_state}
         return self._run(params, x, state, self._next_dropout_key, key, deterministic, **timing)
 
     def set_view(self, deterministic: bool | None = None) -> None:

@@ -109,9 +109,9 @@ def _zeros(arrays, dtype=None):
     return tree.map(lambda a: np.zeros(a.shape, dtype or a.dtype), arrays)
 
 
-def _forward(step, params, x, state, real, resets, reverse):
+def _forward(step, params, x, state, real, resets, reverse, reset_state=None):
     """Returns y, the final state, and each layer's input with each step's incoming state."""
-    dtype = np.result_type(*tree.leaves((params, x, state)))
+    dtype = np.result_type(*tree.leaves((params, x, state, reset_state)))
     final, tape = _zeros(state, dtype), []
     for layer in layers_of(params):
         halves, incoming = [], {}
@@ -126,7 +126,7 @@ def _forward(step, params, x, state, real, resets, reverse):
                 carry = _at(state, index, *row)
                 for number, times in enumerate(episodes(real[column], resets[column], backwards)):
                     if number:
-                        carry = _zeros(carry)
+                        carry = _zeros(carry) if reset_state is None else _at(reset_state, index)
                     for t in times:
                         incoming[name, t, *row] = carry
                         y[t, *row], carry = step(params[name], x[t, *row], carry)
@@ -139,13 +139,18 @@ def _forward(step, params, x, state, real, resets, reverse):
 
 def run(
     kind, params, x, state=None, *,
-    lengths=None, mask=None, resets=None, batch_first=False, reverse=False, **cell_options,
+    lengths=None, mask=None, resets=None, reset_state=None, batch_first=False, reverse=False,
+    **cell_options,
 ):  # fmt: skip
     """What `jseq.lstm`, `gru` or `rnn` must return. `kind` is that name, or a NumPy step."""
-    params, x, state = widen((params, x, state))
+    params, x, state, reset_state = widen((params, x, state, reset_state))
     if batch_first:
         x = np.moveaxis(x, -2, 0)
         mask, resets = (None if a is None else np.moveaxis(a, -1, 0) for a in (mask, resets))
+    if state is None and reset_state is not None:
+        state = reset_state
+        for size in x.shape[-2:0:-1]:
+            state = tree.map(lambda a, size=size: a[:, None].repeat(size, 1), state)
     if state is None:
         state = zero_state(kind, params, x.shape[1:-1])
 
@@ -153,7 +158,7 @@ def run(
         return STEPS.get(kind, kind)(cell, x, carry, **cell_options)
 
     flags = _flags(x.shape[:-1], lengths, mask, resets)
-    y, final, _ = _forward(step, params, x, state, *flags, reverse)
+    y, final, _ = _forward(step, params, x, state, *flags, reverse, reset_state)
     return np.moveaxis(y, 0, -2) if batch_first else y, final
 
 

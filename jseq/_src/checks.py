@@ -172,13 +172,15 @@ def shaped(name: str, value: jax.Array, shape: Shape, axes: str, hint: str = "")
     return value
 
 
-def state_leaves(state: Any, names: tuple[str, ...]) -> tuple[jax.Array, ...]:
+def state_leaves(
+    state: Any, names: tuple[str, ...], argument: str = "state"
+) -> tuple[jax.Array, ...]:
     """A built-in cell's state as a tuple, also when it is `h` alone."""
     if len(names) == 1:
-        return (float_array("state h", state),)
+        return (float_array(f"{argument} h", state),)
     if not isinstance(state, tuple | list) or len(state) != len(names):
-        raise TypeError(f"An LSTM's state must be the pair (h, c), got {describe(state)}.")
-    return tuple(float_array(f"state {n}", leaf) for n, leaf in zip(names, state, strict=True))
+        raise TypeError(f"An LSTM's {argument} must be the pair (h, c), got {describe(state)}.")
+    return tuple(float_array(f"{argument} {n}", leaf) for n, leaf in zip(names, state, strict=True))
 
 
 def _array_or_list(name: str, value: Any, empty_dtype: type) -> Any:

@@ -21,6 +21,7 @@ class Layer(NamedTuple):
     flags: Flags = Flags()
     keep: Any = None  # [D, *batch, H], the scaled masks of recurrent dropout
     packed: tuple[Weights, ...] | None = None  # the matrices again, as `prepare` packed them
+    reset_state: tuple[Any, ...] | None = None  # each [D, H], in the dtype of the arithmetic
 
 
 class Outputs(NamedTuple):

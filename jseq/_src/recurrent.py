@@ -26,6 +26,7 @@ def lstm(
     lengths: Any = None,
     mask: ArrayLike | None = None,
     resets: ArrayLike | None = None,
+    reset_state: tuple[ArrayLike, ArrayLike] | None = None,
     batch_first: bool = False,
     reverse: bool = False,
     dropout: float = 0.0,
@@ -39,16 +40,18 @@ def lstm(
     """Runs an LSTM over a batch of sequences. `jseq.lstm_step` has the equations.
 
     Layers, directions, sizes and bias are read off `params`. The arguments from `params` to
-    `resets`, and `key`, may be traced; the others are static.
+    `reset_state`, and `key`, may be traced; the others are static.
 
     Args:
         params: as from `jseq.init_lstm` or `jseq.prepare`.
         x: `[T, *batch, I]`, or `[*batch, T, I]` with `batch_first`. `batch` is any number of axes.
-        state: `(h, c)`, each `[L*D, *batch, H]` whatever `batch_first` says. None means zeros.
+        state: `(h, c)`, each `[L*D, *batch, H]` whatever `batch_first` says. None means
+            `reset_state` in every row.
         lengths: `[*batch]` integers. The steps from a row's length on are masked.
         mask: booleans, or 0s and 1s, with the time and batch axes of `x`. A False step does not
             exist: the state is held, the output is zero, and its input may be anything, even NaN.
-        resets: booleans like `mask`. A True step opens an episode, and starts from a zero state.
+        resets: booleans like `mask`. A True step opens an episode, and starts from `reset_state`.
+        reset_state: `(h, c)`, each `[L*D, H]`, such as a learned first state. None means zeros.
         batch_first: whether the batch axes of `x`, `y`, `mask` and `resets` come before time.
         reverse: run from the last step to the first. Outputs stay in input order.
         dropout: the probability of dropping each output of every layer but the last.
@@ -75,7 +78,8 @@ def lstm(
     """
     equations = checked_equations("lstm", activation, precision, gate_activation)
     options = _Options(batch_first, reverse, dropout, recurrent_dropout, implementation)
-    return _check_and_run(equations, options, params, x, state, Timing(lengths, mask, resets), key)
+    timing = Timing(lengths, mask, resets)
+    return _check_and_run(equations, options, params, x, state, reset_state, timing, key)
 
 
 def gru(
@@ -86,6 +90,7 @@ def gru(
     lengths: Any = None,
     mask: ArrayLike | None = None,
     resets: ArrayLike | None = None,
+    reset_state: ArrayLike | None = None,
     batch_first: bool = False,
     reverse: bool = False,
     dropout: float = 0.0,
@@ -113,7 +118,8 @@ def gru(
     """
     equations = checked_equations("gru", activation, precision, gate_activation, reset_after)
     options = _Options(batch_first, reverse, dropout, recurrent_dropout, implementation)
-    return _check_and_run(equations, options, params, x, state, Timing(lengths, mask, resets), key)
+    timing = Timing(lengths, mask, resets)
+    return _check_and_run(equations, options, params, x, state, reset_state, timing, key)
 
 
 def rnn(
@@ -124,6 +130,7 @@ def rnn(
     lengths: Any = None,
     mask: ArrayLike | None = None,
     resets: ArrayLike | None = None,
+    reset_state: ArrayLike | None = None,
     batch_first: bool = False,
     reverse: bool = False,
     dropout: float = 0.0,
@@ -147,7 +154,8 @@ def rnn(
     """
     equations = checked_equations("rnn", activation, precision)
     options = _Options(batch_first, reverse, dropout, recurrent_dropout, implementation)
-    return _check_and_run(equations, options, params, x, state, Timing(lengths, mask, resets), key)
+    timing = Timing(lengths, mask, resets)
+    return _check_and_run(equations, options, params, x, state, reset_state, timing, key)
 
 
 class _Options(NamedTuple):
@@ -166,6 +174,7 @@ def _check_and_run(
     params: Any,
     x: Any,
     state: Any,
+    reset_state: Any,
     timing: Timing,
     key: Any,
 ) -> tuple[Array, Any]:
@@ -180,12 +189,13 @@ def _check_and_run(
     shape = checks.features(x, layout.input_size, axes, min_rank=2).shape
     steps, batch = (shape[-2], shape[:-2]) if stack.batch_first else (shape[0], shape[1:-1])
     state = None if state is None else _checked_state(layout, state, batch)
+    reset_state = None if reset_state is None else _checked_reset_state(layout, reset_state)
     timing = checked_timing(timing, steps, batch, stack.batch_first)
     key = checked_key(stack, key, recurrent_dropout)
 
-    dtype = arithmetic_dtype(params, x, state)
+    dtype = arithmetic_dtype(params, x, state, reset_state)
     equations = equations.recognised((*batch, layout.hidden_size), dtype)
-    arrays = params, x, state, timing
+    arrays = params, x, state, reset_state, timing
     spec = choose.spec_for(
         backends, equations, stack.reversed, layout, recurrent_dropout, dtype, arrays
     )
@@ -202,4 +212,18 @@ def _checked_state(layout: Layout, state: Any, batch: Shape) -> State:
             hint = f" It lacks the axis of layers and directions. A Flax carry {remedy}."
         shape = (layout.num_layers * layout.directions, *batch, width)
         checks.shaped(f"state {name}", leaf, shape, "[L*D, *batch, H]", hint)
+    return leaves
+
+
+def _checked_reset_state(layout: Layout, reset_state: Any) -> State:
+    widths = layout.state_widths
+    leaves = checks.state_leaves(reset_state, tuple(widths), "reset_state")
+    for (name, width), leaf in zip(widths.items(), leaves, strict=True):
+        hint = ""
+        if leaf.shape == (width,):
+            hint = " It lacks the axis of layers and directions."
+        elif leaf.ndim > 2:
+            hint = " All rows share it, so it has no batch axes."
+        shape = (layout.num_layers * layout.directions, width)
+        checks.shaped(f"reset_state {name}", leaf, shape, "[L*D, H]", hint)
     return leaves

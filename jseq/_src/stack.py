@@ -1,5 +1,6 @@
 """Layers, directions, `batch_first` and dropout, as transforms of one directed scan."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jseq._src import checks, packing, programs
+from jseq._src import checks, packing, programs, tracing
 from jseq._src.cells import State, Weights, public_state
 from jseq._src.checks import Shape
 from jseq._src.dtypes import arithmetic_dtype, cast, cast_like, common_dtype
@@ -20,8 +21,8 @@ from jseq._src.params import Params, cell_name
 from jseq._src.scan.directed import Tree
 from jseq._src.sequence import saturated, sequence_mask
 
-# (layer, its cells, x, its rows of the state, flags) -> (y, its rows of the final state)
-RunLayer = Callable[[int, tuple[Tree, ...], Tree, Tree, Flags], tuple[Tree, Tree]]
+# (layer, its cells, x, state, flags, reset_state) -> (y, final state), with its rows of each state
+RunLayer = Callable[[int, tuple[Tree, ...], Tree, Tree, Flags, Tree], tuple[Tree, Tree]]
 
 
 class Stack(NamedTuple):
@@ -88,16 +89,23 @@ def run_stack(
     params: Any,
     x: Tree,
     state: Tree,
+    reset_state: Tree,
     timing: Timing,
     key: Array | None,
     batch_rank: int,
 ) -> tuple[Tree, Tree]:
+    """With no `state`, every row starts from `reset_state`."""
     time_axis = batch_rank if stack.batch_first else 0
     x, mask, resets = jax.tree.map(lambda a: jnp.moveaxis(a, time_axis, 0), (x, *timing[1:]))
     if timing.lengths is not None:
         steps = jax.tree.leaves(x)[0].shape[0]
         within = jnp.moveaxis(sequence_mask(timing.lengths, steps), -1, 0)
         mask = within if mask is None else mask & within
+    if state is None:
+        with_rows = functools.partial(tracing.with_rows_of, jax.tree.leaves(x)[0], batch_rank)
+        state = jax.tree.map(with_rows, reset_state)
+    if resets is None:
+        reset_state = None
 
     directions = len(stack.reversed)
     finals = []
@@ -107,7 +115,8 @@ def run_stack(
             x = jnp.where(kept, x / (1 - stack.dropout), 0)
         cells = tuple(params[cell_name(layer, direction)] for direction in range(directions))
         rows = operator.itemgetter(slice(layer * directions, (layer + 1) * directions))
-        x, final = run(layer, cells, x, jax.tree.map(rows, state), Flags(mask, resets))
+        first, fresh = jax.tree.map(rows, (state, reset_state))
+        x, final = run(layer, cells, x, first, Flags(mask, resets), fresh)
         finals.append(final)
     y = jax.tree.map(lambda a: jnp.moveaxis(a, 0, time_axis), x)
     return y, jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *finals)
@@ -119,14 +128,17 @@ def run_cells(
     params: Params,
     x: Array,
     state: State | None,
+    reset_state: State | None,
     timing: Timing,
     key: Array | None,
 ) -> tuple[Array, Any]:
     """A checked call of `lstm`, `gru` or `rnn`. The last option is `recurrent_dropout`."""
     spec, stack, rate = options
-    dtype = arithmetic_dtype(params, x, state)
+    dtype = arithmetic_dtype(params, x, state, reset_state)
 
-    def run(index: int, named: tuple[Any, ...], x: Array, state: State, flags: Flags) -> Any:
+    def run(
+        index: int, named: tuple[Any, ...], x: Array, state: State, flags: Flags, fresh: Any
+    ) -> Any:
         cells, keep, packed = tuple(Weights(**cell) for cell in named), None, None
         if packing.is_packed(cells[0]):  # XLA drops the unpacking if only the packed form is read.
             packed = tuple(Weights(cell.kernel, cell.recurrent_kernel) for cell in cells)
@@ -134,9 +146,11 @@ def run_cells(
         if rate:
             shape = (len(cells), *x.shape[1:-1], len(cells[0].recurrent_kernel))
             keep = _keep_mask(key, (1, index), rate, shape).astype(dtype) / (1 - rate)
-        return run_layer(spec, Layer(cells, x, state, flags, keep, packed))
+        return run_layer(spec, Layer(cells, x, state, flags, keep, packed, fresh))
 
     x = cast(x, common_dtype(params, x))
-    initial = (None,) * len(spec.equations.kind.state) if state is None else cast(state, dtype)
-    y, final = run_stack(stack, run, params, x, initial, timing, key, batch_rank=x.ndim - 2)
+    first, fresh = cast((state, reset_state), dtype)
+    if first is None and fresh is None:
+        first = (None,) * len(spec.equations.kind.state)
+    y, final = run_stack(stack, run, params, x, first, fresh, timing, key, batch_rank=x.ndim - 2)
     return y, public_state(final if state is None else cast_like(final, state))

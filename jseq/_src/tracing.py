@@ -33,6 +33,23 @@ def sharded_like(array: jax.Array, aval: Any) -> jax.Array:
     return vary(array, varying_axes(aval))
 
 
+def broadcast_like(array: jax.Array, aval: Any) -> jax.Array:
+    """`array`, with the leading axes that `aval` has more, and varying and sharded as that is."""
+    if extra := aval.ndim - array.ndim:
+        sharding = aval.sharding if any(aval.sharding.spec) else None
+        array = lax.broadcast(array, aval.shape[:extra], out_sharding=sharding)
+    return sharded_like(array, aval)
+
+
+def with_rows_of(x: jax.Array, batch_rank: int, array: jax.Array) -> jax.Array:
+    """`array [n, ...]` repeated as `[n, *batch, ...]`, sharded as the rows of `x [T, *batch]`."""
+    axes, sharding = slice(1, 1 + batch_rank), jax.typeof(x).sharding
+    shape = (array.shape[0], *x.shape[axes], *array.shape[1:])
+    rows = sharding.update(spec=jax.P(None, *sharding.spec[axes]))
+    kept = (0, *range(1 + batch_rank, len(shape)))
+    return lax.broadcast_in_dim(array, shape, kept, out_sharding=rows if any(rows.spec) else None)
+
+
 def sharded_alike(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Two arrays of one rank, both sharded if either is, as joining them requires."""
     a = sharded_like(a, jax.typeof(b))

@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jseq._src import checks, programs, tracing
 from jseq._src.dtypes import arithmetic_dtype, cast, cast_like
 from jseq._src.layer import Flags
 from jseq._src.params import read_stack
-from jseq._src.scan.directed import Tree, run_directions
+from jseq._src.scan.directed import Tree, of_direction, run_directions
 from jseq._src.scan.own_step import scan_step
 from jseq._src.stack import Stack, Timing, checked_key, checked_stack, checked_timing, run_stack
 
@@ -21,11 +22,12 @@ def unroll(
     step: CellStep,
     params: Mapping[str, Any],
     x: Any,
-    state: Any,
+    state: Any = None,
     *,
     lengths: Any = None,
     mask: Any = None,
     resets: Any = None,
+    reset_state: Any = None,
     batch_first: bool = False,
     reverse: bool = False,
     dropout: float = 0.0,
@@ -39,8 +41,11 @@ def unroll(
             is any tree. Its integers, strings and functions stay static.
         x: `[T, B, ...]`, or `[B, T, ...]` with `batch_first`. With a single layer and direction,
             `x` and `y` may be trees of such arrays.
-        state: any tree with leaves `[L*D, B, ...]`. A reset fills it with zeros, but for PRNG
-            keys, which go on. Half-precision leaves are carried in float32 and rounded once.
+        state: any tree with leaves `[L*D, B, ...]`. Half-precision leaves are carried in float32
+            and rounded once. It may be None if `reset_state` is given, which then starts every row.
+        reset_state: what a reset puts in place of the state: the same tree, with leaves
+            `[L*D, ...]`. Where it or one of its leaves is None, PRNG keys go on as they are and
+            the rest becomes zeros.
         lengths, mask, resets, batch_first, reverse, dropout, key: as in `jseq.lstm`.
 
     Returns:
@@ -59,10 +64,11 @@ def unroll(
     checks.function("step", step)
     stack = checked_stack(*read_stack(params), batch_first, reverse, dropout)
     steps, rows = _checked_input(stack, x)
-    _check_state(state, len(params), rows)
+    _check_states(state, reset_state, len(params), rows)
     timing = checked_timing(Timing(lengths, mask, resets), steps, (rows,), stack.batch_first)
     arrays, settings = _split_params(params)
-    return _unroll((step, stack, settings), arrays, x, state, timing, checked_key(stack, key))
+    key = checked_key(stack, key)
+    return _unroll((step, stack, settings), arrays, x, state, reset_state, timing, key)
 
 
 def _split_params(params: Mapping[str, Any]) -> tuple[list[Any], tuple[Any, tuple[Any, ...]]]:
@@ -106,10 +112,11 @@ def _checked_input(stack: Stack, x: Tree) -> tuple[int, int]:
     return (second, first) if stack.batch_first else (first, second)
 
 
-def _check_state(state: Tree, cells: int, rows: int) -> None:
-    if state is None:
+def _check_states(state: Tree, reset_state: Tree, cells: int, rows: int) -> None:
+    if state is None and reset_state is None:
         raise TypeError(
-            "unroll cannot know your cell's state: pass arrays [L*D, B, ...], or () for no state."
+            "unroll cannot know your cell's state: pass arrays [L*D, B, ...], or () for no state, "
+            "or a reset_state to start from."
         )
     for leaf in jax.tree.leaves(state):
         if checks.array("state", leaf).shape[:2] != (cells, rows):
@@ -117,6 +124,42 @@ def _check_state(state: Tree, cells: int, rows: int) -> None:
                 f"Every array in state must be [L*D, B, ...] with (L*D, B) = {(cells, rows)}, "
                 f"got shape {leaf.shape}."
             )
+    for leaf in jax.tree.leaves(reset_state):
+        if checks.array("reset_state", leaf).shape[:1] != (cells,):
+            raise ValueError(
+                f"Every array in reset_state must be [L*D, ...] with L*D = {cells}, "
+                f"got shape {leaf.shape}."
+            )
+    if state is not None and reset_state is not None:
+        _check_alike(state, reset_state)
+
+
+def _check_alike(state: Tree, reset_state: Tree) -> None:
+    structure: Any = jax.tree.structure(state)
+    try:
+        others = structure.flatten_up_to(reset_state)
+    except ValueError:
+        raise TypeError(
+            f"reset_state must be a tree like state, {structure}, "
+            f"got {jax.tree.structure(reset_state)}."
+        ) from None
+    for (path, leaf), other in zip(jax.tree.leaves_with_path(state), others, strict=True):
+        if other is None:
+            continue
+        at = jax.tree_util.keystr(path)
+        shape = (leaf.shape[0], *leaf.shape[2:])
+        other = checks.array(f"reset_state{at}", other)
+        checks.shaped(f"reset_state{at}", other, shape, f"state{at} without its batch axis")
+        if _kind_of(other.dtype) != _kind_of(leaf.dtype):
+            raise TypeError(
+                f"reset_state{at} must have the kind of dtype that state{at} has, {leaf.dtype}, "
+                f"got {other.dtype}."
+            )
+
+
+def _kind_of(dtype: Any) -> Any:
+    kinds = jnp.floating, jnp.complexfloating, jnp.integer
+    return next((kind for kind in kinds if jnp.issubdtype(dtype, kind)), dtype)
 
 
 def _check_output(stack: Stack, y: Tree, rows: int) -> None:
@@ -138,6 +181,7 @@ def _unroll(
     arrays: list[Any],
     x: Tree,
     state: Tree,
+    reset_state: Tree,
     timing: Timing,
     key: Array | None,
 ) -> tuple[Tree, Tree]:
@@ -149,7 +193,9 @@ def _unroll(
     ]
     params = jax.tree.unflatten(structure, leaves)
 
-    def run_layer(_: int, cells: tuple[Tree, ...], x: Tree, state: Tree, flags: Flags) -> Any:
+    def run_layer(
+        _: int, cells: tuple[Tree, ...], x: Tree, state: Tree, flags: Flags, fresh: Tree
+    ) -> Any:
         def run(direction: int, state: Tree) -> tuple[Tree, Tree]:
             def bound_step(x_t: Tree, state: Tree) -> Any:
                 result = step(cells[direction], x_t, state)
@@ -157,10 +203,17 @@ def _unroll(
                     _check_output(stack, result[0], jax.tree.leaves(x_t)[0].shape[0])
                 return result
 
-            return scan_step(bound_step, x, state, flags, stack.reversed[direction])
+            reverse = stack.reversed[direction]
+            return scan_step(bound_step, x, state, flags, reverse, of_direction(fresh, direction))
 
         return run_directions(run, len(cells), state)
 
-    wide = jax.tree.map(lambda a: cast(a, arithmetic_dtype(a)) if checks.is_float(a) else a, state)
-    y, final = run_stack(stack, run_layer, params, x, wide, timing, key, batch_rank=1)
-    return y, cast_like(final, state)
+    first, fresh = jax.tree.map(_widened, (state, reset_state))
+    if first is not None and fresh is not None:
+        fresh = jax.tree.map(lambda a, b: None if b is None else cast_like(b, a), first, fresh)
+    y, final = run_stack(stack, run_layer, params, x, first, fresh, timing, key, batch_rank=1)
+    return y, final if state is None else cast_like(final, state)
+
+
+def _widened(leaf: Array) -> Array:
+    return cast(leaf, arithmetic_dtype(leaf)) if checks.is_float(leaf) else leaf

@@ -287,6 +287,28 @@ def test_an_activation_of_the_users_own(how):
         assert_rows_stay_put(training(function), place(args, mesh), expected)
 
 
+@pytest.mark.parametrize(
+    "how, run",
+    [
+        ("explicit", jseq.gru),
+        ("shard_map", jseq.gru),
+        ("shard_map", partial(jseq.unroll, jseq.gru_step)),
+    ],
+)
+def test_the_gradient_of_reset_state_is_summed_over_the_shards(how, run):
+    (params, x, state, flags), _ = sharded_problem("gru")
+    args, mesh, specs = (state[:, 0], x, flags), mesh_of(AxisType.Explicit), (*SPECS[:2], SPECS[3])
+
+    def function(first, x, flags):
+        return run(params, x, reset_state=first, **flags)
+
+    expected = jax.jit(training(lambda a, x, f: jseq.gru(params, x, reset_state=a, **f)))(*args)
+    if how == "shard_map":
+        function = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=ROWS)
+    with jax.set_mesh(mesh):
+        assert_rows_stay_put(training(function), place(args, mesh, specs), expected)
+
+
 def test_a_shard_with_no_real_step_runs_a_closure_on_ones():
     x, lengths = np.full((3, 4, 1), 4, "f4"), np.array([3, 0, 1, 0])
 

@@ -20,7 +20,7 @@ NOTHING = zeros(0)
 OPERANDS = {
     "x": zeros(T, B, INPUTS), "mask": NOTHING, "resets": NOTHING, "h": NOTHING, "c": NOTHING,
     "kernel": zeros(INPUTS, 4 * H), "recurrent_kernel": zeros(H, 4 * H), "bias": NOTHING,
-    "candidate_bias": NOTHING,
+    "candidate_bias": NOTHING, "reset_h": NOTHING, "reset_c": NOTHING,
 }  # fmt: skip
 PACKED = {"kernel": zeros(4, 1, INPUTS, 16), "recurrent_kernel": zeros(4, 1, H, 16)}
 RESULTS = {"y": zeros(T, B, H), "hn": zeros(1, B, H), "cn": zeros(1, B, H), "tape": NOTHING}
@@ -54,6 +54,7 @@ def test_well_formed_operands_pass():
         ({"mask": zeros(B, T, dtype=bool)}, {}, "mask has the wrong"),
         ({"h": zeros(1, B - 1, H)}, {}, "h has the wrong"),
         ({"candidate_bias": zeros(H)}, {}, "candidate_bias has the wrong"),
+        ({"reset_c": zeros(1, B, H)}, {}, "reset_c has the wrong"),
         ({"y": zeros(T - 1, B, H)}, {}, "y has the wrong"),
         ({"tape": zeros(T, B, 1, H, dtype="u4")}, {}, "tape has the wrong"),
         ({"tape": None}, {}, "wrong number"),

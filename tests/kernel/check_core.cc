@@ -156,6 +156,9 @@ struct Problem {
       return flags.data();
     };
     if (Chance(50)) layer.resets = draw(resets, Between(0, 60));
+    const Index reset_size = layer.directions * layer.hidden;
+    if (Chance(50)) layer.reset_h = (inputs["reset_h"] = Random(reset_size)).data();
+    if (IsLstm() && Chance(50)) layer.reset_c = (inputs["reset_c"] = Random(reset_size)).data();
     if (Chance(40)) return;
     layer.mask = draw(mask, Chance(5) ? 0 : Between(10, 100));
     for (Index at = 0; at < positions; ++at) {
@@ -231,6 +234,8 @@ void CheckBackward(const Routines& routines, const Problem& problem, Arrays outp
   const Plan plan = SomePlan(PlanBackward(layer, threads), layer);
   const auto run = [&](Arrays grads) {
     Gradients wanted{Find(grads, "x"), Find(grads, "h"), Find(grads, "c"), {}};
+    wanted.reset_h = Find(grads, "reset_h");
+    wanted.reset_c = Find(grads, "reset_c");
     for (int d = 0; d < layer.directions; ++d) {
       const auto leaf = [&](const char* name) { return Find(grads, name + std::to_string(d)); };
       wanted.weights[d] = {leaf("kernel"), leaf("recurrent"), leaf("bias"), leaf("candidate_bias")};

@@ -31,7 +31,8 @@ inline Dual Sigmoid(Dual a) {
 }
 
 using Vector = std::vector<Dual>;
-// Inputs are "x", "h", "c", and "kernel0", "bias1" and so on. Outputs are "y", "h" and "c".
+// Inputs are "x", "h", "c", "reset_h", "reset_c", and "kernel0", "bias1" and so on. Outputs are
+// "y", "h" and "c".
 using Arrays = std::map<std::string, Vector>;
 
 inline Vector Affine(const Dual* a, Index depth, const Vector& matrix) {
@@ -50,6 +51,8 @@ inline Arrays Run(const jseq::Layer& layer, Arrays in) {
   Arrays out = {{"y", Vector(T * B * D * H)}, {"h", in["h"]}, {"c", in["c"]}};
   out["h"].resize(D * B * H);
   out["c"].resize(D * B * H);
+  in["reset_h"].resize(D * H);
+  in["reset_c"].resize(D * H);
   for (Index d = 0; d < D; ++d) {
     const auto leaf = [&](const char* name) -> Vector& { return in[name + std::to_string(d)]; };
     Vector &bias = leaf("bias"), &candidate_bias = leaf("candidate_bias");
@@ -63,7 +66,10 @@ inline Arrays Run(const jseq::Layer& layer, Arrays in) {
         const Index at = (reverse ? T - 1 - n : n) * B + row;
         if (layer.mask && !layer.mask[at]) continue;
         const bool opens = layer.resets && layer.resets[at];
-        for (Index u = 0; (reverse ? episode_over : opens) && u < H; ++u) h[u] = c[u] = {};
+        if (reverse ? episode_over : opens) {
+          std::copy_n(&in["reset_h"][d * H], H, h);
+          std::copy_n(&in["reset_c"][d * H], H, c);
+        }
         episode_over = opens;
         const Vector a = Affine(&in["x"][at * I], I, leaf("kernel"));
         const Vector b = Affine(h, H, leaf("recurrent"));

@@ -20,7 +20,7 @@ STACK = "num_layers=1, bidirectional=False"
 KERNEL_INITS = "kernel_init=..., recurrent_kernel_init=..."
 LSTM_STRUCTURE = "proj_size=None, use_peepholes=False, forget_bias=1.0"
 INIT = f"key, input_size, hidden_size, *, {STACK}, use_bias=True, {KERNEL_INITS}, dtype=float32"
-TIMING = "lengths=None, mask=None, resets=None"
+TIMING = "lengths=None, mask=None, resets=None, reset_state=None"
 UNROLLING = f"{TIMING}, batch_first=False, reverse=False, dropout=0.0, key=None"
 CELL = "activation=tanh, precision=None"
 GATES = "gate_activation=sigmoid"
@@ -39,7 +39,7 @@ FUNCTIONS = {
     "lstm_gates": "cell, x, h",
     "zero_state": "params, batch_shape=()",
     "prepare": "params",
-    "unroll": f"step, params, x, state, *, {UNROLLING}",
+    "unroll": f"step, params, x, state=None, *, {UNROLLING}",
     "init_stack": f"init_cell, key, input_size, output_size, *, {STACK}",
     "reverse_sequence": "x, lengths, *, seq_axis, batch_axis=0",
     "sequence_mask": "lengths, maxlen=None, *, dtype=bool",

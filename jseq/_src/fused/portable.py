@@ -17,7 +17,14 @@ from jseq._src.fused.products import Products, planes_of
 from jseq._src.layer import Layer, Outputs
 from jseq._src.scan import plan as plans
 from jseq._src.scan.cell import Loop, recording_scan
-from jseq._src.scan.directed import directed_scan, run_directions, transposed_scan
+from jseq._src.scan.directed import (
+    carried_steps,
+    directed_scan,
+    of_direction,
+    run_directions,
+    transposed_scan,
+    without_padding,
+)
 from jseq._src.scan.layer import plan_loops, widened
 
 
@@ -37,9 +44,9 @@ class Scan(Backend):
             run = over_members(functools.partial(_backward_in_one_loop, job), job.members)
             return run(layer, tape, cotangents)
         loops = over_members(functools.partial(_sums_backward, job), job.members)
-        d_sums, d_state = loops(layer._replace(x=None, state=()), tape, cotangents)
+        d_sums, d_states = loops(layer._replace(x=None, state=()), tape, cotangents)
         grads = Products(equations, job.members).gradients(job.wanted, layer, tape, d_sums)
-        return grads._replace(state=d_state)
+        return grads._replace(**d_states)
 
     def tangent(self, job: Job, layer: Layer, tape: Any, tangents: Layer) -> Outputs:
         """The transpose of `backward`, which no kernel has."""
@@ -65,8 +72,9 @@ def _forward(job: Job, layer: Layer) -> Outputs:
         return lax.bitcast_convert_type(jnp.concatenate(planes, -1), np.uint32)
 
     def run(direction: int, state: State) -> tuple[Array, State]:
+        reset_state = of_direction(layer.reset_state, direction)
         (y, rows), state = recording_scan(
-            loops[direction], record, cells[direction], x, state, flags
+            loops[direction], record, cells[direction], x, state, flags, reset_state=reset_state
         )
         tape.append(rows)
         return y, state
@@ -81,14 +89,14 @@ def _or_zeros(job: Job, state: tuple[Array | None, ...]) -> State:
 
 def _sums_backward(
     job: Job, layer: Layer, tape: Any, cotangents: Outputs
-) -> tuple[tuple[Sums, ...], State]:
-    """The cotangents of every step's sums in each direction, and of the first state."""
+) -> tuple[tuple[Sums, ...], dict[str, Any]]:
+    """The cotangents of every step's sums in each direction, and of the states."""
 
     def stack(now: Any, d_sums: Sums, real: Array | None, totals: None) -> tuple[Sums, None]:
         return d_sums, None
 
-    d_sums, _, d_state = _walk_back(job, layer, tape, cotangents, lambda _: (stack, None))
-    return d_sums, d_state
+    d_sums, _, d_states = _walk_back(job, layer, tape, cotangents, lambda _: (stack, None))
+    return d_sums, d_states
 
 
 def _backward_in_one_loop(job: Job, layer: Layer, tape: Any, cotangents: Outputs) -> Layer:
@@ -105,46 +113,54 @@ def _backward_in_one_loop(job: Job, layer: Layer, tape: Any, cotangents: Outputs
 
         return add, jax.tree.map(lambda a: jnp.zeros(a.shape, np.float32), selected(wanted, cell))
 
-    dx, d_cells, d_state = _walk_back(job, layer, tape, cotangents, gatherer)
-    return Layer(d_cells, job.wanted.x and sum(dx[1:], dx[0]), d_state)
+    dx, d_cells, d_states = _walk_back(job, layer, tape, cotangents, gatherer)
+    return Layer(d_cells, job.wanted.x and sum(dx[1:], dx[0]), **d_states)
 
 
 def _walk_back(
     job: Job, layer: Layer, tape: Any, cotangents: Outputs, gatherer: Callable[[int], Any]
-) -> tuple[Any, Any, State]:
-    """What each direction stacks and totals, and the first state's cotangent.
+) -> tuple[Any, Any, dict[str, Any]]:
+    """What each direction stacks and totals, and the cotangents of `state` and `reset_state`.
 
     `gatherer(direction)` gives `transposed_scan`'s `gather`, and the totals to start from.
     """
     kind, d_final = job.spec.equations.kind, _or_zeros(job, cotangents.state)
     dys = [None] * len(tape) if cotangents.y is None else jnp.split(cotangents.y, len(tape), -1)
 
-    def run(direction: int, loop: Loop) -> tuple[Any, Any, State]:
+    def run(direction: int, loop: Loop) -> tuple[Any, Any, dict[str, Any]]:
         equations, plan, reverse = loop
         recurrent = equations.operands(cast(layer.cells[direction].recurrent_kernel, np.float32))
         transposed = recurrent.T  # A copy, which does not pay for a single row.
 
-        def step_back(now: Any, d_state: State) -> tuple[Sums, State]:
-            (_, row, dy), (dh, *rest) = now, d_state
+        def step_back(now: Any, d_state: State) -> tuple[tuple[Sums, State], State]:
+            (_, row, dy, _), (dh, *rest) = now, d_state
             d_state = dh if dy is None else dh + dy.astype(np.float32), *rest
             d_sums, (dh, *rest) = kind.pull_back(planes_of(row, kind.tape_planes), d_state)
             d_sums = equations.operands(d_sums)
             d_fed = d_sums.from_input if kind.adds_products else d_sums.from_state
-            return d_sums, (
-                dh + equations.dot(d_fed, transposed if job.rows != 1 else recurrent.T),
-                *rest,
-            )
+            dh += equations.dot(d_fed, transposed if job.rows != 1 else recurrent.T)
+            return (d_sums, (dh, *rest)), (dh, *rest)
 
-        gather, totals = gatherer(direction)
-        steps = layer.x, tape[direction], dys[direction]
-        carry = tuple(leaf[direction] for leaf in d_final), totals
-        stacked, (d_state, totals) = transposed_scan(
+        def gather(now: Any, result: Any, real: Array | None, sums: Any) -> Any:
+            (*inputs, was_reset), (d_sums, d_before), (totals, d_reset) = now, result, sums
+            stacked, totals = gather_sums(inputs, d_sums, real, totals)
+            d_before = selected(d_reset, without_padding(d_before, was_reset))
+            return stacked, (totals, jax.tree.map(jnp.add, d_reset, d_before))
+
+        gather_sums, totals = gatherer(direction)
+        d_state = of_direction(d_final, direction)
+        d_reset = jax.tree.map(jnp.zeros_like, selected(job.wanted.reset_state, d_state))
+        carried = carried_steps(layer.flags, reverse) if jax.tree.leaves(d_reset) else None
+        steps = layer.x, tape[direction], dys[direction], None if carried is None else ~carried
+        carry = d_state, (totals, d_reset)
+        stacked, (d_state, (totals, d_reset)) = transposed_scan(
             step_back, gather, steps, carry, layer.flags, reverse=reverse, plan=plan
         )
-        return stacked, totals, d_state
+        d_reset = jax.tree.map(lambda rows: rows.sum(range(len(job.batch))), d_reset)
+        return stacked, totals, {"state": d_state, "reset_state": d_reset}
 
     stacked, totals, d_states = zip(*map(run, range(len(tape)), _loops(job)), strict=True)
-    return stacked, totals, tuple(map(jnp.stack, zip(*d_states, strict=True)))
+    return stacked, totals, jax.tree.map(lambda *leaves: jnp.stack(leaves), *d_states)
 
 
 def _tangent(job: Job, layer: Layer, tape: Any, tangents: Layer) -> Outputs:
@@ -178,7 +194,15 @@ def _tangent(job: Job, layer: Layer, tape: Any, tangents: Layer) -> Outputs:
             (d_state,) = jax.linear_transpose(pull_back, d_state)((d_sums, d_state))
             return d_state[0], d_state
 
-        steps = tape[direction], d_sums
-        return directed_scan(step, steps, d_state, layer.flags, reverse=reverse, unroll=plan.unroll)
+        steps, d_reset = (tape[direction], d_sums), of_direction(tangents.reset_state, direction)
+        return directed_scan(
+            step,
+            steps,
+            d_state,
+            layer.flags,
+            reverse=reverse,
+            unroll=plan.unroll,
+            reset_state=d_reset,
+        )
 
     return Outputs(*run_directions(run, len(cells), _or_zeros(job, tangents.state)))

@@ -157,7 +157,9 @@ def _shaped_like(tree: Any, leaves: Iterable[Any]) -> Any:
 
 
 def _weights_in(trees: Sequence[Any]) -> list[Any]:
-    return jax.tree.leaves([(t.cells, t.packed) for t in trees if isinstance(t, Layer)])
+    return jax.tree.leaves(
+        [(t.cells, t.packed, t.reset_state) for t in trees if isinstance(t, Layer)]
+    )
 
 
 def _overlaid(tree: Any, part: Any) -> Any:

@@ -25,18 +25,24 @@ class Loop(NamedTuple):
 
 
 def scan_cell(
-    loop: Loop, cell: Weights, x: Array, state: State, flags: Flags, keep: Array | None
+    loop: Loop,
+    cell: Weights,
+    x: Array,
+    state: State,
+    flags: Flags,
+    keep: Array | None,
+    reset_state: State | None = None,
 ) -> tuple[Array, State]:
     """Runs one cell over `x [T, *batch, I]`. All floats are in the dtype of the arithmetic."""
     activations, spare = loop.equations[1:3], None
     cell, x, state, flags, keep = tracing.vary_together((cell, x, state, flags, keep))
     if not all(map(_is_finite_everywhere, activations)):
-        x, spare = padding.with_a_real_step(x, state, flags, loop.reverse)
+        x, spare = padding.with_a_real_step(x, state, flags, loop.reverse, reset_state)
         cell = padding.unless_all_masked(cell, flags.mask)
     if loop.plan.hoist_gradient and not all(map(programs.is_fixed, activations)):
         loop = _with_frozen_activations(loop, x, state, flags)
     scan = _scan_with_hoisted_gradient if loop.plan.hoist_gradient else _plain_scan
-    return scan(loop, cell, x, state, flags, keep, spare)
+    return scan(loop, cell, x, state, flags, keep, spare, reset_state)
 
 
 def _is_finite_everywhere(activation: Activation) -> bool:
@@ -63,6 +69,7 @@ def recording_scan(
     flags: Flags,
     keep: Array | None = None,
     spare: State | None = None,
+    reset_state: State | None = None,
 ) -> tuple[tuple[Array, Any], State]:
     """`scan_cell`, which also stacks `record(planes)` of every step beside `y`."""
     equations, where = loop.equations, loop.plan.input_product
@@ -87,7 +94,7 @@ def recording_scan(
         return (state[0], record(planes)), state
 
     steps = equations.from_input(cell, x) if where == "before" else x
-    return _run(loop, step, steps, state, flags, spare)
+    return _run(loop, step, steps, state, flags, spare=spare, reset_state=reset_state)
 
 
 def _plain_scan(loop: Loop, *operands: Any) -> tuple[Array, State]:
@@ -95,9 +102,9 @@ def _plain_scan(loop: Loop, *operands: Any) -> tuple[Array, State]:
     return y, state
 
 
-def _run(loop: Loop, step: Any, x: Any, state: State, flags: Flags, spare: Any) -> Any:
+def _run(loop: Loop, step: Any, x: Any, state: State, flags: Flags, **states: Any) -> Any:
     unroll = loop.plan.unroll
-    return directed_scan(step, x, state, flags, reverse=loop.reverse, unroll=unroll, spare=spare)
+    return directed_scan(step, x, state, flags, reverse=loop.reverse, unroll=unroll, **states)
 
 
 _scan_with_hoisted_gradient = jax.custom_jvp(_plain_scan, nondiff_argnums=(0,))
@@ -110,7 +117,8 @@ def _hoisted_jvp(loop: Loop, primals: Any, tangents: Any) -> Any:
     Transposed, that makes the gradient of M one large product instead of a sum over the steps.
     """
     equations = loop.equations
-    (cell, x, state, flags, keep, spare), (d_cell, d_x, d_state, *_) = primals, tangents
+    cell, x, state, flags, keep, spare, reset_state = primals
+    d_cell, d_x, d_state, *_, d_reset_state = tangents
     matrices, d_matrices = equations.operands(tuple(map(equations.matrices, (cell, d_cell))))
     rows = _zeros_sharded_like_rows(x, state, flags)
     from_input, d_from_input = jax.jvp(
@@ -123,7 +131,9 @@ def _hoisted_jvp(loop: Loop, primals: Any, tangents: Any) -> Any:
         if not (name == "recurrent" and equations.kind.adds_products)
     }
 
-    def scan(cell: Weights, from_input: Array, inlets: Named, state: State) -> Any:
+    def scan(
+        cell: Weights, from_input: Array, inlets: Named, state: State, reset_state: Any
+    ) -> Any:
         def step(now: tuple[Array, Named], state: State) -> Any:
             factors = {}
 
@@ -135,10 +145,15 @@ def _hoisted_jvp(loop: Loop, primals: Any, tangents: Any) -> Any:
             state, _ = equations.update(cell, now[0], state, times, keep)
             return (state[0], factors), state
 
-        (y, factors), state = _run(loop, step, (from_input, inlets), state, flags, spare)
+        steps = from_input, inlets
+        (y, factors), state = _run(
+            loop, step, steps, state, flags, spare=spare, reset_state=reset_state
+        )
         return (y, state), factors
 
-    outputs, linear, factors = jax.linearize(scan, cell, from_input, inlets, state, has_aux=True)
+    outputs, linear, factors = jax.linearize(
+        scan, cell, from_input, inlets, state, reset_state, has_aux=True
+    )
 
     def products(matrices: Named) -> Named:
         return {name: equations.dot(factors[name], matrix) for name, matrix in matrices.items()}
@@ -146,7 +161,7 @@ def _hoisted_jvp(loop: Loop, primals: Any, tangents: Any) -> Any:
     _, d_inlets = jax.jvp(products, (matrices,), (d_matrices,))
     if equations.kind.adds_products:
         d_from_input += d_inlets.pop("recurrent")
-    return outputs, linear(d_cell, d_from_input, d_inlets, d_state)
+    return outputs, linear(d_cell, d_from_input, d_inlets, d_state, d_reset_state)
 
 
 def _zeros_sharded_like_rows(x: Array, state: State, flags: Flags) -> Array:

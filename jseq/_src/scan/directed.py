@@ -25,9 +25,18 @@ def without_padding(x: Tree, mask: Array | None) -> Tree:
     return x if mask is None else jax.tree.map(lambda a: where(mask, a, jnp.zeros_like(a)), x)
 
 
-def cleared(state: Tree, carried: Array | None) -> Tree:
-    """What a step starts from: zeros unless it is carried. PRNG keys go on as they are."""
-    return jax.tree.map(lambda a: a if checks.is_key(a) else without_padding(a, carried), state)
+def cleared(state: Tree, carried: Array | None, reset_state: Tree = None) -> Tree:
+    """What a step starts from: `reset_state` unless it is carried.
+
+    In place of None, or of a leaf that is None, PRNG keys go on as they are and the rest is zeros.
+    """
+
+    def leaf(a: Array, reset: Array | None = None) -> Array:
+        if reset is None or carried is None:
+            return a if checks.is_key(a) else without_padding(a, carried)
+        return where(carried, a, lax.broadcast_to_rank(reset, a.ndim))
+
+    return jax.tree.map(leaf, state, *(() if reset_state is None else (reset_state,)))
 
 
 def carried_steps(flags: Flags, reverse: bool) -> Array | None:
@@ -54,20 +63,38 @@ def directed_scan(
     reverse: bool,
     unroll: int = 1,
     spare: Tree = None,
+    reset_state: Tree = None,
 ) -> tuple[Tree, Tree]:
     """Runs `step(x_t, state) -> (y_t, state)` over `x`, whose padding must be harmless.
 
     A masked step is given the state `spare`, or zeros, so that what is held reaches no gradient.
+    `reset_state` is as in `cleared`: the state's tree and dtypes, without the batch axes.
     """
 
-    def body(before: Tree, x_t: Tree, real: Array | None, carried: Array | None) -> Any:
-        seen = cleared(before, carried)
-        y_t, after = checked_result(
-            step(x_t, seen if spare is None else _held(real, seen, spare)), before
-        )
-        return _held(real, after, before), without_padding(y_t, real)
+    def body(carry: Tree, x_t: Tree, real: Array | None, carried: Array | None) -> Any:
+        before, fresh = carry
+        seen = cleared(before, carried, fresh)
+        if spare is not None:
+            seen = _held(real, seen, spare)
+        elif fresh is not None:
+            seen = cleared(seen, real)
+        y_t, after = checked_result(step(x_t, seen), before)
+        after = _held(real, after, before)
+        return (after, _for_each_row(fresh, after)), without_padding(y_t, real)
 
-    return _loop(body, state, (x, flags.mask, carried_steps(flags, reverse)), reverse, unroll)
+    # Carried, so that it comes to be sharded as the state is. Its gradient is then summed over
+    # rows and shards once, after the loop.
+    carry = state, None if flags.resets is None else _for_each_row(reset_state, state)
+    steps = x, flags.mask, carried_steps(flags, reverse)
+    y, (final, _) = _loop(body, carry, steps, reverse, unroll)
+    return y, final
+
+
+def _for_each_row(reset_state: Tree, state: Tree) -> Tree:
+    def leaf(a: Array, reset: Array | None) -> Array | None:
+        return None if reset is None else tracing.broadcast_like(reset, jax.typeof(a))
+
+    return None if reset_state is None else jax.tree.map(leaf, state, reset_state)
 
 
 def transposed_scan(
@@ -102,10 +129,13 @@ def run_directions(
     run: Callable[[int, Tree], tuple[Tree, Tree]], directions: int, state: Tree
 ) -> tuple[Tree, Tree]:
     """A layer out of `run(direction, state) -> (y, state)`."""
-    rows = (jax.tree.map(operator.itemgetter(d), state) for d in range(directions))
-    ys, finals = zip(*(run(d, row) for d, row in enumerate(rows)), strict=True)
+    ys, finals = zip(*(run(d, of_direction(state, d)) for d in range(directions)), strict=True)
     final = jax.tree.map(lambda *leaves: jnp.stack(leaves), *finals)
     return ys[0] if directions == 1 else jnp.concatenate(ys, -1), final
+
+
+def of_direction(tree: Tree, direction: int) -> Tree:
+    return jax.tree.map(operator.itemgetter(direction), tree)
 
 
 def _loop(body: Callable[..., Any], state: Tree, xs: Tree, reverse: bool, unroll: int) -> Any:

@@ -12,7 +12,7 @@ from jseq._src.dtypes import arithmetic_dtype, cast
 from jseq._src.layer import Layer
 from jseq._src.scan import plan as plans
 from jseq._src.scan.cell import Loop, scan_cell
-from jseq._src.scan.directed import run_directions, without_padding
+from jseq._src.scan.directed import of_direction, run_directions, without_padding
 from jseq._src.scan.plan import Plan, Sizes
 
 Planner = Callable[[Sizes], Plan]
@@ -57,11 +57,11 @@ def _planned_scan(
     steps, *batch, inputs = layer.x.shape
     plan = planner(Sizes(steps, math.prod(batch), inputs, len(layer.cells[0].recurrent_kernel)))
     loops = plan_loops(plan, equations, reversed, layer)
-    cells, x, state, flags, keep, _ = widened(equations, layer)
+    cells, x, state, flags, *_ = widened(equations, layer)
 
     def run(direction: int, state: State) -> tuple[Array, State]:
-        mask = None if keep is None else keep[direction]
-        return scan_cell(loops[direction], cells[direction], x, state, flags, mask)
+        keep, reset_state = of_direction((layer.keep, layer.reset_state), direction)
+        return scan_cell(loops[direction], cells[direction], x, state, flags, keep, reset_state)
 
     y, final = run_directions(run, len(cells), state)
     return cast(y, layer.x.dtype), final

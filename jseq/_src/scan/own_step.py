@@ -13,19 +13,27 @@ from jseq._src.scan import padding
 from jseq._src.scan.directed import Step, Tree, checked_result, directed_scan, first_step
 
 
-def scan_step(step: Step, x: Tree, state: Tree, flags: Flags, reverse: bool) -> tuple[Tree, Tree]:
+def scan_step(
+    step: Step, x: Tree, state: Tree, flags: Flags, reverse: bool, reset_state: Tree = None
+) -> tuple[Tree, Tree]:
+    """`reset_state` is as in `directed_scan`."""
     is_key = None if flags.resets is None else _old_style_keys(step, x, state)
     if not any(jax.tree.leaves(is_key)):
-        return _scan(step, x, state, flags, reverse)
+        return _scan(step, x, state, flags, reverse, reset_state)
 
     def converted(function: Any, tree: Tree) -> Tree:
-        return jax.tree.map(lambda key, a: function(a) if key else a, is_key, tree)
+        return jax.tree.map(
+            lambda key, a: function(a) if key and a is not None else a, is_key, tree
+        )
 
     def typed_step(x_t: Tree, typed: Tree) -> tuple[Tree, Tree]:
         y, new = checked_result(step(x_t, converted(jax.random.key_data, typed)), state)
         return y, converted(jax.random.wrap_key_data, new)
 
-    y, final = _scan(typed_step, x, converted(jax.random.wrap_key_data, state), flags, reverse)
+    if reset_state is not None:
+        reset_state = converted(jax.random.wrap_key_data, reset_state)
+    typed = converted(jax.random.wrap_key_data, state)
+    y, final = _scan(typed_step, x, typed, flags, reverse, reset_state)
     return y, converted(jax.random.key_data, final)
 
 
@@ -63,12 +71,17 @@ def _becomes_a_key(jaxpr: Any, words: set[Any]) -> bool:
     return False
 
 
-def _scan(step: Step, x: Tree, state: Tree, flags: Flags, reverse: bool) -> tuple[Tree, Tree]:
-    def scan(x: Tree, state: Tree, flags: Flags) -> tuple[Tree, Tree]:
-        clean, spare = padding.with_a_real_step(x, state, flags, reverse)
-        return directed_scan(step, clean, state, flags, reverse=reverse, spare=spare)
+def _scan(
+    step: Step, x: Tree, state: Tree, flags: Flags, reverse: bool, reset_state: Tree
+) -> tuple[Tree, Tree]:
+    def scan(x: Tree, state: Tree, flags: Flags, reset_state: Tree) -> tuple[Tree, Tree]:
+        clean, spare = padding.with_a_real_step(x, state, flags, reverse, reset_state)
+        return directed_scan(
+            step, clean, state, flags, reverse=reverse, spare=spare, reset_state=reset_state
+        )
 
+    arrays = x, state, flags, reset_state
     if flags.mask is None or programs.jit_is_disabled():
-        return scan(x, state, flags)
-    program, captured = programs.traced(scan, x, state, flags)
-    return program(padding.unless_all_masked(captured, flags.mask), x, state, flags)
+        return scan(*arrays)
+    program, captured = programs.traced(scan, *arrays)
+    return program(padding.unless_all_masked(captured, flags.mask), *arrays)

@@ -19,7 +19,9 @@ from jseq._src.layer import Flags
 from jseq._src.scan.directed import Tree, carried_steps, cleared, where
 
 
-def with_a_real_step(x: Tree, state: Tree, flags: Flags, reverse: bool) -> tuple[Tree, Tree]:
+def with_a_real_step(
+    x: Tree, state: Tree, flags: Flags, reverse: bool, reset_state: Tree = None
+) -> tuple[Tree, Tree]:
     """`x` with its padding overwritten, and the state to give a masked step.
 
     Masked steps repeat their row's first real step, and a row with none repeats another row's. If
@@ -31,7 +33,7 @@ def with_a_real_step(x: Tree, state: Tree, flags: Flags, reverse: bool) -> tuple
     first, found = _first(mask, 0, reverse), mask.any(0)
     carried = (first & jnp.asarray(carried_steps(flags, reverse))).any(0) | ~found
     spare_x = _but_keys(lambda a: where(found, _picked(a, first, 0)[0], jnp.ones_like(a[0])), x)
-    spare = _but_keys(lax.stop_gradient, (spare_x, cleared(state, carried)))
+    spare = _but_keys(lax.stop_gradient, (spare_x, cleared(state, carried, reset_state)))
     for axis in range(found.ndim):
         spare = _but_keys(functools.partial(_lent, found, axis), spare)
         found = found | found.any(axis, keepdims=True)

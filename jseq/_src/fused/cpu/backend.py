@@ -16,7 +16,7 @@ from jseq._src.fused.backend import Backend, Job, gradient_types, output_types, 
 from jseq._src.layer import Layer, Outputs
 
 # Compiled programs outlive a release, so any change to a handler's operands needs new names.
-FORWARD, BACKWARD = "jseq_forward_cpu2", "jseq_backward_cpu2"
+FORWARD, BACKWARD = "jseq_forward_cpu3", "jseq_backward_cpu3"
 library.register(FORWARD, "cpu", {"execute": "jseq_forward"})
 library.register(BACKWARD, "cpu", {"execute": "jseq_backward"})
 
@@ -48,18 +48,20 @@ class Cpu(Backend):
 
     def backward(self, job: Job, layer: Layer, tape: Any, cotangents: Outputs) -> Layer:
         types = selected(job.wanted, gradient_types(job.spec, layer, job.members))
-        cells, x, state, *_ = jax.tree.map(_in_float32, types)
+        cells, x, state, *_, reset_state = jax.tree.map(_in_float32, types)
         rank = len(job.members)
         if x:  # The directions run side by side, so each writes its own part.
             x = x.update(shape=(*job.members, len(cells), *x.shape[rank:]))
         dy = dtypes.cast(cotangents.y, np.float32)
         more = [*_pair(tape), dy, *_pair(cotangents.state)]
-        dx, dh, dc, *leaves = _call(BACKWARD, job, layer, more, [x, *_pair(state), *_flat(cells)])
+        results = [x, *_pair(state), *_flat(cells), *_pair(reset_state or ())]
+        dx, dh, dc, *leaves = _call(BACKWARD, job, layer, more, results)
         if x:
             parts = jnp.unstack(dx, axis=rank)
             dx = sum(parts[1:], parts[0])
         d_cells = tuple(Weights(*leaves[4 * d : 4 * d + 4]) for d in range(len(cells)))
-        return Layer(d_cells, dx, (dh, dc)[: len(state)])
+        d_reset = reset_state and tuple(leaves[-2:])[: len(state)]
+        return Layer(d_cells, dx, (dh, dc)[: len(state)], reset_state=d_reset)
 
 
 CPU = Cpu()
@@ -115,7 +117,8 @@ def _call(target: str, job: Job, layer: Layer, more: list[Any], results: list[An
     if layer.packed and packed:
         cells = tuple(Weights(*p[:2], *c[2:]) for p, c in zip(layer.packed, cells, strict=True))
     cells = jax.tree.map(lambda a: a if a.dtype in dtypes.HALF else a.astype(np.float32), cells)
-    operands = [layer.x.astype(np.float32), *layer.flags, *_pair(layer.state), *_flat(cells), *more]
+    operands = [layer.x.astype(np.float32), *layer.flags, *_pair(layer.state), *_flat(cells)]
+    operands += [*_pair(layer.reset_state or ()), *more]
     nothing = np.zeros(0, np.float32)
     return jax.ffi.ffi_call(target, [nothing if a is None else a for a in results])(
         *(nothing if a is None else a for a in operands),

@@ -36,6 +36,8 @@ class Cuda(Backend):
             return "it has not yet passed on a real GPU"
         if not job.spec.named and job.steps == 1:
             return "the scan is faster"
+        if job.layer.reset_state is not None:
+            return "it resets only to zeros, and has no reset_state"
         try:
             self._compiled(job)
         except Unavailable as reason:

@@ -5,14 +5,25 @@
 namespace jseq {
 namespace {
 
-constexpr float* CellOf<float*>::* kLeaves[] = {&CellOf<float*>::kernel, &CellOf<float*>::recurrent,
-                                                &CellOf<float*>::bias,
-                                                &CellOf<float*>::candidate_bias};
+// One direction's gradients that are sums over the rows.
+struct Totals : CellOf<float*> {
+  float *reset_h, *reset_c;
+};
+
+constexpr float* Totals::* kLeaves[] = {&Totals::kernel,  &Totals::recurrent,
+                                        &Totals::bias,    &Totals::candidate_bias,
+                                        &Totals::reset_h, &Totals::reset_c};
+constexpr int kLeafCount = std::size(kLeaves);
+
+Totals TotalsOf(const Layer& layer, const Gradients& gradients, int direction) {
+  const auto row = [&](float* both) { return both ? both + direction * layer.hidden : nullptr; };
+  return {gradients.weights[direction], row(gradients.reset_h), row(gradients.reset_c)};
+}
 
 Index LeafSize(const Layer& layer, int leaf) {
   const Index columns = layer.kind().gates * layer.hidden;
-  const Index sizes[] = {layer.inputs * columns, layer.hidden * columns, columns, layer.hidden};
-  return sizes[leaf];
+  const Index sizes[] = {layer.inputs * columns, layer.hidden * columns, columns};
+  return leaf < 3 ? sizes[leaf] : layer.hidden;
 }
 
 class BackwardLane : Lane {
@@ -22,7 +33,7 @@ class BackwardLane : Lane {
       : Lane(call, index),
         given_(cotangents),
         wanted_(gradients),
-        totals_(gradients.weights[direction_]),
+        totals_(TotalsOf(layer_, gradients, direction_)),
         dx_(gradients.x ? gradients.x + direction_ * layer_.steps * layer_.rows * layer_.inputs
                         : nullptr),
         depth_(gates_ * hidden_),
@@ -46,15 +57,17 @@ class BackwardLane : Lane {
     dx_rows_ = workspace.Take<float*>(slots);
     // A direction's first lane sums straight into the result. The others are added to it at the
     // end.
-    for (int leaf = 0; group_ > 0 && leaf < 4; ++leaf) {
-      if (!(wanted_.weights[direction_].*kLeaves[leaf])) continue;
+    for (int leaf = 0; group_ > 0 && leaf < kLeafCount; ++leaf) {
+      if (!(TotalsOf(layer_, wanted_, direction_).*kLeaves[leaf])) continue;
       totals_.*kLeaves[leaf] = workspace.Take<float>(LeafSize(layer_, leaf));
     }
   }
 
   void Run(const Sequences& sequences, Team& team) {
     if (totals_.bias) std::fill_n(totals_.bias, depth_, 0.f);
-    if (totals_.candidate_bias) std::fill_n(totals_.candidate_bias, hidden_, 0.f);
+    for (float* total : {totals_.candidate_bias, totals_.reset_h, totals_.reset_c}) {
+      if (total) std::fill_n(total, hidden_, 0.f);
+    }
     team.Run([&](int part) { PackWeights(part); });
     ForPasses(sequences, [&](const Sequence* rows, Index count) { Pass(team, rows, count); });
     if (has_totals_) return;
@@ -62,7 +75,7 @@ class BackwardLane : Lane {
     if (totals_.recurrent) std::fill_n(totals_.recurrent, hidden_ * depth_, 0.f);
   }
 
-  const CellOf<float*>& totals() const { return totals_; }
+  const Totals& totals() const { return totals_; }
 
  private:
   void Pass(Team& team, const Sequence* rows, Index count) {
@@ -76,6 +89,7 @@ class BackwardLane : Lane {
       std::copy_n(StateRowOrZeros(given_.h, rows[n].row), hidden_, dh_ + n * carry_stride_);
       std::copy_n(StateRowOrZeros(given_.c, rows[n].row), hidden_, dc_ + n * carry_stride_);
     }
+    const bool wants_a_state = wanted_.h || wanted_.c || totals_.reset_h || totals_.reset_c;
     walk_.Start(layer_, direction_, /*unwind=*/true, rows, count);
     while (walk_.Next()) {
       ListRows();
@@ -88,7 +102,7 @@ class BackwardLane : Lane {
         });
       }
       team.Run([&](int part) {
-        if (!walk_.finished() || wanted_.h || wanted_.c) CarryBack(part, walk_.steps() - 1);
+        if (!walk_.finished() || wants_a_state) CarryBack(part, walk_.steps() - 1);
         AddWeightGradients(part);
         if (dx_) MultiplyInputGradient(part);
       });
@@ -165,10 +179,14 @@ class BackwardLane : Lane {
     product.accumulate = true;
     product.backwards = (walk_.steps_before() + step) % 2;
     routines_.multiply(product);
+    const auto hand_over = [&](float* carry, float* total) {
+      if (total) routines_.add_rows({carry + units.begin}, 1, units.size(), total + units.begin);
+      std::fill_n(carry + units.begin, units.size(), 0.f);
+    };
     for (Index n = 0; layer_.resets && n < slots.size(); ++n) {
       if (walk_.slots()[slots.begin + n].previous != Slot::kCleared) continue;
-      std::fill_n(dh_ + n * carry_stride_ + units.begin, units.size(), 0.f);
-      std::fill_n(dc_ + n * carry_stride_ + units.begin, units.size(), 0.f);
+      hand_over(dh_ + n * carry_stride_, totals_.reset_h);
+      hand_over(dc_ + n * carry_stride_, totals_.reset_c);
     }
   }
 
@@ -227,7 +245,7 @@ class BackwardLane : Lane {
 
   const Cotangents& given_;
   const Gradients& wanted_;
-  CellOf<float*> totals_;    // this lane's share of the weights' gradients
+  Totals totals_;            // this lane's share
   bool has_totals_ = false;  // whether the matrices among them have been written yet
   float* const dx_;
   const Index depth_, carry_stride_, sums_stride_, transposed_stride_;
@@ -250,7 +268,7 @@ void SumLanes(const Call& call, const std::vector<BackwardLane>& lanes, const Th
   const int shares = static_cast<int>(std::clamp<Index>(work / kWorthAThread, 1, threads.count));
   RunLanes(threads, shares, 1, [&](int share, Team&) {
     for (size_t lane = 0; lane < lanes.size(); ++lane) {
-      for (int leaf = 0; lane % groups > 0 && leaf < 4; ++leaf) {
+      for (int leaf = 0; lane % groups > 0 && leaf < kLeafCount; ++leaf) {
         float* total = lanes[lane - lane % groups].totals().*kLeaves[leaf];
         if (!total) continue;
         const Range range = Share(LeafSize(call.layer, leaf), shares, share, kStrip);
@@ -267,7 +285,7 @@ void RunBackward(const Routines& routines, const Plan& plan, const Layer& layer,
                  const Cotangents& cotangents, const Gradients& gradients, const Threads& threads) {
   for (int direction = 0; direction < layer.directions; ++direction) {
     for (int leaf = 0; leaf < 2; ++leaf) {
-      if (float* total = gradients.weights[direction].*kLeaves[leaf]) {
+      if (float* total = TotalsOf(layer, gradients, direction).*kLeaves[leaf]) {
         AdviseHugePages(total, sizeof(float) * LeafSize(layer, leaf));
       }
     }

@@ -158,6 +158,13 @@ void ReadState(Buffers& buffers, const Layer& layer, Presence presence, T*& h, T
   c = buffers.Next("c", shape, layer.kind().has_c ? presence : kForbidden);
 }
 
+template <class T>
+void ReadResetState(Buffers& buffers, const Layer& layer, T*& h, T*& c) {
+  const Shape shape = {layer.directions, layer.hidden};
+  h = buffers.Next("reset_h", shape, kOptional);
+  c = buffers.Next("reset_c", shape, layer.kind().has_c ? kOptional : kForbidden);
+}
+
 float* ReadOutput(Buffers& buffers, const Layer& layer) {
   return buffers.Next("y", {layer.steps, kBatch, layer.directions * layer.hidden}, kOptional);
 }
@@ -201,6 +208,7 @@ Layer ReadLayer(Buffers& buffers, const Attributes& attributes) {
   ReadState(buffers, layer, kOptional, layer.h, layer.c);
   ReadCells(layer, kRequired, layer.weights,
             [&](auto... leaf) { return buffers.NextWeight(leaf...); });
+  ReadResetState(buffers, layer, layer.reset_h, layer.reset_c);
   for (const CellOf<Weight>& weights : layer.weights) {
     if (packed &&
         (weights.kernel.dtype != Dtype::kFloat32 || weights.recurrent.dtype != Dtype::kFloat32)) {
@@ -233,6 +241,7 @@ void CallBackward(Buffers& buffers, const Layer& layer, const Threads& threads) 
   ReadState(buffers, layer, kOptional, gradients.h, gradients.c);
   ReadCells(layer, kOptional, gradients.weights,
             [&](auto... leaf) { return buffers.Next(leaf...); });
+  ReadResetState(buffers, layer, gradients.reset_h, gradients.reset_c);
   buffers.ExpectEndOfResults();
   Backward(layer, cotangents, gradients, threads);
 }

@@ -131,7 +131,7 @@ class ForwardLane : Lane {
       const Range slots = walk_.Step(step);
       for (Index n = slots.begin; n < slots.end; ++n) {
         const Index previous = walk_.slots()[n].previous;
-        h_rows_[n] = previous == Slot::kCleared ? zeros_
+        h_rows_[n] = previous == Slot::kCleared ? ResetRowOrZeros(layer_.reset_h)
                      : previous == Slot::kInitial
                          ? StateRowOrZeros(layer_.h, rows[n - slots.begin].row)
                          : NewH(previous, walk_.steps_before() + step - 1, n - slots.begin);
@@ -157,7 +157,7 @@ class ForwardLane : Lane {
     for (Index n = 0; !kind_.adds_products && n < slots.size(); ++n) {
       std::copy_n(part.bias + 3 * plane, plane, sums + n * part.sums_stride + 3 * plane);
     }
-    if (number > 0 || layer_.h) {
+    if (number > 0 || layer_.h || layer_.reset_h) {
       Product product{};
       product.rows = slots.size();
       product.a = Rows<const float>::Listed(h_rows_ + slots.begin);
@@ -179,7 +179,7 @@ class ForwardLane : Lane {
       if (out_.c) {
         args.c_before = args.c = part.c + n * plane;
         if (number + 1 == rows[n].length) args.c = StateRow(out_.c, rows[n].row) + first;
-        if (previous == Slot::kCleared) args.c_before = zeros_;
+        if (previous == Slot::kCleared) args.c_before = ResetRowOrZeros(layer_.reset_c) + first;
         if (previous == Slot::kInitial)
           args.c_before = StateRowOrZeros(layer_.c, rows[n].row) + first;
       }

@@ -66,6 +66,10 @@ class alignas(128) Lane {
   const float* StateRowOrZeros(const float* state, Index row) const {
     return state ? StateRow(state, row) : zeros_;
   }
+  // The same for an array [D, H].
+  const float* ResetRowOrZeros(const float* state) const {
+    return state ? state + direction_ * hidden_ : zeros_;
+  }
 
   const Routines& routines_;
   const Kind kind_;

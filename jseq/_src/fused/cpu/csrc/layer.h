@@ -45,6 +45,8 @@ struct Layer {
   const float* h = nullptr;         // [D, B, H]; null: zeros
   const float* c = nullptr;         // likewise
   CellOf<Weight> weights[2];
+  // [D, H]: what a reset puts in place of the state; null: zeros
+  const float *reset_h = nullptr, *reset_c = nullptr;
   // For `Forward` only: each matrix is float32, and cut into strips as [G, strips, rows, kStrip].
   // A gate's last strip is filled up with anything.
   bool packed = false;
@@ -71,6 +73,7 @@ struct Gradients {
   float* x = nullptr;  // [D, T, B, I]; the caller sums the directions
   float *h = nullptr, *c = nullptr;
   CellOf<float*> weights[2];
+  float *reset_h = nullptr, *reset_c = nullptr;
 };
 
 // The threads that a call may use, the caller's included. `spawn` may run its task at once, late,
