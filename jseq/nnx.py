@@ -40,6 +40,7 @@ class _Layer(layer_options.Recurrent, nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self._check_options()
+        self._hold_traced_rates(vars(self))
         _check_rngs(rngs)
         initializers = kernel_init, recurrent_kernel_init
         self._hold_params(self._new_params(rngs["params"](), self.input_size, *initializers))
@@ -80,6 +81,7 @@ class _Layer(layer_options.Recurrent, nnx.Module):
         keep_rngs = options.get("keep_rngs", True)
         options |= structure | {"param_dtype": common_dtype(params), "keep_rngs": False}
         layer = nnx.eval_shape(lambda: cls(batch_first=batch_first, rngs=nnx.Rngs(0), **options))
+        layer._hold_traced_rates(options)  # `eval_shape` has left only their shapes.
         layer._hold_params(jax.tree.map(jnp.asarray, params))
         layer._hold_dropout_stream(rngs if keep_rngs else None)
         return layer
@@ -114,6 +116,12 @@ class _Layer(layer_options.Recurrent, nnx.Module):
     def _hold_params(self, params: Params) -> None:
         for name, cell in params.items():
             setattr(self, name, _Cell({leaf: nnx.Param(value) for leaf, value in cell.items()}))
+
+    def _hold_traced_rates(self, options: dict[str, Any]) -> None:
+        """Other options are part of the graph definition, out of which a tracer would leak."""
+        for name in layer_options.RATES:
+            if isinstance(options.get(name), jax.core.Tracer):
+                setattr(self, name, nnx.data(options[name]))
 
     def _hold_dropout_stream(self, rngs: nnx.Rngs | None) -> None:
         # A stream's integer state would stop plain `jax.grad`, so hold none that is not needed.

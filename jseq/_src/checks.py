@@ -77,7 +77,12 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
     return operator.index(value)
 
 
-def dropout_rate(name: str, value: Any) -> float:
+def dropout_rate(name: str, value: Any) -> float | jax.Array:
+    """A float, unless it is traced."""
+    if isinstance(value, jax.core.Tracer):
+        if value.shape or not (is_float(value) or jnp.issubdtype(value.dtype, jnp.integer)):
+            raise TypeError(f"{name} must be one probability such as 0.1, got {describe(value)}.")
+        return typing.cast(jax.Array, value)
     value = static(name, value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a probability such as 0.1, got {describe(value)}.")

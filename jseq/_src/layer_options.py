@@ -15,11 +15,13 @@ from jax.typing import DTypeLike
 from jseq._src import checks, init, recurrent
 from jseq._src.activations import picklable
 from jseq._src.cells import Activation
+from jseq._src.dropout import may_drop
 from jseq._src.dtypes import cast
 from jseq._src.init import Initializer
 from jseq._src.params import Params, read_layout
 from jseq._src.stack import checked_stack
 
+RATES = ("dropout", "recurrent_dropout")
 _ACTIVATIONS = ("activation", "gate_activation")
 _Functions = dict[str, Callable[..., Any]]
 _INIT: _Functions = {"lstm": init.init_lstm, "gru": init.init_gru, "rnn": init.init_rnn}
@@ -35,8 +37,8 @@ class Recurrent:
     bidirectional: bool = False
     use_bias: bool = True
     reverse: bool = False
-    dropout: float = 0.0
-    recurrent_dropout: float = 0.0
+    dropout: float | Array = 0.0
+    recurrent_dropout: float | Array = 0.0
     deterministic: bool = False
     activation: Activation = jnp.tanh
     dtype: DTypeLike | None = None
@@ -68,8 +70,9 @@ class Recurrent:
     def _check_options(self) -> None:
         """Checks what the functions would see late, under another name, or never."""
         directions = 1 + checks.boolean("bidirectional", self.bidirectional)
-        checked_stack(self.num_layers, directions, self.batch_first, self.reverse, self.dropout)
-        checks.dropout_rate("recurrent_dropout", self.recurrent_dropout)
+        checked_stack(self.num_layers, directions, self.batch_first, self.reverse)
+        for name, rate in self._options(RATES).items():
+            checks.dropout_rate(name, rate)
         checks.boolean("deterministic", self.deterministic)
         checks.float_dtype("param_dtype", self.param_dtype)
         if self.dtype is not None:
@@ -79,7 +82,7 @@ class Recurrent:
         return {name: getattr(self, name) for name in names}
 
     def _has_dropout(self) -> bool:
-        return bool(self.dropout or self.recurrent_dropout)
+        return any(map(may_drop, self._options(RATES).values()))
 
     def _new_params(
         self, key: Array, input_size: int, kernel_init: Initializer, recurrent_init: Initializer
@@ -115,7 +118,7 @@ class Recurrent:
         options = self._options(self._run_options)
         deterministic = self.deterministic if deterministic is None else deterministic
         if not checks.boolean("deterministic", deterministic) and self._has_dropout():
-            options |= self._options(("dropout", "recurrent_dropout"))
+            options |= self._options(RATES)
             key = draw_key() if key is None else key
         if self.dtype is not None:
             dtype = checks.float_dtype("dtype", self.dtype)

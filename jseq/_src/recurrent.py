@@ -10,10 +10,11 @@ from jax.typing import ArrayLike
 from jseq._src import checks
 from jseq._src.cells import Activation, Equations, State, checked_equations
 from jseq._src.checks import Shape
+from jseq._src.dropout import checked_dropout
 from jseq._src.dtypes import arithmetic_dtype
 from jseq._src.fused import choose
 from jseq._src.params import Layout, Params, Prepared, read_params
-from jseq._src.stack import Timing, checked_key, checked_stack, checked_timing, run_cells
+from jseq._src.stack import Timing, checked_stack, checked_timing, run_cells
 
 Implementation = Literal["xla", "native"] | None
 
@@ -29,8 +30,8 @@ def lstm(
     reset_state: tuple[ArrayLike, ArrayLike] | None = None,
     batch_first: bool = False,
     reverse: bool = False,
-    dropout: float = 0.0,
-    recurrent_dropout: float = 0.0,
+    dropout: float | Array = 0.0,
+    recurrent_dropout: float | Array = 0.0,
     key: Array | None = None,
     activation: Activation = jnp.tanh,
     gate_activation: Activation = jax.nn.sigmoid,
@@ -40,7 +41,7 @@ def lstm(
     """Runs an LSTM over a batch of sequences. `jseq.lstm_step` has the equations.
 
     Layers, directions, sizes and bias are read off `params`. The arguments from `params` to
-    `reset_state`, and `key`, may be traced; the others are static.
+    `reset_state`, both dropout rates and `key` may be traced; the others are static.
 
     Args:
         params: as from `jseq.init_lstm` or `jseq.prepare`.
@@ -93,8 +94,8 @@ def gru(
     reset_state: ArrayLike | None = None,
     batch_first: bool = False,
     reverse: bool = False,
-    dropout: float = 0.0,
-    recurrent_dropout: float = 0.0,
+    dropout: float | Array = 0.0,
+    recurrent_dropout: float | Array = 0.0,
     key: Array | None = None,
     activation: Activation = jnp.tanh,
     gate_activation: Activation = jax.nn.sigmoid,
@@ -133,8 +134,8 @@ def rnn(
     reset_state: ArrayLike | None = None,
     batch_first: bool = False,
     reverse: bool = False,
-    dropout: float = 0.0,
-    recurrent_dropout: float = 0.0,
+    dropout: float | Array = 0.0,
+    recurrent_dropout: float | Array = 0.0,
     key: Array | None = None,
     activation: Activation = jnp.tanh,
     precision: lax.PrecisionLike = None,
@@ -159,7 +160,7 @@ def rnn(
 
 
 class _Options(NamedTuple):
-    """Static options as the caller gave them."""
+    """Options as the caller gave them."""
 
     batch_first: Any
     reverse: Any
@@ -180,9 +181,8 @@ def _check_and_run(
 ) -> tuple[Array, Any]:
     layout, params = read_params(params, equations.kind.name)
     stack = checked_stack(
-        layout.num_layers, layout.directions, options.batch_first, options.reverse, options.dropout
+        layout.num_layers, layout.directions, options.batch_first, options.reverse
     )
-    recurrent_dropout = checks.dropout_rate("recurrent_dropout", options.recurrent_dropout)
     backends = choose.backends_named(options.implementation)
 
     axes = "[*batch, T, I]" if stack.batch_first else "[T, *batch, I]"
@@ -191,15 +191,15 @@ def _check_and_run(
     state = None if state is None else _checked_state(layout, state, batch)
     reset_state = None if reset_state is None else _checked_reset_state(layout, reset_state)
     timing = checked_timing(timing, steps, batch, stack.batch_first)
-    key = checked_key(stack, key, recurrent_dropout)
+    dropout = checked_dropout(stack.num_layers, key, options.dropout, options.recurrent_dropout)
 
     dtype = arithmetic_dtype(params, x, state, reset_state)
     equations = equations.recognised((*batch, layout.hidden_size), dtype)
     arrays = params, x, state, reset_state, timing
     spec = choose.spec_for(
-        backends, equations, stack.reversed, layout, recurrent_dropout, dtype, arrays
+        backends, equations, stack.reversed, layout, dropout.recurrent is not None, dtype, arrays
     )
-    return run_cells((spec, stack, recurrent_dropout), *arrays, key)
+    return run_cells((spec, stack), *arrays, dropout)
 
 
 def _checked_state(layout: Layout, state: Any, batch: Shape) -> State:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jseq._src import checks, packing, programs, tracing
 from jseq._src.cells import State, Weights, public_state
 from jseq._src.checks import Shape
+from jseq._src.dropout import Dropout
 from jseq._src.dtypes import arithmetic_dtype, cast, cast_like, common_dtype
 from jseq._src.fused.backend import Spec
 from jseq._src.fused.primitives import run_layer
@@ -32,7 +32,6 @@ class Stack(NamedTuple):
     # For each direction, whether it runs from the last step to the first.
     reversed: tuple[bool, ...]
     batch_first: bool
-    dropout: float
 
 
 class Timing(NamedTuple):
@@ -43,16 +42,13 @@ class Timing(NamedTuple):
     resets: Any
 
 
-def checked_stack(
-    num_layers: int, directions: int, batch_first: Any, reverse: Any, dropout: Any
-) -> Stack:
+def checked_stack(num_layers: int, directions: int, batch_first: Any, reverse: Any) -> Stack:
     if checks.boolean("reverse", reverse) and directions == 2:
         raise ValueError("reverse=True needs one direction, but params is bidirectional.")
     return Stack(
         num_layers,
         (False, True) if directions == 2 else (bool(reverse),),
         checks.boolean("batch_first", batch_first),
-        checks.dropout_rate("dropout", dropout),
     )
 
 
@@ -65,24 +61,6 @@ def checked_timing(timing: Timing, steps: int, batch: Shape, batch_first: bool) 
     )
 
 
-def checked_key(stack: Stack, key: Any, recurrent_dropout: float = 0.0) -> Array | None:
-    """The key, if anything will be drawn from it."""
-    for name, rate in (("dropout", stack.dropout), ("recurrent_dropout", recurrent_dropout)):
-        if rate and key is None:
-            raise ValueError(f"{name}={rate} needs a key. Pass key=..., or {name}=0.0 to evaluate.")
-    if key is not None:
-        checks.random_key(key)
-    if stack.dropout and stack.num_layers == 1:
-        checks.warn("dropout acts between layers, so with a single layer it has no effect.")
-    return key if stack.dropout or recurrent_dropout else None
-
-
-def _keep_mask(key: Any, stream: tuple[int, int], rate: float, shape: Shape) -> Array:
-    """Which elements dropout keeps. Each `stream` of a key is independent of the others."""
-    key = jax.random.fold_in(jax.random.fold_in(key, stream[0]), stream[1])
-    return jax.random.bernoulli(key, np.float32(1 - rate), shape)
-
-
 def run_stack(
     stack: Stack,
     run: RunLayer,
@@ -91,7 +69,7 @@ def run_stack(
     state: Tree,
     reset_state: Tree,
     timing: Timing,
-    key: Array | None,
+    dropout: Dropout,
     batch_rank: int,
 ) -> tuple[Tree, Tree]:
     """With no `state`, every row starts from `reset_state`."""
@@ -110,9 +88,8 @@ def run_stack(
     directions = len(stack.reversed)
     finals = []
     for layer in range(stack.num_layers):
-        if layer and stack.dropout:
-            kept = _keep_mask(key, (0, layer), stack.dropout, x.shape)
-            x = jnp.where(kept, x / (1 - stack.dropout), 0)
+        if layer:
+            x = dropout.between_layers(layer, x)
         cells = tuple(params[cell_name(layer, direction)] for direction in range(directions))
         rows = operator.itemgetter(slice(layer * directions, (layer + 1) * directions))
         first, fresh = jax.tree.map(rows, (state, reset_state))
@@ -124,33 +101,32 @@ def run_stack(
 
 @programs.jit_on_options
 def run_cells(
-    options: tuple[Spec, Stack, float],
+    options: tuple[Spec, Stack],
     params: Params,
     x: Array,
     state: State | None,
     reset_state: State | None,
     timing: Timing,
-    key: Array | None,
+    dropout: Dropout,
 ) -> tuple[Array, Any]:
-    """A checked call of `lstm`, `gru` or `rnn`. The last option is `recurrent_dropout`."""
-    spec, stack, rate = options
+    """A checked call of `lstm`, `gru` or `rnn`."""
+    spec, stack = options
     dtype = arithmetic_dtype(params, x, state, reset_state)
 
     def run(
         index: int, named: tuple[Any, ...], x: Array, state: State, flags: Flags, fresh: Any
     ) -> Any:
-        cells, keep, packed = tuple(Weights(**cell) for cell in named), None, None
+        cells, packed = tuple(Weights(**cell) for cell in named), None
         if packing.is_packed(cells[0]):  # XLA drops the unpacking if only the packed form is read.
             packed = tuple(Weights(cell.kernel, cell.recurrent_kernel) for cell in cells)
             cells = tuple(map(packing.unpacked, cells))
-        if rate:
-            shape = (len(cells), *x.shape[1:-1], len(cells[0].recurrent_kernel))
-            keep = _keep_mask(key, (1, index), rate, shape).astype(dtype) / (1 - rate)
+        shape = (len(cells), *x.shape[1:-1], len(cells[0].recurrent_kernel))
+        keep = dropout.recurrent_mask(index, shape, dtype)
         return run_layer(spec, Layer(cells, x, state, flags, keep, packed, fresh))
 
     x = cast(x, common_dtype(params, x))
     first, fresh = cast((state, reset_state), dtype)
     if first is None and fresh is None:
         first = (None,) * len(spec.equations.kind.state)
-    y, final = run_stack(stack, run, params, x, first, fresh, timing, key, batch_rank=x.ndim - 2)
+    y, final = run_stack(stack, run, params, x, first, fresh, timing, dropout, x.ndim - 2)
     return y, public_state(final if state is None else cast_like(final, state))

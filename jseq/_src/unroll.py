@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jseq._src import checks, programs, tracing
+from jseq._src.dropout import Dropout, checked_dropout
 from jseq._src.dtypes import arithmetic_dtype, cast, cast_like
 from jseq._src.layer import Flags
 from jseq._src.params import read_stack
 from jseq._src.scan.directed import Tree, of_direction, run_directions
 from jseq._src.scan.own_step import scan_step
-from jseq._src.stack import Stack, Timing, checked_key, checked_stack, checked_timing, run_stack
+from jseq._src.stack import Stack, Timing, checked_stack, checked_timing, run_stack
 
 CellStep = Callable[[Any, Any, Any], tuple[Any, Any]]
 
@@ -30,7 +31,7 @@ def unroll(
     reset_state: Any = None,
     batch_first: bool = False,
     reverse: bool = False,
-    dropout: float = 0.0,
+    dropout: float | Array = 0.0,
     key: Array | None = None,
 ) -> tuple[Any, Any]:
     """Runs a cell of your own over a sequence, with everything that `jseq.lstm` offers.
@@ -62,13 +63,13 @@ def unroll(
         [2.0, 4.0, 6.0, 0.0]
     """
     checks.function("step", step)
-    stack = checked_stack(*read_stack(params), batch_first, reverse, dropout)
+    stack = checked_stack(*read_stack(params), batch_first, reverse)
     steps, rows = _checked_input(stack, x)
     _check_states(state, reset_state, len(params), rows)
     timing = checked_timing(Timing(lengths, mask, resets), steps, (rows,), stack.batch_first)
     arrays, settings = _split_params(params)
-    key = checked_key(stack, key)
-    return _unroll((step, stack, settings), arrays, x, state, reset_state, timing, key)
+    dropping = checked_dropout(stack.num_layers, key, dropout)
+    return _unroll((step, stack, settings), arrays, x, state, reset_state, timing, dropping)
 
 
 def _split_params(params: Mapping[str, Any]) -> tuple[list[Any], tuple[Any, tuple[Any, ...]]]:
@@ -183,7 +184,7 @@ def _unroll(
     state: Tree,
     reset_state: Tree,
     timing: Timing,
-    key: Array | None,
+    dropout: Dropout,
 ) -> tuple[Tree, Tree]:
     step, stack, (structure, static) = options
     # Under shard_map, each shard then has a gradient of its own until the last.
@@ -211,7 +212,7 @@ def _unroll(
     first, fresh = jax.tree.map(_widened, (state, reset_state))
     if first is not None and fresh is not None:
         fresh = jax.tree.map(lambda a, b: None if b is None else cast_like(b, a), first, fresh)
-    y, final = run_stack(stack, run_layer, params, x, first, fresh, timing, key, batch_rank=1)
+    y, final = run_stack(stack, run_layer, params, x, first, fresh, timing, dropout, batch_rank=1)
     return y, final if state is None else cast_like(final, state)
 
 

@@ -146,13 +146,19 @@ def test_closed_over_lengths_are_concrete_under_jit():
 
 
 @pytest.mark.parametrize(
-    "option, value",
-    [("batch_first", False), ("reverse", True), ("reset_after", True), ("dropout", 0.1),
-     ("recurrent_dropout", 0.1)],
-)  # fmt: skip
+    "option, value", [("batch_first", False), ("reverse", True), ("reset_after", True)]
+)
 def test_a_traced_option_mentions_static_argnames(option, value):
-    call = partial(jax.jit(jseq.gru), GRU, X, key=KEY, **{option: value})
+    call = partial(jax.jit(jseq.gru), GRU, X, **{option: value})
     assert_refused(call, option, "static_argnames")
+
+
+@pytest.mark.parametrize("option", ["dropout", "recurrent_dropout"])
+def test_a_traced_rate_is_one_number_and_needs_a_key(option):
+    call = partial(jax.jit(jseq.lstm), PARAMS, X)
+    assert_refused(partial(call, **{option: 0.0}), option, "traced", "key")
+    assert_refused(partial(call, key=KEY, **{option: zeros(2)}), option, shape(2))
+    assert_refused(partial(call, key=KEY, **{option: True}), option, "bool")
 
 
 def unroll(step=jseq.lstm_step, params=PARAMS, x=X, state=STATE, **options):

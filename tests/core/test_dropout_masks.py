@@ -113,6 +113,50 @@ def test_both_dropouts_with_an_old_style_key_and_nan_padding():
     assert_same(run((params, padded, state), cotangents), run(args, cotangents))
 
 
+@pytest.mark.parametrize(
+    "function, names",
+    [
+        (jseq.gru, ["dropout"]),
+        pytest.param(jseq.gru, ["dropout", "recurrent_dropout"], marks=pytest.mark.full),
+        pytest.param(partial(jseq.unroll, jseq.gru_step), ["dropout"], marks=pytest.mark.full),
+    ],
+)
+def test_a_sweep_over_rates_is_one_vmap(function, names):
+    params, x, state = problem("gru", layers=2)
+
+    @partial(jax.grad, has_aux=True)
+    def run(params, rate):
+        y, _ = function(params, x, state, key=jax.random.key(0), **dict.fromkeys(names, rate))
+        return y.sum(), y
+
+    # Those outside 0..1 are clamped.
+    rates = np.array([0.3, 0, -1, 1, 2], "f4")
+    swept = jax.jit(jax.vmap(run, (None, 0)))(params, rates)
+    some, none, negative, every, too_many = (
+        jax.tree.map(lambda a, n=n: np.asarray(a)[n], swept) for n in range(5)
+    )
+    assert_close(some, jax.jit(run, static_argnums=1)(params, 0.3))
+    assert_close(none[1], oracle.run("gru", params, x, state)[0])
+    assert_same((negative, too_many), (none, every))
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.full)])
+def test_a_key_gives_the_masks_that_it_always_has(dtype):
+    """A run that is resumed or repeated depends on how masks are drawn from the key."""
+    eye, key = np.eye(8, dtype=dtype), jax.random.key(5)
+    params = {name: {"kernel": eye, "recurrent_kernel": eye} for name in ("l0", "l1")}
+    x, state = np.ones((1, 50, 8), dtype), np.full((2, 50, 8), 2, dtype)
+
+    def scaled_mask(stream, layer):
+        stream_key = jax.random.fold_in(jax.random.fold_in(key, stream), layer)
+        return 2 * np.asarray(jax.random.bernoulli(stream_key, np.float32(0.5), x.shape))
+
+    expected = (1 + 2 * scaled_mask(1, 0)) * scaled_mask(0, 1) + 2 * scaled_mask(1, 1)
+    run = partial(jseq.rnn, params, x, state, activation=jax.nn.relu, key=key)
+    for function in (run, jax.jit(run)):
+        assert_same(function(dropout=0.5, recurrent_dropout=0.5)[0], expected.astype(dtype))
+
+
 def test_a_key_alone_drops_nothing():
     args = problem("lstm", layers=2)
     assert_close(jseq.lstm(*args, key=jax.random.key(0)), oracle.run("lstm", *args))

@@ -33,6 +33,28 @@ def test_a_key_gives_the_masks_of_the_function(framework):
 
 
 @every_framework
+def test_a_layer_may_be_built_with_a_traced_rate(framework):
+    key = jax.random.key(3)
+
+    def run(rate):
+        return bound(framework, "lstm", PARAMS, STRUCTURE, dropout=rate)(X, key=key)[0]
+
+    swept = jax.jit(jax.vmap(run))(np.array([0, 0.5], "f4"))
+    assert_close(swept, np.stack([WITHOUT_DROPOUT[0], run(0.5)]))
+
+
+@pytest.mark.full
+def test_an_nnx_ensemble_holds_a_rate_for_each_member():
+    def build(rate):
+        rngs = nnx.Rngs(0)
+        return jseq.nnx.GRU(4, **STRUCTURE, dropout=rate, batch_first=False, rngs=rngs)
+
+    ensemble = nnx.vmap(build)(jax.numpy.array([0.25, 0.5]))
+    y = nnx.jit(nnx.vmap(lambda layer: layer(X)[0]))(ensemble)
+    assert_close(y, np.stack([build(rate)(X)[0] for rate in (0.25, 0.5)]))
+
+
+@every_framework
 def test_deterministic_in_a_call_overrides_the_layer(framework):
     key = jax.random.key(3)
     training = bound(framework, "lstm", PARAMS, STRUCTURE, **RATES)

@@ -48,6 +48,7 @@ def test_a_batch_first_stack_with_state_lengths_mask_and_resets(framework, kind)
     params, x, state = problem(kind, layers=2, bidirectional=True)
     x = x.swapaxes(0, 1)
     flags = {"lengths": [5, 0, 3], **random_flags(x)}
+    flags["reset_state"] = jax.tree.map(lambda leaf: -leaf[:, 0], state)
     layer = bound(framework, kind, params, STACK, batch_first=True)
     expected = oracle.run(kind, params, x, state, batch_first=True, **flags)
     assert_close(layer(x, state, **flags), expected)
@@ -87,7 +88,7 @@ def test_the_eleventh_layer_is_not_taken_for_the_third(framework):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_layer_takes_every_option_of_its_functions_with_the_same_default(framework, kind):
     options = inspect.signature(layer_class(framework, kind).__init__).parameters
-    per_call = {"lengths", "mask", "resets", "key"}
+    per_call = {"lengths", "mask", "resets", "reset_state", "key"}
     renamed = {"dtype": "param_dtype"}
     for function in (getattr(jseq, f"init_{kind}"), getattr(jseq, kind)):
         for name, wanted in inspect.signature(function).parameters.items():

@@ -56,7 +56,7 @@ def spec_for(
     equations: Equations,
     reversed: tuple[bool, ...],
     layout: Layout,
-    recurrent_dropout: float,
+    recurrent_dropout: bool,
     dtype: np.dtype,
     arrays: tuple[Any, ...],
 ) -> Spec:
@@ -77,7 +77,7 @@ def spec_for(
     return spec._replace(equations=Equations(equations.kind, precision=checks.precision(precision)))
 
 
-def _beyond_the_tape(eq: Equations, layout: Layout, dropout: float, dtype: np.dtype) -> str | None:
+def _beyond_the_tape(eq: Equations, layout: Layout, dropout: bool, dtype: np.dtype) -> str | None:
     lacking = {
         "float64": dtype != np.float32,
         layout.extra: layout.extra,
