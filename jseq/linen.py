@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from flax import errors, linen
+from jax.nn.initializers import zeros
 from jax.typing import ArrayLike
 
 from jseq._src import checks, layer_options
@@ -21,10 +22,15 @@ class _Layer(layer_options.Recurrent, linen.Module, kw_only=True):
     hidden_size: int = dataclasses.field(kw_only=False)
     kernel_init: Initializer = glorot_uniform
     recurrent_kernel_init: Initializer = orthogonal_per_gate
+    bias_init: Initializer = zeros
 
     def __post_init__(self) -> None:
         self._check_options()
         super().__post_init__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles of jseq 0.1 have no `bias_init`, and the class's own would be bound as a method.
+        vars(self).update({"bias_init": zeros} | state)
 
     @linen.compact
     def __call__(
@@ -66,7 +72,8 @@ class _Layer(layer_options.Recurrent, linen.Module, kw_only=True):
         if len(x_shape) < 2 or x_shape[-1] == 0:
             raise ValueError(f"x must have a time axis and features, got shape {x_shape}.")
         key = self.make_rng("params")
-        params = self._new_params(key, x_shape[-1], self.kernel_init, self.recurrent_kernel_init)
+        initializers = self._options(layer_options.INITIALIZERS).values()
+        params = self._new_params(key, x_shape[-1], *initializers)
         for name, cell in params.items():
             self.put_variable("params", name, cell)
 

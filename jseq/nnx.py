@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from flax import errors, nnx
+from jax.nn.initializers import zeros
 from jax.typing import ArrayLike
 
 from jseq._src import checks, layer_options
@@ -15,7 +16,7 @@ from jseq._src.params import Params, as_dicts
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
-_INITIAL_VALUE_OPTIONS = ("kernel_init", "recurrent_kernel_init", "forget_bias")
+_INITIAL_VALUE_OPTIONS = (*layer_options.INITIALIZERS, "forget_bias")
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -29,6 +30,7 @@ class _Layer(layer_options.Recurrent, nnx.Module):
     # initialisers would compile apart.
     kernel_init: dataclasses.InitVar[Initializer] = glorot_uniform
     recurrent_kernel_init: dataclasses.InitVar[Initializer] = orthogonal_per_gate
+    bias_init: dataclasses.InitVar[Initializer] = zeros
     keep_rngs: dataclasses.InitVar[bool] = True
     rngs: dataclasses.InitVar[nnx.Rngs]
 
@@ -36,13 +38,14 @@ class _Layer(layer_options.Recurrent, nnx.Module):
         self,
         kernel_init: Initializer,
         recurrent_kernel_init: Initializer,
+        bias_init: Initializer,
         keep_rngs: bool,
         rngs: nnx.Rngs,
     ) -> None:
         self._check_options()
         self._hold_traced_rates(vars(self))
         _check_rngs(rngs)
-        initializers = kernel_init, recurrent_kernel_init
+        initializers = kernel_init, recurrent_kernel_init, bias_init
         self._hold_params(self._new_params(rngs["params"](), self.input_size, *initializers))
         self._hold_dropout_stream(rngs if keep_rngs else None)
 
@@ -104,7 +107,7 @@ class _Layer(layer_options.Recurrent, nnx.Module):
         if there is one, and otherwise draws from the layer's stream. `deterministic` overrides
         the layer's own flag for this call.
         """
-        params = {name: c._arrays() for name, c in vars(self).items() if isinstance(c, _Cell)}
+        params = self._stored_params()
         timing = {"lengths": lengths, "mask": mask, "resets": resets, "reset_state": reset_state}
         return self._run(params, x, state, self._next_dropout_key, key, deterministic, **timing)
 
@@ -112,6 +115,9 @@ class _Layer(layer_options.Recurrent, nnx.Module):
         """Lets `nnx.view` switch dropout off and on."""
         if deterministic is not None:
             self.deterministic = deterministic
+
+    def _stored_params(self) -> Params:
+        return {name: c._arrays() for name, c in vars(self).items() if isinstance(c, _Cell)}
 
     def _hold_params(self, params: Params) -> None:
         for name, cell in params.items():

@@ -1,5 +1,6 @@
 """New parameters and states."""
 
+import dataclasses
 import functools
 import numbers
 from collections.abc import Callable, Sequence
@@ -9,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.nn.initializers import zeros
 from jax.typing import DTypeLike
 
 from jseq._src import checks
 from jseq._src.cells import KINDS, public_state
 from jseq._src.checks import Shape
 from jseq._src.dtypes import arithmetic_dtype
-from jseq._src.params import Layout, Params, Prepared, cell_name, read_params
+from jseq._src.params import FlaxLayer, Layout, Params, Prepared, cell_name, read_params
 
 Initializer = Callable[..., Any]
 
@@ -99,6 +101,7 @@ def init_lstm(
     forget_bias: float = 1.0,
     kernel_init: Initializer = glorot_uniform,
     recurrent_kernel_init: Initializer = orthogonal_per_gate,
+    bias_init: Initializer = zeros,
     dtype: DTypeLike = jnp.float32,
 ) -> dict[str, dict[str, Array]]:
     """Parameters for `jseq.lstm`.
@@ -112,9 +115,10 @@ def init_lstm(
         use_bias: whether the cells have a `bias`.
         proj_size: P, to give each cell a `projection [H, P]`. Then `h` and `y` are P wide.
         use_peepholes: whether the cells have a `peephole [3, H]`, which starts at zero.
-        forget_bias: the forget gate's part of `bias`. The rest starts at zero.
+        forget_bias: added to the forget gate's part of what `bias_init` gives.
         kernel_init: `(key, shape, dtype) -> array`, for `kernel`.
         recurrent_kernel_init: the same for `recurrent_kernel`, called with its whole shape.
+        bias_init: the same for `bias`, and for a GRU's `candidate_bias`.
         dtype: of the parameters.
 
     Returns:
@@ -137,7 +141,7 @@ def init_lstm(
     if layout.proj_size and recurrent_kernel_init is orthogonal_per_gate:
         # The blocks are not square, so their number cannot be read off the shape.
         recurrent_kernel_init = functools.partial(_orthogonal_blocks, blocks=KINDS["lstm"].gates)
-    initializers = kernel_init, recurrent_kernel_init
+    initializers = kernel_init, recurrent_kernel_init, bias_init
     return _init(layout, key, num_layers, bidirectional, *initializers, dtype, float(forget_bias))
 
 
@@ -151,6 +155,7 @@ def init_gru(
     use_bias: bool = True,
     kernel_init: Initializer = glorot_uniform,
     recurrent_kernel_init: Initializer = orthogonal_per_gate,
+    bias_init: Initializer = zeros,
     dtype: DTypeLike = jnp.float32,
 ) -> dict[str, dict[str, Array]]:
     """Parameters for `jseq.gru`. The arguments are as in `jseq.init_lstm`.
@@ -164,7 +169,8 @@ def init_gru(
         (10, 36)
     """
     layout = _layout("gru", input_size, hidden_size, use_bias)
-    return _init(layout, key, num_layers, bidirectional, kernel_init, recurrent_kernel_init, dtype)
+    initializers = kernel_init, recurrent_kernel_init, bias_init
+    return _init(layout, key, num_layers, bidirectional, *initializers, dtype)
 
 
 def init_rnn(
@@ -177,6 +183,7 @@ def init_rnn(
     use_bias: bool = True,
     kernel_init: Initializer = glorot_uniform,
     recurrent_kernel_init: Initializer = orthogonal_per_gate,
+    bias_init: Initializer = zeros,
     dtype: DTypeLike = jnp.float32,
 ) -> dict[str, dict[str, Array]]:
     """Parameters for `jseq.rnn`. The arguments are as in `jseq.init_lstm`.
@@ -189,7 +196,8 @@ def init_rnn(
         (10, 12)
     """
     layout = _layout("rnn", input_size, hidden_size, use_bias)
-    return _init(layout, key, num_layers, bidirectional, kernel_init, recurrent_kernel_init, dtype)
+    initializers = kernel_init, recurrent_kernel_init, bias_init
+    return _init(layout, key, num_layers, bidirectional, *initializers, dtype)
 
 
 def _layout(kind: str, input_size: Any, hidden_size: Any, use_bias: Any) -> Layout:
@@ -208,6 +216,7 @@ def _init(
     bidirectional: bool,
     kernel_init: Initializer,
     recurrent_kernel_init: Initializer,
+    bias_init: Initializer,
     dtype: DTypeLike,
     forget_bias: float = 0.0,
 ) -> dict[str, dict[str, Array]]:
@@ -216,18 +225,19 @@ def _init(
         "kernel": checks.function("kernel_init", kernel_init),
         "recurrent_kernel": checks.function("recurrent_kernel_init", recurrent_kernel_init),
         "projection": glorot_uniform,
+        "bias": checks.function("bias_init", bias_init),
+        "candidate_bias": bias_init,
+        "peephole": zeros,
     }
 
     def init_cell(key: Array, input_size: int) -> dict[str, Array]:
         cell = {}
         for index, (name, shape) in enumerate(layout.leaf_shapes(input_size).items()):
-            if name in initializers:
-                drawn = initializers[name](jax.random.fold_in(key, index), shape, dtype)
-                cell[name] = _checked_draw(name, drawn, shape)
-            elif name == "bias" and forget_bias:
-                cell[name] = jnp.array(np.repeat([0, forget_bias, 0, 0], shape[0] // 4), dtype)
-            else:
-                cell[name] = jnp.zeros(shape, dtype)
+            drawn = initializers[name](jax.random.fold_in(key, index), shape, dtype)
+            cell[name] = _checked_draw(name.removeprefix("candidate_"), drawn, shape)
+            if name == "bias" and forget_bias:
+                offset = jnp.array(np.repeat([0, forget_bias, 0, 0], shape[0] // 4), dtype)
+                cell[name] = _plus(cell[name], offset)
         return cell
 
     sizes = layout.input_size, layout.output_size
@@ -244,11 +254,19 @@ def _checked_draw(name: str, drawn: Any, shape: Shape) -> Any:
     return drawn
 
 
-def zero_state(params: Params | Prepared, batch_shape: int | Sequence[int] = ()) -> Any:
+def _plus(drawn: Any, offset: Array) -> Any:
+    """Adds within Flax's boxes. Those of linen are trees, and those of NNX are not."""
+    if dataclasses.is_dataclass(drawn) and hasattr(drawn, "raw_value"):
+        box: Any = drawn
+        return dataclasses.replace(box, raw_value=_plus(box.raw_value, offset))
+    return jax.tree.map(lambda array: offset + array, drawn)
+
+
+def zero_state(params: Params | Prepared | FlaxLayer, batch_shape: int | Sequence[int] = ()) -> Any:
     """The state that `lstm`, `gru` or `rnn` starts from when it is given none.
 
     Args:
-        params: the parameters of an LSTM, a GRU or an RNN.
+        params: the parameters of an LSTM, a GRU or an RNN, or one of jseq's Flax layers.
         batch_shape: the batch axes of `x`.
 
     Returns:
@@ -261,9 +279,14 @@ def zero_state(params: Params | Prepared, batch_shape: int | Sequence[int] = ())
         >>> h.shape
         (2, 5, 12)
     """
+    if isinstance(params, FlaxLayer):
+        return params.zero_state(batch_shape)
     layout, cells = read_params(params)
+    return zeros_for(layout, batch_shape, arithmetic_dtype(cells))
+
+
+def zeros_for(layout: Layout, batch_shape: int | Sequence[int], dtype: DTypeLike) -> Any:
     sizes = batch_shape if isinstance(batch_shape, Sequence) else (batch_shape,)
     batch = [checks.integer("batch_shape", size, minimum=0) for size in sizes]
-    dtype = arithmetic_dtype(cells)
-    widths = layout.state_widths.values()
-    return public_state(tuple(jnp.zeros((len(cells), *batch, width), dtype) for width in widths))
+    cells, widths = layout.num_layers * layout.directions, layout.state_widths.values()
+    return public_state(tuple(jnp.zeros((cells, *batch, width), dtype) for width in widths))

@@ -4,11 +4,12 @@ Both frameworks build a constructor from dataclass fields, so each option is dec
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
@@ -16,12 +17,15 @@ from jseq._src import checks, init, recurrent
 from jseq._src.activations import picklable
 from jseq._src.cells import Activation
 from jseq._src.dropout import may_drop
-from jseq._src.dtypes import cast
+from jseq._src.dtypes import arithmetic_dtype, cast
 from jseq._src.init import Initializer
-from jseq._src.params import Params, read_layout
+from jseq._src.params import FlaxLayer, Layout, Params, read_layout
 from jseq._src.stack import checked_stack
 
+INITIALIZERS = ("kernel_init", "recurrent_kernel_init", "bias_init")
 RATES = ("dropout", "recurrent_dropout")
+# Options that do not go with the parameters when those leave the layer.
+_THE_CALLERS = ("batch_first", "implementation")
 _ACTIVATIONS = ("activation", "gate_activation")
 _Functions = dict[str, Callable[..., Any]]
 _INIT: _Functions = {"lstm": init.init_lstm, "gru": init.init_gru, "rnn": init.init_rnn}
@@ -29,7 +33,7 @@ _RUN: _Functions = {"lstm": recurrent.lstm, "gru": recurrent.gru, "rnn": recurre
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class Recurrent:
+class Recurrent(FlaxLayer):
     """The options of every kind of cell. A framework's class adds the sizes and initialisers."""
 
     batch_first: bool
@@ -67,6 +71,26 @@ class Recurrent:
         state: Any = super().__getstate__()
         return state | {name: picklable(state[name]) for name in _ACTIVATIONS if name in state}
 
+    def zero_state(self, batch_shape: int | Sequence[int] = ()) -> Any:
+        """Zeros `[L*D, *batch, H]` for each array of the state. It reads only the options."""
+        sizes: dict[str, Any] = {
+            name: checks.integer(name, size, minimum=1)
+            for name in ("hidden_size", "num_layers", "proj_size")
+            if (size := getattr(self, name, None)) is not None
+        }
+        layout = Layout(self._kind, input_size=0, directions=1 + self.bidirectional, **sizes)
+        dtype = checks.float_dtype("dtype", self.param_dtype if self.dtype is None else self.dtype)
+        return init.zeros_for(layout, batch_shape, arithmetic_dtype(np.zeros((), dtype)))
+
+    def _params_and_options(self) -> tuple[Params, dict[str, Any]]:
+        names = [name for name in self._run_options if name not in _THE_CALLERS]
+        return self._stored_params(), self._options([*names, "dtype"])
+
+    def _stored_params(self) -> Params:
+        raise TypeError(
+            "A linen layer holds no parameters. Pass variables['params'], and its options by name."
+        )
+
     def _check_options(self) -> None:
         """Checks what the functions would see late, under another name, or never."""
         directions = 1 + checks.boolean("bidirectional", self.bidirectional)
@@ -84,11 +108,9 @@ class Recurrent:
     def _has_dropout(self) -> bool:
         return any(map(may_drop, self._options(RATES).values()))
 
-    def _new_params(
-        self, key: Array, input_size: int, kernel_init: Initializer, recurrent_init: Initializer
-    ) -> Params:
+    def _new_params(self, key: Array, input_size: int, *initializers: Initializer) -> Params:
         options = self._options(self._init_options)
-        options |= {"kernel_init": kernel_init, "recurrent_kernel_init": recurrent_init}
+        options |= dict(zip(INITIALIZERS, initializers, strict=True))
         return _INIT[self._kind](key, input_size, dtype=self.param_dtype, **options)
 
     @classmethod

@@ -1,14 +1,16 @@
 """The parameter tree, format 1: its names, its shapes, and reading a network's layout off it."""
 
+import abc
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from jseq._src import checks, packing
+from jseq._src.activations import picklable
 from jseq._src.cells import KINDS
 from jseq._src.checks import Shape
 
@@ -65,8 +67,21 @@ class Layout(NamedTuple):
         return shapes
 
 
+class FlaxLayer:
+    """What the functions ask of a Flax layer, so that they need not import Flax."""
+
+    @abc.abstractmethod
+    def zero_state(self, batch_shape: int | Sequence[int] = ()) -> Any: ...
+
+    @abc.abstractmethod
+    def _params_and_options(self) -> tuple[Params, dict[str, Any]]:
+        """The stored parameters, and the options that say what they compute."""
+
+
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["cells"], meta_fields=["layout", "packed"]
+    jax.tree_util.register_dataclass,
+    data_fields=["cells"],
+    meta_fields=["layout", "packed", "options"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prepared:
@@ -78,6 +93,14 @@ class Prepared:
     cells: dict[str, dict[str, Any]] = dataclasses.field(repr=False)
     layout: Layout
     packed: bool
+    # Those of the layer that it was prepared from, as (name, value).
+    options: tuple[tuple[str, Any], ...] = dataclasses.field(default=(), repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"options": tuple((k, picklable(v)) for k, v in self.options)}
+
+    def __copy__(self) -> "Prepared":
+        return dataclasses.replace(self)  # Without the stand-ins of `__getstate__`.
 
 
 def cell_name(layer: int, direction: int) -> str:
@@ -87,6 +110,8 @@ def cell_name(layer: int, direction: int) -> str:
 def read_stack(params: Any) -> tuple[int, int]:
     """The number of layers and of directions, from the names of the cells."""
     expected = "params must map cell names ('l0', 'l0_reverse', 'l1', ...) to cells"
+    if isinstance(params, FlaxLayer):
+        raise TypeError(f"{expected}, got a Flax layer. Call the layer itself.")
     if not isinstance(params, Mapping):
         raise TypeError(f"{expected}, got {checks.describe(params)}.")
     if not params:

@@ -1,15 +1,19 @@
 """`prepare`: parameters with their matrices packed ahead of time."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jseq._src import checks
 from jseq._src.cells import KINDS
+from jseq._src.dtypes import cast
 from jseq._src.packing import MATRICES, STRIP, pack
-from jseq._src.params import Layout, Params, Prepared, as_dicts, read_layout
+from jseq._src.params import FlaxLayer, Layout, Params, Prepared, as_dicts, read_layout
 
 
-def prepare(params: Params | Prepared) -> Prepared:
+def prepare(params: Params | Prepared | FlaxLayer) -> Prepared:
     """Rearranges parameters once, so that short calls on the CPU kernel need not do it each time.
 
     Pass the result to `lstm`, `gru`, `rnn` or `zero_state` in place of `params`, also as an
@@ -18,7 +22,9 @@ def prepare(params: Params | Prepared) -> Prepared:
     scan and the backward pass must first undo it.
 
     Args:
-        params: as from `jseq.init_lstm`, `jseq.init_gru` or `jseq.init_rnn`.
+        params: as from `jseq.init_lstm`, `jseq.init_gru` or `jseq.init_rnn`, or a layer of
+            `jseq.nnx`. A layer's `dtype` casts the parameters, and its activations, `reset_after`,
+            `reverse` and `precision` take the place of the functions' defaults.
 
     Returns:
         An opaque tree of arrays. Matrices whose shape or dtype would gain nothing stay as they are.
@@ -32,13 +38,17 @@ def prepare(params: Params | Prepared) -> Prepared:
     """
     if isinstance(params, Prepared):
         return params
+    options: dict[str, Any] = {}
+    if isinstance(params, FlaxLayer):
+        params, options = params._params_and_options()
     layout = read_layout(params)
     cells = jax.tree.map(jnp.asarray, as_dicts(params))
-    if not _is_worth_packing(layout, cells):
-        return Prepared(cells, layout, packed=False)
-    for cell in cells.values():
+    if (dtype := options.pop("dtype", None)) is not None:
+        cells = cast(cells, checks.float_dtype("dtype", dtype))
+    packed = _is_worth_packing(layout, cells)
+    for cell in cells.values() if packed else ():
         cell |= {name: pack(cell[name], KINDS[layout.kind].gates) for name in MATRICES}
-    return Prepared(cells, layout, packed=True)
+    return Prepared(cells, layout, packed, tuple(options.items()))
 
 
 def _is_worth_packing(layout: Layout, cells: Params) -> bool:

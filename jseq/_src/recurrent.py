@@ -179,7 +179,10 @@ def _check_and_run(
     timing: Timing,
     key: Any,
 ) -> tuple[Array, Any]:
+    held = dict(params.options) if isinstance(params, Prepared) else {}
     layout, params = read_params(params, equations.kind.name)
+    if held:
+        equations, options = _with_a_layers_options(equations, options, held)
     stack = checked_stack(
         layout.num_layers, layout.directions, options.batch_first, options.reverse
     )
@@ -200,6 +203,18 @@ def _check_and_run(
         backends, equations, stack.reversed, layout, dropout.recurrent is not None, dtype, arrays
     )
     return run_cells((spec, stack), *arrays, dropout)
+
+
+def _with_a_layers_options(
+    equations: Equations, options: _Options, held: dict[str, Any]
+) -> tuple[Equations, _Options]:
+    """A prepared layer's options, wherever the call has left the default."""
+    usual, chosen = Equations(equations.kind), {}
+    for name in ("activation", "gate_activation", "reset_after", "precision"):
+        given = getattr(equations, name)
+        chosen[name] = held.get(name, given) if given is getattr(usual, name) else given
+    reverse = checks.boolean("reverse", options.reverse) or held["reverse"]
+    return checked_equations(equations.kind.name, **chosen), options._replace(reverse=reverse)
 
 
 def _checked_state(layout: Layout, state: Any, batch: Shape) -> State:

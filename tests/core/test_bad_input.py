@@ -204,6 +204,7 @@ BAD_CALLS = {
         lambda: jseq.init_gru(KEY, 4, 6, kernel_init=jax.nn.initializers.glorot_uniform),
         "kernel_init",
     ),
+    "a number as bias_init": (lambda: jseq.init_lstm(KEY, 4, 6, bias_init=0.1), "bias_init"),
     "traced size": (lambda: jax.jit(jseq.init_lstm)(KEY, 4, 6), "static_argnames"),
     "init_stack with no layers": (
         lambda: jseq.init_stack(min, KEY, 4, 6, num_layers=0),

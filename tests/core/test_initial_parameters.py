@@ -55,6 +55,12 @@ def test_the_forget_bias_is_in_the_weights():
     assert_close(init("lstm", 4, 6, forget_bias=2.5)["l0"]["bias"], np.repeat([0, 2.5, 0, 0], 6), 0)
 
 
+def test_bias_init_draws_both_of_a_grus_biases_and_leaves_the_matrices_alone():
+    cell, usual = init("gru", 4, 6, bias_init=jax.random.normal)["l0"], init("gru", 4, 6)["l0"]
+    assert len({0, *cell.pop("bias").tolist(), *cell.pop("candidate_bias").tolist()}) == 1 + 18 + 6
+    assert_same(cell, {name: usual[name] for name in cell})
+
+
 def test_a_key_fixes_the_values_and_no_two_matrices_are_alike():
     first, again, other = (init("gru", 6, 6, seed=seed, num_layers=2) for seed in (0, 0, 1))
     assert_same(first, again)

@@ -14,19 +14,22 @@ COLUMNS = (None, "model")
 SPECS = {
     "kernel": PartitionSpec(*COLUMNS),
     "recurrent_kernel": PartitionSpec(*COLUMNS),
-    "bias": PartitionSpec(),
+    "bias": PartitionSpec("model"),
 }
 
 
 def options(framework):
     init = framework.with_partitioning(jax.nn.initializers.normal(0.4), COLUMNS)
-    return {"kernel_init": init, "recurrent_kernel_init": init, "batch_first": False}
+    bias_init = framework.with_partitioning(jax.nn.initializers.ones, ("model",))
+    initializers = {"kernel_init": init, "recurrent_kernel_init": init, "bias_init": bias_init}
+    return initializers | {"batch_first": False}
 
 
 def check(params, grads):
     """`grads` is the gradient of half the sum of the squares of y."""
     for leaf in ("kernel", "recurrent_kernel"):
         assert params["l0"][leaf].addressable_shards[0].data.shape[1] == 24 // 2
+    assert_close(params["l0"]["bias"], np.repeat([1, 2, 1, 1], 6))
     y, last = oracle.run("lstm", params, X)
     zeros = jax.tree.map(np.zeros_like, last)
     assert_close(grads, oracle.gradients("lstm", params, X, zeros, (y, zeros))[0])

@@ -116,6 +116,7 @@ def test_nnx_notices_an_update_with_other_shapes():
         ({"params": PARAMS}, {}, "params"),
         ({"l0": {**PARAMS["l0"], "bias": np.zeros(6, np.float32)}}, {}, "bias"),
         (PARAMS, {"num_layers": 2}, "num_layers"),
+        (PARAMS, {"bias_init": jax.nn.initializers.ones}, "bias_init"),
         (PARAMS, {"forget_bias": 2.0}, "forget_bias"),
         (PARAMS, {"reset_after": False}, "reset_after"),
         (PARAMS, {"param_dtype": jnp.int8}, "param_dtype"),

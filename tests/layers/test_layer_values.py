@@ -124,13 +124,14 @@ def test_initialisers_are_called_once_on_the_fused_shape(framework):
         return jnp.full(shape, shape[0], dtype)
 
     options = {"kernel_init": counting, "recurrent_kernel_init": counting, "forget_bias": 3.0}
+    options["bias_init"] = counting
     x = np.zeros((5, 3, 4), np.float32)
     cell = new_params(framework, "lstm", x, **PLAIN, **options, param_dtype=jnp.bfloat16)["l0"]
-    assert sorted(shapes) == [(4, 24), (6, 24)]
+    assert sorted(shapes) == [(4, 24), (6, 24), (24,)]
     expected = {
         "kernel": np.full((4, 24), 4),
         "recurrent_kernel": np.full((6, 24), 6),
-        "bias": np.repeat([0, 3, 0, 0], 6),
+        "bias": 24 + np.repeat([0, 3, 0, 0], 6),
     }
     assert_same(cell, jax.tree.map(lambda a: a.astype(jnp.bfloat16), expected))
 

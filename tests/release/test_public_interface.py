@@ -17,9 +17,9 @@ import jseq
 ROOT = TESTS.parent
 
 STACK = "num_layers=1, bidirectional=False"
-KERNEL_INITS = "kernel_init=..., recurrent_kernel_init=..."
+INITS = "kernel_init=..., recurrent_kernel_init=..., bias_init=..."
 LSTM_STRUCTURE = "proj_size=None, use_peepholes=False, forget_bias=1.0"
-INIT = f"key, input_size, hidden_size, *, {STACK}, use_bias=True, {KERNEL_INITS}, dtype=float32"
+INIT = f"key, input_size, hidden_size, *, {STACK}, use_bias=True, {INITS}, dtype=float32"
 TIMING = "lengths=None, mask=None, resets=None, reset_state=None"
 UNROLLING = f"{TIMING}, batch_first=False, reverse=False, dropout=0.0, key=None"
 CELL = "activation=tanh, precision=None"
@@ -64,7 +64,7 @@ CONVERTERS = {
 }
 
 LAYER = (
-    f"batch_first, {STACK}, use_bias=True, {KERNEL_INITS}, {CELL}, reverse=False, dropout=0.0, "
+    f"batch_first, {STACK}, use_bias=True, {INITS}, {CELL}, reverse=False, dropout=0.0, "
     "recurrent_dropout=0.0, deterministic=False, dtype=None, param_dtype=float32, "
     "implementation=None"
 )
@@ -86,6 +86,7 @@ NAMES = {
 }
 METHODS = {
     "convert.Imported.__call__": "x, state=None, **options",
+    **{f"{api}.{name}.zero_state": "batch_shape=()" for api in ("nnx", "linen") for name in LAYERS},
     **{f"{api}.{name}.__call__": LAYER_CALL for api in ("nnx", "linen") for name in LAYERS},
     **{
         f"nnx.{name}.from_params": "params, *, batch_first, rngs=None, **options" for name in LAYERS
@@ -106,7 +107,7 @@ def arguments_of(target):
     ]
     in_order = [p.name for p in arguments if p.kind != p.KEYWORD_ONLY]
     # The default initialisers are promised by their distribution, which other tests check.
-    defaults = {p.name: ... if p.name.endswith("kernel_init") else p.default for p in arguments}
+    defaults = {p.name: ... if p.name.endswith("_init") else p.default for p in arguments}
     return in_order, {p.name: (p.kind, defaults[p.name]) for p in arguments}
 
 

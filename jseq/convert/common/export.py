@@ -5,19 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from jseq._src.params import cell_name, read_layout
+from jseq._src.params import FlaxLayer, cell_name, read_layout
 from jseq.convert.common.activations import describe
 from jseq.convert.common.arrays import Cell, as_weight
 from jseq.convert.imported import DEFAULTS
 
 
 def prepare(
-    params: Mapping[str, Any], options: Mapping[str, Any], target: str
+    params: Mapping[str, Any] | FlaxLayer, options: Mapping[str, Any], target: str
 ) -> tuple[str, list[list[Cell]], dict[str, Any]]:
     """The kind, the NumPy cells by layer and direction, and every option with its value."""
-    params = _in_native_order(params)
-    layout = read_layout(params)
+    held: dict[str, Any] = {}
+    if isinstance(params, FlaxLayer):
+        params, held = params._params_and_options()
+    cells = _in_native_order(params)
+    layout = read_layout(cells)
     defaults = DEFAULTS[layout.kind]
+    options = {key: held[key] for key in defaults if key in held} | dict(options)
     for key, value in options.items():
         if key not in defaults:
             raise ValueError(
@@ -32,7 +36,7 @@ def prepare(
         raise ValueError("reverse=True needs parameters of one direction, got bidirectional ones")
     layers = [
         [
-            {key: as_weight(leaf, key) for key, leaf in params[cell_name(layer, d)].items()}
+            {key: as_weight(leaf, key) for key, leaf in cells[cell_name(layer, d)].items()}
             for d in directions
         ]
         for layer in range(layout.num_layers)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jseq._src.params import FlaxLayer
 from jseq.convert.common.activations import describe, onnx_form
 from jseq.convert.common.arrays import GATE_ORDER, Cell, reorder, split_bias
 from jseq.convert.common.export import prepare
@@ -18,11 +19,11 @@ if TYPE_CHECKING:
 _OPSET, _IR_VERSION = 14, 7
 
 
-def to_onnx(params: Mapping[str, Any], **options: Any) -> "onnx.ModelProto":
+def to_onnx(params: Mapping[str, Any] | FlaxLayer, **options: Any) -> "onnx.ModelProto":
     """Exports parameters as an ONNX model of `LSTM`, `GRU` or `RNN` nodes, for any T and B.
 
     Args:
-      params: A jseq parameter tree.
+      params: A jseq parameter tree, or a layer of `jseq.nnx`, which brings its own options.
       **options: Those that the layer runs with. Any that ONNX cannot hold is refused by name.
         `lengths=True` adds the input "lengths", int32 [B]. `state=True` adds "h0" and, for an
         LSTM, "c0", each [L*D, B, H].

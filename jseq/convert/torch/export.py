@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from jseq._src.params import FlaxLayer
 from jseq.convert.common.activations import describe, onnx_form
 from jseq.convert.common.arrays import GATE_ORDER, split_bias
 from jseq.convert.common.export import prepare
 
 
-def to_torch(params: Mapping[str, Any], **options: Any) -> dict[str, np.ndarray]:
+def to_torch(params: Mapping[str, Any] | FlaxLayer, **options: Any) -> dict[str, np.ndarray]:
     """Exports parameters as the state_dict of a PyTorch `LSTM`, `GRU` or `RNN`.
 
     Args:
-      params: A jseq parameter tree.
+      params: A jseq parameter tree, or a layer of `jseq.nnx`, which brings its own options.
       **options: Those that the layer runs with. Any that PyTorch cannot hold is refused by name.
         A ReLU RNN is exported, but its module must be built with `nonlinearity="relu"`.
 
