@@ -37,6 +37,8 @@ class Case:
     resets: bool = False
     stateful: bool = False  # starts from a random state
     dtype: str = "float32"  # "mixed" is float32 parameters with a bfloat16 input
+    complex: bool = False  # for the cell "linear"
+    constant: bool = False  # likewise: `a` is `[H]`
 
     @classmethod
     def parse(cls, text: str) -> "Case":
@@ -60,7 +62,8 @@ class Case:
     @property
     def label(self) -> str:
         words = [self.cell, self.task]
-        words += [flag for flag in ("ragged", "resets", "stateful") if getattr(self, flag)]
+        flags = "ragged", "resets", "stateful", "complex", "constant"
+        words += [flag for flag in flags if getattr(self, flag)]
         words += [self.dtype] * (self.dtype != "float32")
         return f"{','.join(map(str, self.shape))} {' '.join(words)}"
 
@@ -86,6 +89,8 @@ class Case:
 
     def flops(self) -> int:
         """Operations in the matrix products of the real steps."""
+        if self.cell == "linear":
+            return 0
         widths = sum(self.input_width(layer) + self.hidden for layer in range(self.layers))
         if self.task == "training":
             widths = 3 * widths - self.inputs  # nobody asks for the gradient of x

@@ -17,7 +17,7 @@ TOLERANCES = {"float32": 2e-4, "float16": 1e-2, "mixed": 5e-2, "bfloat16": 5e-2}
 # There float32 products are TF32 or bfloat16, and the peers carry their state in bfloat16.
 ACCELERATOR_TOLERANCES = {"float32": 3e-2, "float16": 0.25, "mixed": 0.25, "bfloat16": 0.25}
 # The others are checked against the first of these that ran: never jseq if there is a peer.
-REFERENCES = ("pytorch", "flax", "onnxruntime", "openvino", "jseq-xla", "jseq")
+REFERENCES = ("pytorch", "flax", "onnxruntime", "openvino", "linear-scan", "jseq-xla", "jseq")
 
 
 class Entry(NamedTuple):

@@ -102,6 +102,17 @@ ODD_RAGGED = _cases(
 ODD_SHORT = _cases(
     (2, 1, 300, 650), (1, 3, 100, 100), (3, 7, 50, 100, 2, 2), (6, 50, 100, 300), stateful=True
 )
+LINEAR = _cases(
+    (128, 4, 32, 32),
+    (128, 64, 128, 128),
+    (500, 32, 256, 256),
+    (1000, 1, 64, 64),
+    (4096, 7, 100, 100),
+    (10_000, 1, 16, 16),
+    (10_000, 4, 64, 64),
+    cell="linear",
+    task="training",
+)
 ROLLOUT = Case(128, 64, 128, 128, resets=True)
 LONG = Case(100_000, 1, 128, 128, task="training")
 
@@ -150,6 +161,15 @@ def for_cpu() -> list[Suite]:
         _over_float32("bfloat16-training", _vary(DENSE, dtype="bfloat16", task="training")),
         _over_float32("float16", _vary(DENSE, dtype="float16")),
         *_both_tasks("gru", "Dense GRU", _vary(DENSE, cell="gru"), PEERS),
+        *(
+            Suite(
+                f"linear-{numbers}",
+                f"Training a {numbers} linear recurrence",
+                _vary(LINEAR, complex=numbers == "complex", constant=(False, True)),
+                ["linear-scan", "linear-associative"],
+            )
+            for numbers in ("real", "complex")
+        ),
         Suite(
             "rollout",
             "Training on a rollout with resets",

@@ -8,6 +8,7 @@ import importlib as _importlib
 import typing as _typing
 
 from jseq._src.init import init_gru, init_lstm, init_rnn, init_stack, zero_state
+from jseq._src.linear import linear_recurrence
 from jseq._src.prepared import prepare
 from jseq._src.recurrent import gru, lstm, rnn
 from jseq._src.sequence import reverse_sequence, sequence_mask
@@ -28,6 +29,7 @@ __all__ = [
     "init_lstm",
     "init_rnn",
     "init_stack",
+    "linear_recurrence",
     "lstm",
     "lstm_gates",
     "lstm_step",

@@ -39,10 +39,15 @@ _JSEQ, _FLAX, _TORCH, _ORT, _OPENVINO, _CUDNN = (
     f"bench.contenders.{module}"
     for module in ("ours", "flax_nnx", "pytorch", "ort", "open_vino", "jax_cudnn")
 )
+_LINEAR = "bench.contenders.linear"
 
 
 def _not_training(case: Case) -> bool:
     return case.task != "training"
+
+
+def _is_linear(case: Case) -> bool:
+    return case.cell == "linear"
 
 
 def _torch_can(case: Case) -> bool:
@@ -76,6 +81,10 @@ def for_cpu() -> dict[str, Contender]:
         Contender("jseq-prepared", _JSEQ, {"prepared": True}, on_cpu, _not_training),
         Contender("jseq-xla", _JSEQ, {"implementation": "xla"}, on_cpu),
         Contender("flax", _FLAX, env=on_cpu),
+        *(
+            Contender(f"linear-{form}", _LINEAR, {"form": form}, on_cpu, _is_linear)
+            for form in ("scan", "associative")
+        ),
         *_with_variants("pytorch", _TORCH, _torch_can),
         *_with_variants("onnxruntime", _ORT, _onnx_can),
         *_with_variants("openvino", _OPENVINO, _onnx_can),

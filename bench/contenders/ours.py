@@ -6,7 +6,7 @@ import jax
 
 import jseq
 from bench.cases import Case, Data
-from bench.contenders import Trial, Unavailable, jax_trials
+from bench.contenders import Trial, Unavailable, jax_trials, linear
 from jseq._src.fused.portable import SCAN
 from jseq._src.scan import plan
 
@@ -16,6 +16,8 @@ _USUAL_UNROLL = plan.ACCELERATOR_UNROLL
 def build(
     case: Case, implementation: Any = None, unroll: int | None = None, prepared: bool = False
 ) -> Trial:
+    if case.cell == "linear":
+        return linear.build(case)
     plan.ACCELERATOR_UNROLL = unroll or _USUAL_UNROLL
     if unroll:  # The accelerator's plan, on whichever device this is.
         implementation, plan.cpu_plan = SCAN, plan.accelerator_plan

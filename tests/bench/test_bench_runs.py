@@ -15,7 +15,15 @@ from harness import assert_close
 from bench import gpu_plans
 from bench.__main__ import main
 from bench.cases import Case, make_data
-from bench.contenders import COMPARED_LEAVES, Contender, flax_nnx, jax_cudnn, jax_trials, ours
+from bench.contenders import (
+    COMPARED_LEAVES,
+    Contender,
+    flax_nnx,
+    jax_cudnn,
+    jax_trials,
+    linear,
+    ours,
+)
 from bench.pool import Pool
 from bench.race import Entry, Rules, race
 
@@ -50,6 +58,19 @@ def test_contender_computes_the_case(contender, case):
         pytest.skip("no cuDNN on TPU")
     trial = contender.build(case)
     assert_close(trial.read(trial.run()), expected_outputs(case))
+
+
+@pytest.mark.parametrize("constant", [False, True])
+def test_linear_contenders_compute_the_case(constant):
+    case = Case(3, 2, 4, 4, cell="linear", task="training", complex=constant, constant=constant)
+    a, b = linear.make_inputs(case)
+    h, states = 0, []
+    for a_t, b_t in zip(np.broadcast_to(a, b.shape), b, strict=True):
+        states.append(h := a_t * h + b_t)
+    for form in linear.FORMS.values():
+        np.testing.assert_allclose(jax.jit(form)(a, b), states, atol=1e-5)
+    trial = ours.build(case)
+    np.testing.assert_allclose(trial.read(trial.run())["b"][-1], 2 * h.conj(), atol=1e-5)
 
 
 def test_unroll_reaches_the_scan(monkeypatch):

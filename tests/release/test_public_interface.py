@@ -41,6 +41,7 @@ FUNCTIONS = {
     "prepare": "params",
     "unroll": f"step, params, x, state=None, *, {UNROLLING}",
     "init_stack": f"init_cell, key, input_size, output_size, *, {STACK}",
+    "linear_recurrence": f"a, b, state=None, *, {TIMING}, batch_first=False, reverse=False",
     "reverse_sequence": "x, lengths, *, seq_axis, batch_axis=0",
     "sequence_mask": "lengths, maxlen=None, *, dtype=bool",
 }
