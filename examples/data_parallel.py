@@ -1,14 +1,15 @@
 """Data-parallel training over two processes on this machine, through `jax.distributed`.
 
-    python examples/data_parallel.py [--cell lstm|gru] [--save FOLDER]
+    python examples/data_parallel.py [--cell lstm|gru] [--save FOLDER] [--trust-network]
 
 Each process holds half of every batch and a copy of the parameters. `shard_map` runs the network
-on each half, and the gradients are summed across processes. Every socket stays on loopback. On a
-cluster, replace `join` and `launch` by a plain `jax.distributed.initialize()`.
+on each half, and the gradients are summed across processes. Every socket stays on loopback,
+unless `--trust-network` allows otherwise. On a cluster, replace `join` and `launch` by a plain
+`jax.distributed.initialize()`.
 """
 
 import argparse
-import functools
+import ipaddress
 import os
 import socket
 import subprocess
@@ -23,7 +24,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxlib import _jax
 
 import jseq
 
@@ -112,15 +112,23 @@ def train(cell: str, save: Path | None) -> None:
             np.savez(save / f"{name}_{process}.npz", *jax.tree.leaves(tree))
 
 
+def exposed_addresses() -> list[str]:
+    """Where other machines could reach Gloo, which carries the collectives.
+
+    It listens on an address of the host's name, and JAX has no setting for that.
+    """
+    try:
+        found = socket.getaddrinfo(socket.gethostname(), None)
+    except socket.gaierror:
+        sys.exit(f"Gloo needs an address for this host's name, {socket.gethostname()!r}.")
+    addresses = {ipaddress.ip_address(address[0]) for *_, address in found}
+    return sorted(str(address) for address in addresses if not address.is_loopback)
+
+
 def join(process_id: int, port: int) -> None:
-    """Joins the other processes, listening on loopback only."""
+    """Joins the other processes, with the coordinator on loopback."""
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 1)
-    # Gloo, which carries the collectives, listens on the address of the host's name, and JAX has no
-    # setting for it. So give it the address at the place where JAX creates it.
-    _jax.make_gloo_tcp_collectives = functools.partial(
-        _jax.make_gloo_tcp_collectives, hostname=LOOPBACK
-    )
     jax.distributed.initialize(
         coordinator_address=f"{LOOPBACK}:{port}",
         coordinator_bind_address=f"{LOOPBACK}:{port}",  # the default is every address
@@ -157,10 +165,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cell", choices=("lstm", "gru"), default="lstm")
     parser.add_argument("--save", type=Path, help="a folder for each process's results")
+    parser.add_argument("--trust-network", action="store_true", help="let Gloo listen off loopback")
     parser.add_argument("--process-id", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--port", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.process_id is None:
+        if not args.trust_network and (exposed := exposed_addresses()):
+            parser.error(
+                f"Gloo may listen on {', '.join(exposed)}, with no authentication. Pass "
+                f"--trust-network, or map this host's name to {LOOPBACK} in /etc/hosts."
+            )
         print(f"Training one {args.cell.upper()} over {NUM_PROCESSES} processes.", flush=True)
         sys.exit(launch())
     join(args.process_id, args.port)

@@ -43,9 +43,30 @@ def test_the_update_runs_on_the_kernel(cell):
     assert called == {"forward", "backward"}
 
 
+@pytest.mark.parametrize(
+    "address, arguments, status",
+    [
+        ("127.0.1.1", [], 0),
+        ("::1", [], 0),
+        ("192.0.2.7", [], 2),
+        ("192.0.2.7", ["--trust-network"], 0),
+    ],
+)
+def test_it_leaves_loopback_only_when_asked(address, arguments, status, monkeypatch, capsys):
+    monkeypatch.setattr(example.socket, "getaddrinfo", lambda *_: [(0, 0, 0, "", (address, 0))])
+    monkeypatch.setattr(example, "launch", lambda: 0)
+    monkeypatch.setattr(sys, "argv", ["data_parallel.py", *arguments])
+    with pytest.raises(SystemExit) as stopped:
+        example.main()
+    assert stopped.value.code == status
+    assert (f"may listen on {address}" in capsys.readouterr().err) == bool(status)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_two_processes_on_loopback_train_as_one_device_does(cell, tmp_path):
+    if example.exposed_addresses():
+        pytest.skip("this host's name is not on loopback, so Gloo would listen on the network")
     seen = run_and_watch_sockets("--cell", cell, "--save", str(tmp_path))
     # The coordinator listens, and so does Gloo in each process.
     assert len({end for end, status in seen if status == psutil.CONN_LISTEN}) >= 3
