@@ -37,7 +37,8 @@ def solve(chain: Chain, order: Order) -> Array:
     a, cleared = jnp.broadcast_to(a, (steps, *a.shape[1:])), decay.cleared
     if order.transposed:
         a, cleared = jax.tree.map(lambda x: delayed(x, None, order.reverse), (a, cleared))
-    spans = Span(wide.widened(a), b, cleared)
+    # Or XLA moves a constant `a`'s broadcast through every round, and runs out of passes.
+    spans = Span(lax.optimization_barrier(wide.widened(a)), b, cleared)
     if tracing.is_symbolic([steps]):
         return _by_doubling(spans, order.reverse).b
     return lax.associative_scan(_joined, spans, reverse=order.reverse).b
