@@ -1,9 +1,9 @@
-"""Three cells of your own, run by `jseq.unroll`.
+"""A gallery of cells of your own, run by `jseq.unroll`.
 
     python examples/custom_cells.py
 
 A cell is a function `step(cell, x, state) -> (y, state)` for one time step. `unroll` adds layers,
-directions, lengths, masks and resets to it.
+directions, lengths, masks and resets to it, and on a CPU runs all of these on the kernel.
 """
 
 import functools
@@ -15,7 +15,9 @@ import jax.numpy as jnp
 import jseq
 
 Cell = dict[str, jax.Array]
-State = tuple[jax.Array, jax.Array]
+State = tuple[jax.Array, ...]
+
+normalise = functools.partial(jax.nn.standardize, epsilon=1e-5)
 
 
 # 1. A layer-normalised LSTM: parameters of your own, in any number of layers and directions.
@@ -34,7 +36,6 @@ def init_layer_norm_cell(key: jax.Array, input_size: int, hidden_size: int) -> C
 def layer_norm_step(cell: Cell, x: jax.Array, state: State) -> tuple[jax.Array, State]:
     """Normalises the two products, and `c` on its way to the output."""
     h, c = state
-    normalise = functools.partial(jax.nn.standardize, epsilon=1e-5)
     gates = (
         cell["input_gain"] * normalise(x @ cell["kernel"])
         + cell["recurrent_gain"] * normalise(h @ cell["recurrent_kernel"])
@@ -46,7 +47,41 @@ def layer_norm_step(cell: Cell, x: jax.Array, state: State) -> tuple[jax.Array, 
     return h, (h, c)
 
 
-# 2. Zoneout: `x` is a tree, which brings fresh noise to every step.
+# 2. A layer-normalised GRU. Its state is one array.
+
+
+def init_layer_norm_gru(key: jax.Array, input_size: int, hidden_size: int) -> Cell:
+    cell = jseq.init_gru(key, input_size, hidden_size)["l0"]
+    return cell | {name: jnp.ones(3 * hidden_size) for name in ("input_gain", "recurrent_gain")}
+
+
+def layer_norm_gru_step(cell: Cell, x: jax.Array, h: jax.Array) -> tuple[jax.Array, jax.Array]:
+    from_input = cell["input_gain"] * normalise(x @ cell["kernel"]) + cell["bias"]
+    from_state = cell["recurrent_gain"] * normalise(h @ cell["recurrent_kernel"])
+    (x_r, x_z, x_n), (h_r, h_z, h_n) = jnp.split(from_input, 3, -1), jnp.split(from_state, 3, -1)
+    r, z = jax.nn.sigmoid(x_r + h_r), jax.nn.sigmoid(x_z + h_z)
+    n = jnp.tanh(x_n + r * (h_n + cell["candidate_bias"]))
+    h = (1 - z) * n + z * h
+    return h, h
+
+
+# 3. The sLSTM of xLSTM (Beck et al., 2024), with an LSTM's parameters and four arrays of state.
+
+
+def slstm_step(cell: Cell, x: jax.Array, state: State) -> tuple[jax.Array, State]:
+    """The input gate is exponential. `n` sums the gates, and `m` is the log of their scale."""
+    h, c, n, m = state
+    sums = x @ cell["kernel"] + h @ cell["recurrent_kernel"] + cell["bias"]
+    log_i, f, z, o = jnp.split(sums, 4, axis=-1)
+    log_f = jax.nn.log_sigmoid(f) + m
+    m = jnp.maximum(log_f, log_i)
+    i, f = jnp.exp(log_i - m), jnp.exp(log_f - m)
+    c, n = f * c + i * jnp.tanh(z), f * n + i
+    h = jax.nn.sigmoid(o) * c / jnp.maximum(n, 1e-6)
+    return h, (h, c, n, m)
+
+
+# 4. Zoneout: `x` is a tree, which brings fresh noise to every step.
 
 
 def zoneout_step(
@@ -62,15 +97,29 @@ def zoneout_step(
 def zoneout(
     params: dict[str, Cell], x: jax.Array, rate: float, key: jax.Array | None = None, **options: Any
 ) -> tuple[jax.Array, State]:
-    """One zoneout layer over `x [T, B, I]`. Without `key` it uses the mask's expected value."""
-    state = jseq.zero_state(params, x.shape[1:2])
-    shape = (2, *x.shape[:2], state[0].shape[-1])
-    keep = jnp.full(shape, rate) if key is None else jax.random.bernoulli(key, rate, shape)
-    keep_h, keep_c = keep.astype(x.dtype)
-    return jseq.unroll(zoneout_step, params, (x, (keep_h, keep_c)), state, **options)
+    """A stack of zoneout layers over `x [T, B, I]`. Without `key` it uses the masks' mean.
+
+    Each cell has a call of its own, since `x` may be a tree only then. Keys could travel in the
+    state instead, but a step that draws random numbers runs on the scan.
+    """
+    finals = []
+    for layer in range(sum(not name.endswith("_reverse") for name in params)):
+        ys = []
+        for name in filter(params.__contains__, (f"l{layer}", f"l{layer}_reverse")):
+            one = {"l0": params[name]}
+            state = jseq.zero_state(one, x.shape[1:2])
+            keep = jnp.full((2, *x.shape[:2], state[0].shape[-1]), rate, x.dtype)
+            if key is not None:
+                keep = jax.random.bernoulli(jax.random.fold_in(key, len(finals)), keep)
+            inputs, reverse = (x, tuple(keep.astype(x.dtype))), name.endswith("_reverse")
+            y, final = jseq.unroll(zoneout_step, one, inputs, state, reverse=reverse, **options)
+            ys.append(y)
+            finals.append(final)
+        x = jnp.concatenate(ys, axis=-1)
+    return x, jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *finals)
 
 
-# 3. A look inside an LSTM: `y` is a tree, so it can hold `c` and the gates of every step.
+# 5. A look inside an LSTM: `y` is a tree, so it can hold `c` and the gates of every step.
 
 
 def inspecting_step(cell: Cell, x: jax.Array, state: State) -> tuple[dict[str, jax.Array], State]:
@@ -96,8 +145,16 @@ def main() -> None:
     print(f"Layer normalisation, cells {', '.join(params)}: y is {y.shape}.")
     print(f"  An input 100 times larger moves y by {jnp.abs(louder - y).max():.4f} at most.")
 
+    init_cell = functools.partial(init_layer_norm_gru, hidden_size=hidden)
+    params = jseq.init_stack(init_cell, init_key, width, hidden, num_layers=2)
+    y, _ = jseq.unroll(layer_norm_gru_step, params, x, zeros[:2], lengths=lengths)
+    print(f"Two layer-normalised GRUs: y is {y.shape}.")
+
     params = jseq.init_lstm(init_key, width, hidden)
-    y, _ = zoneout(params, x, 0.25, noise_key)
+    y, (*_, m) = jseq.unroll(slstm_step, params, 1000 * x, (zeros[:1],) * 4)
+    print(f"An sLSTM whose gates reach exp({m.max():.0f}): |y| is at most {jnp.abs(y).max():.2f}.")
+
+    y, _ = zoneout(jseq.init_lstm(init_key, width, hidden, num_layers=3), x, 0.25, noise_key)
     print(f"Zoneout at 25%: {jnp.mean(y[1:] == y[:-1]):.0%} of the units kept their value.")
 
     state = jseq.zero_state(params, (batch,))

@@ -143,7 +143,7 @@ def assert_conforms(kind, implementation, args, *, reverse=False, tolerance=1e-5
 
 
 def kernels_in(text):
-    """Which of the CPU's "forward" and "backward", and the GPU's "launch", a program calls."""
+    """Which of the CPU's "forward", "backward" and "interpret", or the GPU's "launch", it calls."""
     return set(re.findall(r'(?:custom_call @|custom_call_target=")jseq_([a-z]+)', text))
 
 

@@ -112,10 +112,13 @@ class Equations(NamedTuple):
         fed_back = state[0] if keep is None else state[0] * keep
         return self.kind.update(self, cell, from_input, fed_back, times, *state)
 
-    def step(self, cell: Weights, x: Array, state: State) -> State:
+    def step(self, cell: Weights, x: Array, state: State, keep: Any = None) -> State:
         matrices = self.matrices(cell)
-        from_input = self.from_input(cell, x)
-        return self.update(cell, from_input, state, lambda name, a: self.dot(a, matrices[name]))[0]
+
+        def times(name: str, a: Array) -> Array:
+            return self.dot(a, matrices[name])
+
+        return self.update(cell, self.from_input(cell, x), state, times, keep)[0]
 
 
 def checked_equations(

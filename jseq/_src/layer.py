@@ -15,13 +15,18 @@ class Flags(NamedTuple):
 class Layer(NamedTuple):
     """What goes into a layer. Its tangents and gradients are such trees too."""
 
-    cells: tuple[Weights, ...]  # one for each direction
+    cells: tuple[Any, ...]  # the `Weights` of each direction
     x: Any  # [T, *batch, I], in the dtype that y will have
     state: tuple[Any, ...]  # each [D, *batch, H], in the dtype of the arithmetic
     flags: Flags = Flags()
     keep: Any = None  # [D, *batch, H], the scaled masks of recurrent dropout
     packed: tuple[Weights, ...] | None = None  # the matrices again, as `prepare` packed them
     reset_state: tuple[Any, ...] | None = None  # each [D, H], in the dtype of the arithmetic
+
+    @property
+    def first_x(self) -> Any:
+        """`x`, or where a traced step takes several, the first."""
+        return self.x[0] if isinstance(self.x, tuple) else self.x
 
 
 class Outputs(NamedTuple):

@@ -87,13 +87,13 @@ class Traced:
         return jax.tree.unflatten(self.results, values)
 
     def compiled_for(self, captured: list[Any], arguments: Any) -> Callable[..., Any]:
-        key: tuple[Hashable, ...] = self.results, _fingerprint(self.jaxpr)
+        key: tuple[Hashable, ...] = self.results, fingerprint(self.jaxpr)
         leaves = jax.tree.leaves((captured, arguments))
-        if any(isinstance(a, jax.core.Tracer) for a in leaves) and _has_users_rule(self.jaxpr):
+        if any(isinstance(a, jax.core.Tracer) for a in leaves) and has_users_rule(self.jaxpr):
             # A derivative rule is code that this trace has not run.
             try:
                 pull_back, reads = traced(self._pull_back, captured, *arguments)
-                key += _fingerprint(pull_back.jaxpr), _value(reads)
+                key += fingerprint(pull_back.jaxpr), value_of(reads)
             except (TypeError, ValueError, NotImplementedError):
                 # It has no reverse derivative, or a rule reads a tracer.
                 return jax.jit(self.__call__)
@@ -131,20 +131,21 @@ def _is_own(equation: Any) -> bool:
     return str(called.debug_info.func_filename).startswith(os.path.dirname(__file__))
 
 
-def _has_users_rule(jaxpr: Any) -> bool:
+def has_users_rule(jaxpr: Any) -> bool:
+    """Whether it has a derivative rule that is not jseq's, which a fingerprint does not show."""
     return any(
         (_has_rule(equation) and not _is_own(equation))
-        or any(map(_has_users_rule, core.jaxprs_in_params(equation.params)))
+        or any(map(has_users_rule, core.jaxprs_in_params(equation.params)))
         for equation in jaxpr.eqns
     )
 
 
-def _fingerprint(jaxpr: Any) -> Hashable:
+def fingerprint(jaxpr: Any) -> Hashable:
     """Equal for programs with the same operations, types and constants."""
     numbers = {var: n for n, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
 
     def name(atom: Any) -> Hashable:
-        return (atom.aval, _value(atom.val)) if isinstance(atom, core.Literal) else numbers[atom]
+        return (atom.aval, value_of(atom.val)) if isinstance(atom, core.Literal) else numbers[atom]
 
     lines: list[Any] = [tuple(var.aval for var in numbers)]
     for equation in jaxpr.eqns:
@@ -155,27 +156,28 @@ def _fingerprint(jaxpr: Any) -> Hashable:
             if not _has_rule(equation) or isinstance(value, core.Jaxpr | core.ClosedJaxpr | int)
         }
         operands = tuple(map(name, equation.invars))
-        lines.append((equation.primitive, operands, _value(settings), equation.ctx))
+        lines.append((equation.primitive, operands, value_of(settings), equation.ctx))
         for var in equation.outvars:
             numbers[var] = len(numbers)
     return *lines, tuple(map(name, jaxpr.outvars))
 
 
-def _value(value: Any) -> Hashable:
+def value_of(value: Any) -> Hashable:
+    """Equal for equal settings or constants. A tracer raises TypeError."""
     if isinstance(value, core.ClosedJaxpr):
-        return _fingerprint(value.jaxpr), _value(list(value.consts))
+        return fingerprint(value.jaxpr), value_of(list(value.consts))
     if isinstance(value, core.Jaxpr):
-        return _fingerprint(value)
+        return fingerprint(value)
     if isinstance(value, dict):
-        return tuple((key, _value(part)) for key, part in value.items())
+        return tuple((key, value_of(part)) for key, part in value.items())
     if isinstance(value, tuple | list):
-        return tuple(map(_value, value))
+        return tuple(map(value_of, value))
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return value.dtype, _value(jax.random.key_data(value))
+        return value.dtype, value_of(jax.random.key_data(value))
     if hasattr(type(value), "__array__") or isinstance(value, float | complex):
         array = np.asarray(value)  # By its bits, which tell 0.0 from -0.0.
         return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
     if inspect.isfunction(value) and _module_of(value).startswith("jax.") and value.__closure__:
         # JAX wraps a user's callback anew in every trace.
-        return value.__code__, _value([cell.cell_contents for cell in value.__closure__])
+        return value.__code__, value_of([cell.cell_contents for cell in value.__closure__])
     return value if isinstance(value, Hashable) else object()

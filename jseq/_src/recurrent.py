@@ -1,6 +1,6 @@
 """`lstm`, `gru` and `rnn`: check the arguments, then run the layers."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,9 @@ from jseq._src.checks import Shape
 from jseq._src.dropout import checked_dropout
 from jseq._src.dtypes import arithmetic_dtype
 from jseq._src.fused import choose
+from jseq._src.fused.choose import Implementation
 from jseq._src.params import Layout, Params, Prepared, read_params
 from jseq._src.stack import Timing, checked_stack, checked_timing, run_cells
-
-Implementation = Literal["xla", "native"] | None
 
 
 def lstm(
@@ -143,8 +142,8 @@ def rnn(
 ) -> tuple[Array, Array]:
     """Runs a plain RNN over `x [T, *batch, I]`, and returns `y [T, *batch, D*H]` and `h`.
 
-    The arguments are those of `jseq.lstm`, but the state is `h [L*D, *batch, H]` alone. It always
-    runs on the scan. `jseq.rnn_step` has the equation.
+    The arguments are those of `jseq.lstm`, but the state is `h [L*D, *batch, H]` alone.
+    `jseq.rnn_step` has the equation.
 
     Example:
         >>> import jax, jax.numpy as jnp, jseq
@@ -199,9 +198,7 @@ def _check_and_run(
     dtype = arithmetic_dtype(params, x, state, reset_state)
     equations = equations.recognised((*batch, layout.hidden_size), dtype)
     arrays = params, x, state, reset_state, timing
-    spec = choose.spec_for(
-        backends, equations, stack.reversed, layout, dropout.recurrent is not None, dtype, arrays
-    )
+    spec = choose.spec_for(backends, equations, stack.reversed, arrays)
     return run_cells((spec, stack), *arrays, dropout)
 
 

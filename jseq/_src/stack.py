@@ -15,7 +15,7 @@ from jseq._src.checks import Shape
 from jseq._src.dropout import Dropout
 from jseq._src.dtypes import arithmetic_dtype, cast, cast_like, common_dtype
 from jseq._src.fused.backend import Spec
-from jseq._src.fused.primitives import run_layer
+from jseq._src.fused.built_in import run_built_in
 from jseq._src.layer import Flags, Layer
 from jseq._src.params import Params, cell_name
 from jseq._src.scan.directed import Tree
@@ -122,7 +122,7 @@ def run_cells(
             cells = tuple(map(packing.unpacked, cells))
         shape = (len(cells), *x.shape[1:-1], len(cells[0].recurrent_kernel))
         keep = dropout.recurrent_mask(index, shape, dtype)
-        return run_layer(spec, Layer(cells, x, state, flags, keep, packed, fresh))
+        return run_built_in(spec, Layer(cells, x, state, flags, keep, packed, fresh))
 
     x = cast(x, common_dtype(params, x))
     first, fresh = cast((state, reset_state), dtype)

@@ -1,7 +1,8 @@
 """`unroll`: layers, directions and the laws for a cell of the user's own."""
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,11 @@ from jax import Array
 from jseq._src import checks, programs, tracing
 from jseq._src.dropout import Dropout, checked_dropout
 from jseq._src.dtypes import arithmetic_dtype, cast, cast_like
-from jseq._src.layer import Flags
+from jseq._src.fused import choose
+from jseq._src.fused.backend import Spec
+from jseq._src.fused.choose import Implementation
+from jseq._src.fused.traced import run_steps
+from jseq._src.layer import Flags, Layer
 from jseq._src.params import read_stack
 from jseq._src.scan.directed import Tree, of_direction, run_directions
 from jseq._src.scan.own_step import scan_step
@@ -33,6 +38,7 @@ def unroll(
     reverse: bool = False,
     dropout: float | Array = 0.0,
     key: Array | None = None,
+    implementation: Implementation = None,
 ) -> tuple[Any, Any]:
     """Runs a cell of your own over a sequence, with everything that `jseq.lstm` offers.
 
@@ -48,6 +54,9 @@ def unroll(
             `[L*D, ...]`. Where it or one of its leaves is None, PRNG keys go on as they are and
             the rest becomes zeros.
         lengths, mask, resets, batch_first, reverse, dropout, key: as in `jseq.lstm`.
+        implementation: as in `jseq.lstm`. The CPU kernel runs any step that is made of products by
+            parameters and of operations on each row. For any other step "native" raises, and names
+            the operation that stood in the way.
 
     Returns:
         `(y, state)`. The directions' outputs are joined along the last axis, forward first.
@@ -69,7 +78,9 @@ def unroll(
     timing = checked_timing(Timing(lengths, mask, resets), steps, (rows,), stack.batch_first)
     arrays, settings = _split_params(params)
     dropping = checked_dropout(stack.num_layers, key, dropout)
-    return _unroll((step, stack, settings), arrays, x, state, reset_state, timing, dropping)
+    given = arrays, x, state, reset_state, timing
+    spec = choose.spec_for(choose.backends_named(implementation), None, stack.reversed, given)
+    return _unroll((step, spec, stack, settings), *given, dropping)
 
 
 def _split_params(params: Mapping[str, Any]) -> tuple[list[Any], tuple[Any, tuple[Any, ...]]]:
@@ -92,6 +103,27 @@ def _split_params(params: Mapping[str, Any]) -> tuple[list[Any], tuple[Any, tupl
         arrays.append(leaf if traced else None)
         static.append(None if traced else leaf)
     return arrays, (structure, tuple(static))
+
+
+class _Cell(NamedTuple):
+    """A cell's leaves, each in one of two lists, with None in the other."""
+
+    structure: Any
+    static: list[Any]
+    arrays: list[Any]
+
+    def holding(self, arrays: list[Any]) -> Tree:
+        leaves = zip(self.static, arrays, strict=True)
+        return self.structure.unflatten(a if b is None else b for a, b in leaves)
+
+
+def _cells_by_name(settings: tuple[Any, tuple[Any, ...]], arrays: list[Any]) -> dict[str, _Cell]:
+    structure, static = settings
+    cells = {}
+    for name, numbered in structure.unflatten(range(len(static))).items():
+        numbers, own = jax.tree.flatten(numbered)
+        cells[name] = _Cell(own, [static[n] for n in numbers], [arrays[n] for n in numbers])
+    return cells
 
 
 def _is_single(stack: Stack) -> bool:
@@ -178,7 +210,7 @@ def _check_output(stack: Stack, y: Tree, rows: int) -> None:
 
 @programs.jit_on_options
 def _unroll(
-    options: tuple[CellStep, Stack, Any],
+    options: tuple[CellStep, Spec, Stack, Any],
     arrays: list[Any],
     x: Tree,
     state: Tree,
@@ -186,28 +218,31 @@ def _unroll(
     timing: Timing,
     dropout: Dropout,
 ) -> tuple[Tree, Tree]:
-    step, stack, (structure, static) = options
+    step, spec, stack, settings = options
     # Under shard_map, each shard then has a gradient of its own until the last.
     arrays = [tracing.vary_together((array, timing[:2]))[0] for array in arrays]
-    leaves = [
-        fixed if array is None else array for array, fixed in zip(arrays, static, strict=True)
-    ]
-    params = jax.tree.unflatten(structure, leaves)
+    params = _cells_by_name(settings, arrays)
 
     def run_layer(
-        _: int, cells: tuple[Tree, ...], x: Tree, state: Tree, flags: Flags, fresh: Tree
+        _: int, cells: tuple[_Cell, ...], x: Tree, state: Tree, flags: Flags, fresh: Tree
     ) -> Any:
-        def run(direction: int, state: Tree) -> tuple[Tree, Tree]:
-            def bound_step(x_t: Tree, state: Tree) -> Any:
-                result = step(cells[direction], x_t, state)
-                if isinstance(result, tuple | list) and result:
-                    _check_output(stack, result[0], jax.tree.leaves(x_t)[0].shape[0])
-                return result
+        def checked_step(direction: int, arrays: list[Any], _: Any, x_t: Tree, state: Tree) -> Any:
+            result = step(cells[direction].holding(arrays), x_t, state)
+            if isinstance(result, tuple | list) and result:
+                _check_output(stack, result[0], jax.tree.leaves(x_t)[0].shape[0])
+            return result
 
+        def scan(direction: int, state: Tree) -> tuple[Tree, Tree]:
+            bound = functools.partial(checked_step, direction, cells[direction].arrays, None)
             reverse = stack.reversed[direction]
-            return scan_step(bound_step, x, state, flags, reverse, of_direction(fresh, direction))
+            return scan_step(bound, x, state, flags, reverse, of_direction(fresh, direction))
 
-        return run_directions(run, len(cells), state)
+        layer = Layer(
+            tuple(tuple(cell.arrays) for cell in cells), x, state, flags, reset_state=fresh
+        )
+        batch = jax.tree.leaves(x)[0].shape[1:2]
+        on_scan = functools.partial(run_directions, scan, len(cells), state)
+        return run_steps(spec, checked_step, layer, batch, on_scan)
 
     first, fresh = jax.tree.map(_widened, (state, reset_state))
     if first is not None and fresh is not None:

@@ -217,7 +217,24 @@ def test_shard_map_over_an_ensemble_with_shared_input(implementation):
     assert_close(jax.jit(jax.grad(loss, 1))(stacked, x), expected)
 
 
-def test_second_order_under_shard_map():
+def traced_lstm(implementation):
+    run = partial(jseq.unroll, jseq.lstm_step, implementation=implementation)
+    return lambda params, x, state, flags: run(params, x, state, **flags)
+
+
+@pytest.mark.parametrize("implementation, check_vma", [(None, True), ("native", False)])
+def test_shard_map_keeps_a_traced_step_on_the_kernel(implementation, check_vma):
+    args, expected = sharded_problem("lstm", bidirectional=True)
+    mesh = mesh_of(AxisType.Explicit if check_vma else AxisType.Auto)
+    options = {"mesh": mesh, "in_specs": SPECS, "out_specs": ROWS, "check_vma": check_vma}
+    function = jax.shard_map(traced_lstm(implementation), **options)
+    with jax.set_mesh(mesh):
+        _, text = assert_rows_stay_put(training(function), place(args, mesh), expected)
+    assert kernels_in(text) == {"interpret"}
+
+
+@pytest.mark.parametrize("function", [forward("lstm"), traced_lstm("native")])
+def test_second_order_under_shard_map(function):
     (params, *rest), _ = sharded_problem("lstm")
     # JAX cannot take NumPy arrays from `jvp` into `shard_map`.
     params, direction = jax.device_put((params, problem("lstm", seed=1)[0]))
@@ -226,7 +243,7 @@ def test_second_order_under_shard_map():
         return jax.jvp(lambda p: training(function)(p, *rest)[0], (params,), (direction,))[1]
 
     mesh = mesh_of(AxisType.Auto)
-    sharded = jax.shard_map(forward("lstm"), mesh=mesh, in_specs=SPECS, out_specs=ROWS)
+    sharded = jax.shard_map(function, mesh=mesh, in_specs=SPECS, out_specs=ROWS)
     expected = jax.jit(partial(curvature, forward("lstm", "xla")))()
     assert_close(jax.jit(partial(curvature, sharded))(), expected)
 

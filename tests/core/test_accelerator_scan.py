@@ -110,9 +110,10 @@ def test_precision_reaches_every_product(kind, structure, options, platform):
     ],
 )
 def test_half_precision_operands_on_accelerators(kind, dtype, options, platform, narrow):
-    function = (
-        sequence_function(kind, **options) if options else partial(jseq.unroll, jseq.lstm_step)
-    )
+    scan = {"implementation": "xla" if platform == "cpu" else None}
+    function = partial(jseq.unroll, jseq.lstm_step, **scan)
+    if options:
+        function = sequence_function(kind, **scan | options)
     half = {"bf16": jnp.bfloat16, "f16": jnp.float16}[dtype]
     params, x, state = problem(kind, 9, B, INPUTS, H)
     args = *jax.tree.map(lambda a: a.astype(half), (params, x)), state

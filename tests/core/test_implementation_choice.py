@@ -60,24 +60,6 @@ def test_inference_saves_nothing_for_the_backward_pass(kind):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize(
-    "kind, structure, options, reason",
-    [
-        ("lstm", {"projection": 2}, {}, "projection"),
-        ("lstm", {"peepholes": True}, {}, "peephole"),
-        ("lstm", {}, {"activation": jax.nn.relu}, "activation"),
-        ("gru", {}, {"gate_activation": jax.nn.hard_sigmoid}, "activation"),
-        ("gru", {}, {"reset_after": False}, "reset_after"),
-        ("gru", {}, {"recurrent_dropout": 0.5, "key": jax.random.key(0)}, "recurrent_dropout"),
-        ("rnn", {}, {}, "(?i)rnn"),
-    ],
-)
-def test_the_named_kernel_says_what_it_cannot_do(kind, structure, options, reason):
-    with pytest.raises(NotImplementedError, match=reason):
-        sequence_function(kind, "native")(*problem(kind, **structure), **options)
-
-
-@pytest.mark.cpu
 def test_the_named_kernel_refuses_float64():
     params, x, _ = problem("lstm")
     with jax.enable_x64(), pytest.raises(NotImplementedError, match="float64"):
@@ -100,9 +82,9 @@ def test_a_second_eager_call_compiles_nothing(kind):
     [
         (copy.deepcopy(jnp.tanh), copy.deepcopy(jax.nn.sigmoid), {"forward"}),
         (lambda v: jnp.tanh(v), jax.lax.logistic, {"forward"}),
-        (lambda v: jnp.tanh(jnp.clip(v, -20, 20)), jax.nn.sigmoid, set()),
-        (lambda v: v + jax.lax.stop_gradient(jnp.tanh(v) - v), jax.nn.sigmoid, set()),
-        (lambda v: jnp.tanh(v) if v.shape[-1] != 6 else v, jax.nn.sigmoid, set()),
+        (lambda v: jnp.tanh(jnp.clip(v, -20, 20)), jax.nn.sigmoid, {"interpret"}),
+        (lambda v: v + jax.lax.stop_gradient(jnp.tanh(v) - v), jax.nn.sigmoid, {"interpret"}),
+        (lambda v: jnp.tanh(v) if v.shape[-1] != 6 else v, jax.nn.sigmoid, {"interpret"}),
     ],
 )
 def test_activations_are_known_by_what_they_compute(activation, gate_activation, kernels):

@@ -24,6 +24,8 @@ from harness import (
 )
 from jax import lax
 
+import jseq
+
 ARGUMENTS = (0, 1, 2)
 # Row 0 has a hole and a reset after it, row 1 left padding, row 2 right padding.
 FLAGS = {
@@ -261,9 +263,12 @@ def inside_cond(function):
     return branched
 
 
-def check(name, kind, implementation, *, stacked=False, inner=None, outer=None):
+def check(name, kind, implementation, *, stacked=False, traced=False, inner=None, outer=None):
     case = case_for(kind, stacked)
     function = sequence_function(kind, implementation, **FLAGS)
+    if traced:
+        step = getattr(jseq, f"{kind}_step")
+        function = partial(jseq.unroll, step, implementation=implementation, **FLAGS)
     transformed, expected = TRANSFORMS[name](inner(function) if inner else function, case)
     assert_close(jax.jit(outer(transformed) if outer else transformed)(*case.args), expected)
 
@@ -284,6 +289,15 @@ def in_turn():
 @pytest.mark.parametrize("name, kind, implementation", list(in_turn()))
 def test_alone(name, kind, implementation):
     check(name, kind, implementation)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize(
+    "kind, implementation", [("gru", "native"), pytest.param("lstm", None, marks=pytest.mark.full)]
+)
+def test_of_a_traced_step(name, kind, implementation):
+    check(name, kind, implementation, traced=True)
 
 
 @pytest.mark.parametrize("name", sampled(TRANSFORMS, 5))

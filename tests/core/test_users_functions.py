@@ -138,6 +138,8 @@ def test_a_callback_is_no_reason_to_compile_and_reaches_its_own_list():
 
 
 def test_jaxs_own_activations_with_options_are_not_traced_again(monkeypatch):
+    for slope in (0.1, 0.3):
+        through("rnn", partial(jax.nn.leaky_relu, negative_slope=slope))()
     monkeypatch.delattr(programs, "traced")
     for slope in (0.1, 0.3):
         y = through("rnn", partial(jax.nn.leaky_relu, negative_slope=slope))()

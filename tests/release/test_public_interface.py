@@ -39,7 +39,7 @@ FUNCTIONS = {
     "lstm_gates": "cell, x, h",
     "zero_state": "params, batch_shape=()",
     "prepare": "params",
-    "unroll": f"step, params, x, state=None, *, {UNROLLING}",
+    "unroll": f"step, params, x, state=None, *, {UNROLLING}, implementation=None",
     "init_stack": f"init_cell, key, input_size, output_size, *, {STACK}",
     "linear_recurrence": f"a, b, state=None, *, {TIMING}, batch_first=False, reverse=False",
     "reverse_sequence": "x, lengths, *, seq_axis, batch_axis=0",

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jseq._src.cells import Equations
 from jseq._src.checks import Shape
 from jseq._src.layer import Layer, Outputs
+from jseq._src.rows.step import TracedStep
 
 EXPORTED = "a program made by jax.export must run without jseq"
 SHARDED = "XLA cannot partition it over sharded arrays (inside shard_map it runs on each shard)"
@@ -19,11 +19,15 @@ SHARDED = "XLA cannot partition it over sharded arrays (inside shard_map it runs
 class Spec(NamedTuple):
     """What is static about a layer."""
 
-    equations: Equations
+    equations: Any  # the `Equations`, or None if they are not all that a traced step computes
     # For each direction, whether it runs from the last step to the first.
     reversed: tuple[bool, ...]
     # Those that may run it, in order. With none it is the scan's definition, outside any primitive.
     backends: tuple["Backend", ...]
+    # For each direction, unless the cell is the standard LSTM or GRU. A cell's parameters are then
+    # the arrays that its step reads and those that it is given, and `x`, `keep` and `y` are tuples.
+    steps: tuple[TracedStep, ...] = ()
+    varying_steps: tuple[TracedStep, ...] = ()  # the same, with the types of a `shard_map`
 
     @property
     def named(self) -> bool:
@@ -64,11 +68,11 @@ class Job(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return self.layer.x.shape[len(self.members)]
+        return self.layer.first_x.shape[len(self.members)]
 
     @property
     def batch(self) -> Shape:
-        return self.layer.x.shape[len(self.members) + 1 : -1]
+        return self.layer.first_x.shape[len(self.members) + 1 : -1]
 
     @property
     def rows(self) -> int:
@@ -80,7 +84,7 @@ class Job(NamedTuple):
 
 
 class Backend(abc.ABC):
-    """A way to run the standard LSTM and GRU.
+    """A way to run the standard LSTM and GRU, and perhaps any traced step.
 
     All write and read one tape, so the two passes need not run on the same back end. Each pass
     returns at least what `job.wanted` asks for, in any float dtype, and a gradient may still have
@@ -89,6 +93,7 @@ class Backend(abc.ABC):
 
     # JAX's name for the platform of a kernel. None is the scan's, which runs on all.
     platform: str | None
+    interprets = False  # whether it runs traced steps
 
     @abc.abstractmethod
     def refuses(self, job: Job) -> str | None:
@@ -101,15 +106,25 @@ class Backend(abc.ABC):
     def backward(self, job: Job, layer: Layer, tape: Any, cotangents: Outputs) -> Layer: ...
 
 
-def output_types(spec: Spec, layer: Layer, members: Shape) -> Outputs:
-    """The shapes and dtypes of all that a forward pass can return."""
-    steps, *batch, _ = layer.x.shape[len(members) :]
-    hidden, directions = layer.cells[0].recurrent_kernel.shape[-2], len(spec.reversed)
-    kind = spec.equations.kind
+def output_types(spec: Spec, layer: Layer, members: Shape, taped: bool = True) -> Outputs:
+    """The shapes and dtypes of a forward pass's results. A step's tape takes time to work out."""
+    (steps, *batch, _), directions = layer.first_x.shape[len(members) :], len(spec.reversed)
 
     def array(*shape: int, dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((*members, *shape), dtype)
 
+    if spec.steps:
+        return Outputs(
+            tuple(
+                array(steps, *batch, directions * n, dtype=np.float32)
+                for n in spec.steps[0].y_widths
+            ),
+            tuple(array(*leaf.shape[len(members) :], dtype=np.float32) for leaf in layer.state),
+            tuple(array(steps, *batch, step.tape_width, dtype=np.uint32) for step in spec.steps)
+            if taped
+            else None,
+        )
+    hidden, kind = layer.cells[0].recurrent_kernel.shape[-2], spec.equations.kind
     return Outputs(
         array(steps, *batch, directions * hidden, dtype=layer.x.dtype),
         (array(directions, *batch, hidden, dtype=np.float32),) * len(kind.state),
@@ -128,4 +143,11 @@ def selected(wanted: Any, tree: Any) -> Any:
     """`tree`, with None wherever `wanted` has it."""
     return jax.tree.map(
         lambda want, part: None if want is None else part, wanted, tree, is_leaf=lambda a: a is None
+    )
+
+
+def overlaid(tree: Any, part: Any) -> Any:
+    """`tree`, with the leaves that `part` has."""
+    return jax.tree.map(
+        lambda new, old: old if new is None else new, part, tree, is_leaf=lambda a: a is None
     )

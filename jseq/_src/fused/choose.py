@@ -1,21 +1,24 @@
 """The one place that decides what runs a layer."""
 
-from typing import Any
+from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jseq._src import checks
 from jseq._src.cells import Equations
+from jseq._src.dtypes import arithmetic_dtype
 from jseq._src.fused.backend import SHARDED, Backend, Job, Spec
 from jseq._src.fused.cpu.backend import CPU
 from jseq._src.fused.cuda.backend import CUDA
+from jseq._src.fused.definition import SCAN_OF_STEPS
 from jseq._src.fused.portable import SCAN
-from jseq._src.params import Layout
+
+Implementation = Literal["xla", "native"] | None
 
 BACKENDS = (CUDA, CPU, SCAN)
 _NAMED = {None: BACKENDS, "native": BACKENDS[:-1], "xla": ()}
+ONLY_STANDARD = "the GPU kernel has only the standard LSTM and GRU"
 
 
 class Refusal(NotImplementedError):
@@ -30,12 +33,16 @@ class Refusal(NotImplementedError):
 
 def pick(job: Job) -> Backend:
     """The first back end that takes the job, in a program that is being lowered."""
-    if 0 in (*job.members, *job.layer.x.shape):  # There is nothing for a kernel to do.
-        return SCAN
+    scan = SCAN_OF_STEPS if job.spec.steps else SCAN
+    if 0 in (*job.members, *job.layer.first_x.shape):  # There is nothing for a kernel to do.
+        return scan
     reason = f"there is no kernel for {' or '.join(job.platforms)}, only for CPUs and NVIDIA GPUs"
     for backend in job.spec.backends:
-        if backend.platform in (None, *job.platforms):
-            refusal = (backend.platform and job.portable_because) or backend.refuses(job)
+        if backend.platform is None:
+            return scan
+        if backend.platform in job.platforms:
+            lacks = job.spec.steps and not backend.interprets and ONLY_STANDARD
+            refusal = job.portable_because or lacks or backend.refuses(job)
             if not refusal:
                 return backend
             reason = refusal
@@ -53,40 +60,27 @@ def backends_named(implementation: Any) -> tuple[Backend, ...]:
 
 def spec_for(
     backends: tuple[Backend, ...],
-    equations: Equations,
+    equations: Equations | None,
     reversed: tuple[bool, ...],
-    layout: Layout,
-    recurrent_dropout: bool,
-    dtype: np.dtype,
     arrays: tuple[Any, ...],
 ) -> Spec:
     """The spec of a call's layers. What the primitives cannot carry is left to the definition.
 
-    `dtype` is that of the arithmetic. `arrays` are the parameters, `x`, and any others.
+    `arrays` are the parameters, `x`, the two states, and any others.
     """
     spec = Spec(equations, reversed, backends)
     if not backends:
         return spec
-    reason = _beyond_the_tape(equations, layout, recurrent_dropout, dtype)
-    if reason := reason or _explicitly_sharded(*arrays):
+    too_wide = equations and arithmetic_dtype(arrays[:4]) != np.float32
+    if reason := "it has no float64" if too_wide else _explicitly_sharded(*arrays):
         if spec.named:
             raise Refusal(reason)
         return spec._replace(backends=())
+    if equations is None:
+        return spec
     # The products are traced at lowering, when the caller's default may no longer be in force.
     precision = equations.precision or jax.default_matmul_precision.value or "default"
-    return spec._replace(equations=Equations(equations.kind, precision=checks.precision(precision)))
-
-
-def _beyond_the_tape(eq: Equations, layout: Layout, dropout: bool, dtype: np.dtype) -> str | None:
-    lacking = {
-        "float64": dtype != np.float32,
-        layout.extra: layout.extra,
-        "GRU with reset_after=False": not eq.reset_after,
-        "activation other than jnp.tanh": eq.activation is not jnp.tanh,
-        "gate_activation other than jax.nn.sigmoid": eq.gate_activation is not jax.nn.sigmoid,
-        "recurrent_dropout": dropout,
-    }
-    return next((f"it has no {name}" for name, used in lacking.items() if used), None)
+    return spec._replace(equations=equations._replace(precision=checks.precision(precision)))
 
 
 def _explicitly_sharded(params: Any, x: Any, *others: Any) -> str | None:

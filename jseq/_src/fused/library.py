@@ -50,6 +50,13 @@ def _ask_xla(handler: Any) -> None:
         register("jseq_probe", jax.ffi.pycapsule(handler), "Host", api_version=1)
 
 
+def text(function: str) -> str:
+    """What one of the library's functions without arguments returns."""
+    symbol = getattr(load().symbols, function)
+    symbol.restype = ctypes.c_char_p
+    return symbol().decode(errors="replace")
+
+
 def register(target: str, platform: str, stages: Mapping[str, str]) -> None:
     """Called on import, since a program may come from a cache without any layer being traced."""
     if symbols := load().symbols:

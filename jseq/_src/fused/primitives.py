@@ -23,7 +23,7 @@ from jax.interpreters import partial_eval as pe
 from jseq._src import programs, tracing
 from jseq._src.cells import State
 from jseq._src.checks import Shape
-from jseq._src.fused import choose
+from jseq._src.fused import choose, definition
 from jseq._src.fused.backend import (
     EXPORTED,
     SHARDED,
@@ -32,9 +32,10 @@ from jseq._src.fused.backend import (
     Wanted,
     gradient_types,
     output_types,
+    overlaid,
     selected,
 )
-from jseq._src.fused.ensemble import over_members, spread, summed_to
+from jseq._src.fused.ensemble import summed_to
 from jseq._src.fused.portable import SCAN
 from jseq._src.layer import Layer, Outputs
 from jseq._src.scan.layer import scan_layer
@@ -42,10 +43,12 @@ from jseq._src.scan.layer import scan_layer
 
 # Compiled apart, so that layers of one shape are traced and differentiated only once.
 @programs.jit_on_options
-def run_layer(spec: Spec, layer: Layer) -> tuple[Array, State]:
+def run_layer(spec: Spec, layer: Layer) -> tuple[Any, State]:
     if not spec.backends:
         return scan_layer(spec.equations, spec.reversed, layer)
-    wanted = Outputs(Wanted(), (Wanted(),) * len(layer.state))
+    wanted = jax.tree.map(
+        lambda _: Wanted(), output_types(spec, layer, (), False)._replace(tape=None)
+    )
     return _forward(spec, (), wanted, tracing.vary_together(layer))[:2]
 
 
@@ -61,10 +64,8 @@ class _Call(NamedTuple):
 class _Operation:
     """A primitive from trees of arrays to a tree of results."""
 
-    def __init__(
-        self, name: str, types: Callable[..., Any], run: Callable[..., Any], definition: Any = None
-    ) -> None:
-        self.types, self.run, self.definition = types, run, definition
+    def __init__(self, name: str, run: Callable[..., Any], definition: Any = None) -> None:
+        self.run, self.definition = run, definition
         self.primitive = primitive = Primitive(name)
         primitive.multiple_results = True
         primitive.def_impl(self._run_eagerly)
@@ -88,11 +89,13 @@ class _Operation:
         layer, rank = call.operands.unflatten(avals)[0], len(call.members)
         if isinstance(call.wanted, Layer):
             models = _leaves(call.wanted, layer)
+            types = _leaves(call.wanted, gradient_types(call.spec, layer, call.members))
         else:  # Outputs are sharded, and vary, as the rows of x do.
-            x = layer.x
+            x = layer.first_x
             x = x.update(sharding=x.sharding.update(spec=jax.P(*x.sharding.spec[: x.ndim - 1])))
             models = [x] * len(jax.tree.leaves(call.wanted))
-        types = _leaves(call.wanted, self.types(call.spec, layer, call.members))
+            taped = call.wanted.tape is not None
+            types = _leaves(call.wanted, output_types(call.spec, layer, call.members, taped))
         return [
             model.update(shape=(*want.members, *a.shape[rank:]), dtype=a.dtype, weak_type=False)
             for model, want, a in zip(models, jax.tree.leaves(call.wanted), types, strict=True)
@@ -121,7 +124,7 @@ class _Operation:
         moving = [_unless_zero(tangent) for tangent in tangents]
 
         def function(part: list[Array | None]) -> list[Array]:
-            layer, _, given = call.operands.unflatten(_overlaid(list(primals), part))
+            layer, _, given = call.operands.unflatten(overlaid(list(primals), part))
             return _leaves(call.wanted, self.definition(call, layer, given))
 
         return jax.jvp(function, (selected(moving, list(primals)),), (moving,))
@@ -160,15 +163,6 @@ def _weights_in(trees: Sequence[Any]) -> list[Any]:
     return jax.tree.leaves(
         [(t.cells, t.packed, t.reset_state) for t in trees if isinstance(t, Layer)]
     )
-
-
-def _overlaid(tree: Any, part: Any) -> Any:
-    """`tree`, with the leaves that `part` has."""
-    return jax.tree.map(lambda new, old: old if new is None else new, part, tree, is_leaf=_is_none)
-
-
-def _is_none(value: Any) -> bool:
-    return value is None
 
 
 def _unless_zero(tangent: Any) -> Any:
@@ -211,45 +205,18 @@ def _drop_unused_results(used: list[bool], *context: Any) -> Any:
     return [True] * len(equation.invars), pruned
 
 
-def _definition(call: _Call, layer: Layer) -> Outputs:
-    run = functools.partial(scan_layer, call.spec.equations, call.spec.reversed)
-    return Outputs(*over_members(run, call.members)(layer))
+def _pushed_forward(job: Job, layer: Layer, tape: Any, tangents: Layer) -> Outputs:
+    if job.spec.steps:
+        return definition.tangent(job, layer, tangents)
+    return SCAN.tangent(job, layer, tape, tangents)
 
 
-def _defined_tangent(call: _Call, layer: Layer, tangents: Layer) -> Outputs:
-    def outputs(part: Layer) -> Outputs:
-        return _definition(call, _overlaid(layer, part))
-
-    def spread_to(a: Array, other: Array) -> Array:
-        return jnp.broadcast_to(a, jnp.broadcast_shapes(a.shape, other.shape))
-
-    primals = jax.tree.map(spread_to, selected(tangents, layer), tangents)
-    return jax.jvp(outputs, (primals,), (jax.tree.map(spread_to, tangents, primals),))[1]
-
-
-def _defined_backward(call: _Call, layer: Layer, cotangents: Outputs) -> Layer:
-    def outputs(part: Layer) -> Outputs:
-        return selected(cotangents, _definition(call, _overlaid(layer, part)))
-
-    def fit(want: Wanted, a: Array) -> Array:
-        return spread(a, jnp.broadcast_shapes(want.members, a.shape[: len(want.members)]))
-
-    part = jax.tree.map(fit, call.wanted, selected(call.wanted, layer))
-    (grads,) = jax.vjp(outputs, part)[1](
-        jax.tree.map(lambda a: spread(a, call.members), cotangents)
-    )
-    return jax.tree.map(lambda want, a: summed_to(a, want.members), call.wanted, grads)
-
-
-_forward = _Operation(
-    "jseq_forward", output_types, lambda job, *arrays: choose.pick(job).forward(job, *arrays)
-)
-_tangent = _Operation("jseq_tangent", output_types, SCAN.tangent, _defined_tangent)
+_forward = _Operation("jseq_forward", lambda job, *arrays: choose.pick(job).forward(job, *arrays))
+_tangent = _Operation("jseq_tangent", _pushed_forward, definition.tangent)
 _backward = _Operation(
     "jseq_backward",
-    gradient_types,
     lambda job, *arrays: choose.pick(job).backward(job, *arrays),
-    _defined_backward,
+    definition.gradients,
 )
 
 

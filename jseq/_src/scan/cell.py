@@ -118,7 +118,7 @@ def _hoisted_jvp(loop: Loop, primals: Any, tangents: Any) -> Any:
     """
     equations = loop.equations
     cell, x, state, flags, keep, spare, reset_state = primals
-    d_cell, d_x, d_state, *_, d_reset_state = tangents
+    d_cell, d_x, d_state, _, d_keep, _, d_reset_state = tangents
     matrices, d_matrices = equations.operands(tuple(map(equations.matrices, (cell, d_cell))))
     rows = _zeros_sharded_like_rows(x, state, flags)
     from_input, d_from_input = jax.jvp(
@@ -132,7 +132,7 @@ def _hoisted_jvp(loop: Loop, primals: Any, tangents: Any) -> Any:
     }
 
     def scan(
-        cell: Weights, from_input: Array, inlets: Named, state: State, reset_state: Any
+        cell: Weights, from_input: Array, inlets: Named, state: State, keep: Any, reset_state: Any
     ) -> Any:
         def step(now: tuple[Array, Named], state: State) -> Any:
             factors = {}
@@ -152,7 +152,7 @@ def _hoisted_jvp(loop: Loop, primals: Any, tangents: Any) -> Any:
         return (y, state), factors
 
     outputs, linear, factors = jax.linearize(
-        scan, cell, from_input, inlets, state, reset_state, has_aux=True
+        scan, cell, from_input, inlets, state, keep, reset_state, has_aux=True
     )
 
     def products(matrices: Named) -> Named:
@@ -161,7 +161,7 @@ def _hoisted_jvp(loop: Loop, primals: Any, tangents: Any) -> Any:
     _, d_inlets = jax.jvp(products, (matrices,), (d_matrices,))
     if equations.kind.adds_products:
         d_from_input += d_inlets.pop("recurrent")
-    return outputs, linear(d_cell, d_from_input, d_inlets, d_state, d_reset_state)
+    return outputs, linear(d_cell, d_from_input, d_inlets, d_state, d_keep, d_reset_state)
 
 
 def _zeros_sharded_like_rows(x: Array, state: State, flags: Flags) -> Array:

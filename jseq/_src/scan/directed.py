@@ -131,7 +131,8 @@ def run_directions(
     """A layer out of `run(direction, state) -> (y, state)`."""
     ys, finals = zip(*(run(d, of_direction(state, d)) for d in range(directions)), strict=True)
     final = jax.tree.map(lambda *leaves: jnp.stack(leaves), *finals)
-    return ys[0] if directions == 1 else jnp.concatenate(ys, -1), final
+    y = ys[0] if directions == 1 else jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), *ys)
+    return y, final
 
 
 def of_direction(tree: Tree, direction: int) -> Tree:

@@ -38,17 +38,24 @@ def plan_loops(
     return [Loop(equations, plan, reverse) for reverse in reversed]
 
 
-def widened(equations: Equations, layer: Layer) -> Layer:
-    """The layer as its loops take it: in the dtype of the arithmetic, with a state, and clean."""
-    dtype = arithmetic_dtype(layer.x, layer.state)
-    # Cast before the loop, so that gradients too are summed over time in full precision.
-    cells, x = cast((layer.cells, layer.x), dtype)
-    width, units = cells[0].recurrent_kernel.shape
+def with_state(equations: Equations, layer: Layer) -> Layer:
+    """Zeros in place of a state that was left out."""
+    dtype, rows = arithmetic_dtype(layer.x, layer.state), (len(layer.cells), *layer.x.shape[1:-1])
+    width, units = layer.cells[0].recurrent_kernel.shape
     state = tuple(
-        jnp.zeros((len(cells), *x.shape[1:-1], size), dtype) if leaf is None else leaf
+        jnp.zeros((*rows, size), dtype) if leaf is None else leaf
         for leaf, size in zip(layer.state, (width, units // equations.kind.gates), strict=False)
     )
-    return layer._replace(cells=cells, x=without_padding(x, layer.flags.mask), state=state)
+    return layer._replace(state=state)
+
+
+def widened(equations: Equations, layer: Layer) -> Layer:
+    """The layer as its loops take it: in the dtype of the arithmetic, with a state, and clean."""
+    # Cast before the loop, so that gradients too are summed over time in full precision.
+    cells, x = cast((layer.cells, layer.x), arithmetic_dtype(layer.x, layer.state))
+    return with_state(
+        equations, layer._replace(cells=cells, x=without_padding(x, layer.flags.mask))
+    )
 
 
 def _planned_scan(

@@ -1,6 +1,5 @@
 """The CPU kernel as a back end. csrc/ffi.cc reads the operands in the order given here."""
 
-import ctypes
 import functools
 import math
 from typing import Any
@@ -13,6 +12,7 @@ from jseq._src import checks, dtypes
 from jseq._src.cells import Weights
 from jseq._src.fused import library
 from jseq._src.fused.backend import Backend, Job, gradient_types, output_types, selected
+from jseq._src.fused.cpu import interpreter
 from jseq._src.layer import Layer, Outputs
 
 # Compiled programs outlive a release, so any change to a handler's operands needs new names.
@@ -29,6 +29,7 @@ _FEW_ROWS = 4
 
 class Cpu(Backend):
     platform = "cpu"
+    interprets = True
 
     def refuses(self, job: Job) -> str | None:
         if missing := library.load().missing:
@@ -36,9 +37,13 @@ class Cpu(Backend):
                 _warn_once(missing)
             return missing
         instruction_set()
+        if job.spec.steps:
+            return interpreter.refuses(job)
         return None if job.spec.named or _beats_the_scan(job) else "the scan is faster"
 
     def forward(self, job: Job, layer: Layer) -> Outputs:
+        if job.spec.steps:
+            return interpreter.forward(job, layer)
         types = output_types(job.spec, layer, job.members)
         # The kernel always writes the final state, and records both directions or neither.
         y = job.wanted.y and _in_float32(types.y)
@@ -47,6 +52,8 @@ class Cpu(Backend):
         return Outputs(y, (h, c)[: len(layer.state)], tuple(tape[: len(layer.cells)]))
 
     def backward(self, job: Job, layer: Layer, tape: Any, cotangents: Outputs) -> Layer:
+        if job.spec.steps:
+            return interpreter.backward(job, layer, tape, cotangents)
         types = selected(job.wanted, gradient_types(job.spec, layer, job.members))
         cells, x, state, *_, reset_state = jax.tree.map(_in_float32, types)
         rank = len(job.members)
@@ -69,11 +76,9 @@ CPU = Cpu()
 
 def instruction_set() -> str:
     """The one that the kernel runs on. Raises if the environment's settings are wrong."""
-    symbols = library.load().symbols
-    symbols.jseq_settings_error.restype = symbols.jseq_isa.restype = ctypes.c_char_p
-    if mistake := symbols.jseq_settings_error():
-        raise ValueError(mistake.decode(errors="replace"))
-    return symbols.jseq_isa().decode()
+    if mistake := library.text("jseq_settings_error"):
+        raise ValueError(mistake)
+    return library.text("jseq_isa")
 
 
 @functools.cache

@@ -260,12 +260,11 @@ class BackwardLane : Lane {
 
 // Adds every other lane's totals to those of its direction's first lane, always in one order.
 void SumLanes(const Call& call, const std::vector<BackwardLane>& lanes, const Threads& threads) {
-  constexpr Index kWorthAThread = 1 << 18;  // floats
   const int groups = call.plan.row_groups;
   if (groups == 1) return;
   const Index work =
       static_cast<Index>(lanes.size()) * (LeafSize(call.layer, 0) + LeafSize(call.layer, 1));
-  const int shares = static_cast<int>(std::clamp<Index>(work / kWorthAThread, 1, threads.count));
+  const int shares = SummingThreads(work, threads.count);
   RunLanes(threads, shares, 1, [&](int share, Team&) {
     for (size_t lane = 0; lane < lanes.size(); ++lane) {
       for (int leaf = 0; lane % groups > 0 && leaf < kLeafCount; ++leaf) {

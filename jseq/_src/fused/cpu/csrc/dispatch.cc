@@ -80,4 +80,8 @@ void Backward(const Layer& layer, const Cotangents& cotangents, const Gradients&
               gradients, threads);
 }
 
+void Interpret(const Interpreted& call, const Threads& threads) {
+  RunInterpreted(*GetSettings().routines, PlanInterpreted(call, threads.count), call, threads);
+}
+
 }  // namespace jseq

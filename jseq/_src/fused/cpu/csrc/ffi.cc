@@ -1,13 +1,13 @@
-// The binding to XLA, and the only file that knows it. backend.py lists the operands.
+// The handlers that XLA calls. backend.py and interpreter.py list their operands.
 #include "xla/ffi/api/ffi.h"
 
 #include <algorithm>
 #include <initializer_list>
-#include <numeric>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "buffers.h"
 #include "dispatch.h"
 
 #define JSEQ_EXPORT extern "C" __attribute__((visibility("default")))
@@ -15,8 +15,6 @@
 namespace jseq {
 namespace {
 
-namespace ffi = xla::ffi;
-using ffi::DataType;
 using Shape = std::initializer_list<Index>;
 constexpr Index kBatch = -1;                    // in a shape: all the batch axes of x
 constexpr size_t kX = 0, kRecurrentKernel = 6;  // positions among the operands
@@ -28,86 +26,50 @@ struct Attributes {
   bool reverse, packed;
 };
 
-// Reads a call's operands and then its results in order, and checks each. All have `rank` leading
-// axes, which hold an ensemble and have size 1 in an operand that its members share. They may have
-// any number of batch axes, which count as one. An empty array stands for one that is absent.
-class Buffers {
+// The buffers of a standard cell. They may have any number of batch axes, which count as one.
+class LayerBuffers : public Buffers {
  public:
-  Buffers(ffi::RemainingArgs operands, ffi::RemainingRets results, size_t rank, bool packed)
-      : operands_(operands), results_(results), x_(At(kX).dimensions()), time_axis_(rank) {
+  LayerBuffers(ffi::RemainingArgs operands, ffi::RemainingRets results, size_t rank, bool packed)
+      : Buffers(operands, results, rank), x_(At(kX).dimensions()) {
     const auto matrix = At(kRecurrentKernel).dimensions();
-    if (rank > x_.size() || x_.size() < rank + 2 || matrix.size() < rank + (packed ? 4 : 2)) {
+    if (x_.size() < rank + 2 || matrix.size() < rank + (packed ? 4 : 2)) {
       throw std::invalid_argument("x or recurrent_kernel has too few axes");
     }
     hidden_ = matrix[matrix.size() - 2];
-    members_.assign(rank, 1);
-    for (size_t index = 0; index < operands.size() + results.size(); ++index) {
-      const auto sizes = At(index).dimensions();
-      for (size_t axis = 0; axis < std::min(rank, sizes.size()); ++axis) {
-        members_[axis] = std::max(members_[axis], sizes[axis]);
-      }
-    }
   }
 
-  Index members() const { return SizeOf(members_.begin(), members_.end()); }
-  Index steps() const { return x_[time_axis_]; }
-  Index rows() const { return SizeOf(x_.begin() + time_axis_ + 1, x_.end() - 1); }
+  Index steps() const { return x_[rank()]; }
+  Index rows() const { return SizeOf(x_.begin() + rank() + 1, x_.end() - 1); }
   Index inputs() const { return x_.back(); }
   Index hidden() const { return hidden_; }
 
-  void Rewind(Index member) {
-    member_ = member;
-    next_ = 0;
-  }
-
-  void ExpectEnd(size_t position) const {
-    if (next_ != position) throw std::invalid_argument("wrong number of operands or results");
-  }
-  void ExpectEndOfOperands() const { ExpectEnd(operands_.size()); }
-  void ExpectEndOfResults() const { ExpectEnd(operands_.size() + results_.size()); }
-
   template <class T = float>
   T* Next(const char* name, Shape shape, Presence presence, DataType type = DataType::F32) {
-    const bool is_result = next_ >= operands_.size();
-    const ffi::AnyBuffer buffer = At(next_++);
+    const ffi::AnyBuffer buffer = Take();
     if (buffer.element_count() == 0 && presence != kRequired) return nullptr;
-    if (presence == kForbidden || buffer.element_type() != type ||
-        !HasShape(buffer, shape, is_result)) {
+    if (presence == kForbidden || buffer.element_type() != type || !HasMembers(buffer) ||
+        !HasShape(buffer, shape)) {
       throw std::invalid_argument(std::string(name) + " has the wrong shape or dtype");
     }
-    Index place = 0, count = 1, rest = member_;
-    for (size_t axis = time_axis_; axis-- > 0; rest /= members_[axis]) {
-      place += rest % buffer.dimensions()[axis] * count;
-      count *= buffer.dimensions()[axis];
-    }
-    char* data = static_cast<char*>(buffer.untyped_data());
-    return reinterpret_cast<T*>(data + buffer.size_bytes() / count * place);
+    return static_cast<T*>(PartOfMember(buffer));
   }
 
   Weight NextWeight(const char* name, Shape shape, Presence presence) {
-    const DataType type = At(next_).element_type();
+    const DataType type = Peek().element_type();
     if (type == DataType::BF16) return {Next<char>(name, shape, presence, type), Dtype::kBfloat16};
     if (type == DataType::F16) return {Next<char>(name, shape, presence, type), Dtype::kFloat16};
     return {Next(name, shape, presence), Dtype::kFloat32};
   }
 
  private:
-  template <class Iterator>
-  static Index SizeOf(Iterator begin, Iterator end) {
-    return std::accumulate(begin, end, Index{1}, std::multiplies<>());
-  }
-
-  bool HasShape(const ffi::AnyBuffer& buffer, Shape shape, bool is_result) const {
+  bool HasShape(const ffi::AnyBuffer& buffer, Shape shape) const {
     const auto actual = buffer.dimensions();
-    size_t axis = 0;
+    size_t axis = rank();
     bool same = true;
     const auto expect = [&](Index size) { same &= axis < actual.size() && actual[axis++] == size; };
-    for (const Index size : members_) {
-      expect(!is_result && axis < actual.size() && actual[axis] == 1 ? 1 : size);
-    }
     for (const Index size : shape) {
       if (size == kBatch) {
-        std::for_each(x_.begin() + time_axis_ + 1, x_.end() - 1, expect);
+        std::for_each(x_.begin() + rank() + 1, x_.end() - 1, expect);
       } else {
         expect(size);
       }
@@ -115,22 +77,8 @@ class Buffers {
     return same && axis == actual.size();
   }
 
-  ffi::AnyBuffer At(size_t index) const {
-    if (index < operands_.size()) {
-      if (auto operand = operands_.get<ffi::AnyBuffer>(index); operand.has_value()) return *operand;
-    } else if (auto result = results_.get<ffi::AnyBuffer>(index - operands_.size());
-               result.has_value()) {
-      return **result;
-    }
-    throw std::invalid_argument("wrong number of operands or results");
-  }
-
-  ffi::RemainingArgs operands_;
-  ffi::RemainingRets results_;
   ffi::AnyBuffer::Dimensions x_;
-  size_t time_axis_, next_ = 0;
-  std::vector<Index> members_;
-  Index hidden_, member_ = 0;
+  Index hidden_;
 };
 
 // `next(name, shape, presence)` reads one leaf.
@@ -152,25 +100,25 @@ void ReadCells(const Layer& layer, Presence matrices, CellOf<T>* cells, const F&
 }
 
 template <class T>
-void ReadState(Buffers& buffers, const Layer& layer, Presence presence, T*& h, T*& c) {
+void ReadState(LayerBuffers& buffers, const Layer& layer, Presence presence, T*& h, T*& c) {
   const Shape shape = {layer.directions, kBatch, layer.hidden};
   h = buffers.Next("h", shape, presence);
   c = buffers.Next("c", shape, layer.kind().has_c ? presence : kForbidden);
 }
 
 template <class T>
-void ReadResetState(Buffers& buffers, const Layer& layer, T*& h, T*& c) {
+void ReadResetState(LayerBuffers& buffers, const Layer& layer, T*& h, T*& c) {
   const Shape shape = {layer.directions, layer.hidden};
   h = buffers.Next("reset_h", shape, kOptional);
   c = buffers.Next("reset_c", shape, layer.kind().has_c ? kOptional : kForbidden);
 }
 
-float* ReadOutput(Buffers& buffers, const Layer& layer) {
+float* ReadOutput(LayerBuffers& buffers, const Layer& layer) {
   return buffers.Next("y", {layer.steps, kBatch, layer.directions * layer.hidden}, kOptional);
 }
 
 template <class T>
-void ReadTape(Buffers& buffers, const Layer& layer, Presence presence, T* (&tape)[2]) {
+void ReadTape(LayerBuffers& buffers, const Layer& layer, Presence presence, T* (&tape)[2]) {
   const Shape shape = {layer.steps, kBatch, layer.kind().tape_planes * layer.hidden};
   tape[0] = buffers.Next("the tape", shape, presence, DataType::U32);
   const bool second = tape[0] && layer.directions == 2;
@@ -184,15 +132,19 @@ Cell CellNamed(std::string_view name) {
   throw std::invalid_argument("no cell is named " + std::string(name));
 }
 
-Layer ReadLayer(Buffers& buffers, const Attributes& attributes) {
-  const auto [cell, rank, directions, reverse, packed] = attributes;
+void SetDirections(int directions, bool reverse, Timeline& timeline) {
   if (directions != 1 && (directions != 2 || reverse)) {
     throw std::invalid_argument("directions must be 1, or 2 without reverse");
   }
+  timeline.directions = directions;
+  timeline.reverse = reverse;
+}
+
+Layer ReadLayer(LayerBuffers& buffers, const Attributes& attributes) {
+  const auto [cell, rank, directions, reverse, packed] = attributes;
   Layer layer;
+  SetDirections(directions, reverse, layer);
   layer.cell = CellNamed(cell);
-  layer.directions = directions;
-  layer.reverse = reverse;
   layer.packed = packed;
   layer.steps = buffers.steps();
   layer.rows = buffers.rows();
@@ -218,7 +170,7 @@ Layer ReadLayer(Buffers& buffers, const Attributes& attributes) {
   return layer;
 }
 
-void CallForward(Buffers& buffers, const Layer& layer, const Threads& threads) {
+void CallForward(LayerBuffers& buffers, const Layer& layer, const Threads& threads) {
   buffers.ExpectEndOfOperands();
   Outputs outputs;
   outputs.y = ReadOutput(buffers, layer);
@@ -228,7 +180,7 @@ void CallForward(Buffers& buffers, const Layer& layer, const Threads& threads) {
   Forward(layer, outputs, threads);
 }
 
-void CallBackward(Buffers& buffers, const Layer& layer, const Threads& threads) {
+void CallBackward(LayerBuffers& buffers, const Layer& layer, const Threads& threads) {
   if (layer.packed) throw std::invalid_argument("the backward pass takes no packed weights");
   Cotangents cotangents;
   ReadTape(buffers, layer, kRequired, cotangents.tape);
@@ -246,20 +198,15 @@ void CallBackward(Buffers& buffers, const Layer& layer, const Threads& threads) 
   Backward(layer, cotangents, gradients, threads);
 }
 
-template <void (*kCall)(Buffers&, const Layer&, const Threads&)>
-ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                  std::string_view cell, int32_t rank, int32_t directions, bool reverse,
-                  bool packed) {
+// Calls `run(threads)`, and turns what it throws into an error.
+template <class F>
+ffi::Error Guarded(ffi::ThreadPool pool, const F& run) {
   try {
     Threads threads;
     const int chosen = GetSettings().threads;
     threads.count = chosen ? chosen : static_cast<int>(std::max<int64_t>(pool.num_threads(), 1));
     threads.spawn = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
-    Buffers buffers(operands, results, rank, packed);
-    for (Index member = 0; member < buffers.members(); ++member) {
-      buffers.Rewind(member);
-      kCall(buffers, ReadLayer(buffers, {cell, rank, directions, reverse, packed}), threads);
-    }
+    run(threads);
     return ffi::Error::Success();
   } catch (const std::bad_alloc&) {
     return {ffi::ErrorCode::kResourceExhausted, "jseq: out of memory for the kernel's workspace"};
@@ -268,17 +215,61 @@ ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
   }
 }
 
-auto Binding() {
+template <void (*kCall)(LayerBuffers&, const Layer&, const Threads&)>
+ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  int32_t rank, int32_t directions, bool reverse, std::string_view cell,
+                  bool packed) {
+  return Guarded(pool, [&](const Threads& threads) {
+    LayerBuffers buffers(operands, results, rank, packed);
+    for (Index member = 0; member < buffers.members(); ++member) {
+      buffers.Rewind(member);
+      kCall(buffers, ReadLayer(buffers, {cell, rank, directions, reverse, packed}), threads);
+    }
+  });
+}
+
+using Words = ffi::Span<const int64_t>;
+
+// The operands are the mask and the resets, and then arrays of any shape, as are the results.
+ffi::Error HandleProgram(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                         ffi::RemainingRets results, int32_t rank, int32_t directions, bool reverse,
+                         int64_t steps, int64_t rows, bool unwind, Words first, Words second) {
+  return Guarded(pool, [&](const Threads& threads) {
+    constexpr Index kMost = Index{1} << 30;
+    if (std::min(steps, rows) < 1 || std::max(steps, rows) > kMost) {
+      throw std::invalid_argument("steps or rows is out of range");
+    }
+    Interpreted call;
+    SetDirections(directions, reverse, call);
+    call.steps = steps;
+    call.rows = rows;
+    call.unwind = unwind;
+    Buffers buffers(operands, results, rank);
+    for (Index member = 0; member < buffers.members(); ++member) {
+      buffers.Rewind(member);
+      call.mask = buffers.NextFlags(steps * rows);
+      call.resets = buffers.NextFlags(steps * rows);
+      const std::vector<Array> arrays = buffers.RemainingArrays();
+      for (int direction = 0; direction < directions; ++direction) {
+        const Words words = direction ? second : first;
+        call.programs[direction] = ReadProgram(words.begin(), words.size(), arrays, call);
+      }
+      Interpret(call, threads);
+    }
+  });
+}
+
+auto CommonBinding() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::ThreadPool>()
       .RemainingArgs()
       .RemainingRets()
-      .Attr<std::string_view>("cell")
       .Attr<int32_t>("rank")
       .Attr<int32_t>("directions")
-      .Attr<bool>("reverse")
-      .Attr<bool>("packed");
+      .Attr<bool>("reverse");
 }
+
+auto Binding() { return CommonBinding().Attr<std::string_view>("cell").Attr<bool>("packed"); }
 
 }  // namespace
 }  // namespace jseq
@@ -292,6 +283,20 @@ JSEQ_EXPORT XLA_FFI_Error* jseq_backward(XLA_FFI_CallFrame* frame) {
   static auto* handler = jseq::Binding().To(jseq::Handle<jseq::CallBackward>).release();
   return handler->Call(frame);
 }
+
+JSEQ_EXPORT XLA_FFI_Error* jseq_interpret(XLA_FFI_CallFrame* frame) {
+  static auto* handler = jseq::CommonBinding()
+                             .Attr<int64_t>("steps")
+                             .Attr<int64_t>("rows")
+                             .Attr<bool>("unwind")
+                             .Attr<jseq::Words>("first")
+                             .Attr<jseq::Words>("second")
+                             .To(jseq::HandleProgram)
+                             .release();
+  return handler->Call(frame);
+}
+
+JSEQ_EXPORT const char* jseq_operations() { return jseq::OperationNames(); }
 
 JSEQ_EXPORT const char* jseq_isa() { return jseq::GetSettings().routines->isa; }
 

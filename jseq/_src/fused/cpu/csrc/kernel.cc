@@ -3,6 +3,7 @@
 #include "cells.h"
 #include "pack.h"
 #include "product.h"
+#include "rows.h"
 
 #define JSEQ_QUOTE(name) #name
 #define JSEQ_NAME(name) JSEQ_QUOTE(name)
@@ -10,7 +11,7 @@
 namespace jseq::JSEQ_ISA {
 
 extern const Routines kRoutines;
-const Routines kRoutines = {JSEQ_NAME(JSEQ_ISA), Multiply, Widen,
-                            Transpose,           AddRows,  {kLstm, kGru}};
+const Routines kRoutines = {JSEQ_NAME(JSEQ_ISA), Multiply, Widen, Transpose, AddRows, RunRows,
+                            {kLstm, kGru}};
 
 }  // namespace jseq::JSEQ_ISA

@@ -34,16 +34,23 @@ struct CellOf {
   T candidate_bias{};  // [H]; optional, and the GRU's only
 };
 
-struct Layer {
-  Cell cell = Cell::kLstm;
-  Index steps = 0, rows = 0, inputs = 0, hidden = 0;  // each at least 1
+// Which steps there are, and which way they are run.
+struct Timeline {
+  Index steps = 0, rows = 0;  // each at least 1
   int directions = 1;
   bool reverse = false;             // of a single direction; the second of two always is
-  const float* x = nullptr;         // [T, B, I]
   const uint8_t* mask = nullptr;    // [T, B]; null: every step is real
   const uint8_t* resets = nullptr;  // [T, B]; null: none
-  const float* h = nullptr;         // [D, B, H]; null: zeros
-  const float* c = nullptr;         // likewise
+
+  bool reversed(int direction) const { return reverse || direction == 1; }
+};
+
+struct Layer : Timeline {
+  Cell cell = Cell::kLstm;
+  Index inputs = 0, hidden = 0;  // each at least 1
+  const float* x = nullptr;      // [T, B, I]
+  const float* h = nullptr;      // [D, B, H]; null: zeros
+  const float* c = nullptr;      // likewise
   CellOf<Weight> weights[2];
   // [D, H]: what a reset puts in place of the state; null: zeros
   const float *reset_h = nullptr, *reset_c = nullptr;
@@ -52,7 +59,6 @@ struct Layer {
   bool packed = false;
 
   Kind kind() const { return KindOf(cell); }
-  bool reversed(int direction) const { return reverse || direction == 1; }
 };
 
 struct Outputs {

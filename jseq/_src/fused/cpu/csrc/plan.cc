@@ -20,34 +20,46 @@ constexpr Index kSlotsWorthACopy = 192;
 constexpr Index kCachedWeights = 2 << 20;
 constexpr Index kMostPassRows = 96;
 
-Index GateUnits(const Layer& layer) { return layer.kind().gates * layer.hidden; }
+constexpr Index kElementCost = 4;  // of one of a program's operations on one number
 
-Index StepCost(const Layer& layer, Index rows) {
-  return std::max(rows, kComputeBoundRows - 1) * layer.hidden * GateUnits(layer);
+Load LoadOf(const Layer& layer, bool backward) {
+  const Index units = layer.kind().gates * layer.hidden;
+  Load load{layer};
+  load.step_weights = layer.hidden * units;
+  load.chunk_weights = layer.inputs * units;
+  load.summed_weights = backward ? load.step_weights + load.chunk_weights : 0;
+  load.slot_floats = 4 * layer.hidden;
+  load.strips = CeilDiv(layer.hidden, kStrip);
+  return load;
+}
+
+Index StepCost(const Load& load, Index rows) {
+  return std::max(rows, kComputeBoundRows - 1) * load.step_weights;
 }
 
 // Threads are woken one by one, so n of them pay off once the work is n squared wake-ups.
-Index UsefulThreads(const Layer& layer, int threads, int products) {
-  const double slots = std::max(layer.steps * layer.rows, kComputeBoundRows - 1);
-  const double cost = slots * layer.inputs * GateUnits(layer) +
-                      static_cast<double>(layer.steps) * StepCost(layer, layer.rows);
-  const double useful = std::sqrt(cost * layer.directions * products / kWakeCost);
+Index UsefulThreads(const Load& load, int threads) {
+  const int products = load.summed_weights ? 2 : 1;
+  const double slots = std::max(load.steps * load.rows, kComputeBoundRows - 1);
+  const double cost = slots * (load.chunk_weights + kElementCost * load.row_elements) +
+                      static_cast<double>(load.steps) * StepCost(load, load.rows);
+  const double useful = std::sqrt(cost * load.directions * products / kWakeCost);
   return static_cast<Index>(std::clamp<double>(useful, 1, threads));
 }
 
 // Directions and groups of rows need no meeting at each step, but every lane reads all the
 // weights. So a team gets the fewest members that keep their recurrent weights near enough, and
 // more only if the rows run out.
-Plan Split(const Layer& layer, Index threads) {
-  const Index available = std::max<Index>(threads / layer.directions, 1);
-  const Index rows_each = layer.rows / available;
+Plan Split(const Load& load, Index threads) {
+  const Index available = std::max<Index>(threads / load.directions, 1);
+  const Index rows_each = load.rows / available;
   const bool compute_bound =
-      rows_each >= kComputeBoundRows && rows_each * layer.steps >= kSlotsWorthACopy;
+      rows_each >= kComputeBoundRows && rows_each * load.steps >= kSlotsWorthACopy;
   const Index fewest_parts =
-      CeilDiv(layer.hidden * GateUnits(layer), compute_bound ? kFarWeights : kNearWeights);
-  const Index groups = std::clamp<Index>(available / fewest_parts, 1, layer.rows);
-  const Index most_parts = std::min(CeilDiv(layer.hidden, kStrip),
-                                    StepCost(layer, CeilDiv(layer.rows, groups)) / kMeetingCost);
+      CeilDiv(std::max<Index>(load.step_weights, 1), compute_bound ? kFarWeights : kNearWeights);
+  const Index groups = std::clamp<Index>(available / fewest_parts, 1, load.rows);
+  const Index most_parts =
+      std::min(load.strips, StepCost(load, CeilDiv(load.rows, groups)) / kMeetingCost);
   Plan plan{};
   plan.row_groups = static_cast<int>(groups);
   plan.parts = static_cast<int>(std::max<Index>(std::min(available / groups, most_parts), 1));
@@ -57,38 +69,53 @@ Plan Split(const Layer& layer, Index threads) {
 // The least size that cuts `total` into as few pieces as `most` does.
 Index EvenPiece(Index total, Index most) { return CeilDiv(total, CeilDiv(total, most)); }
 
-void CutChunks(const Layer& layer, Index most_slots, Plan& plan) {
+void CutChunks(const Load& load, Index most_slots, Plan& plan) {
   plan.pass_rows =
-      EvenPiece(CeilDiv(layer.rows, plan.row_groups), std::min(most_slots, kMostPassRows));
-  plan.chunk_slots = EvenPiece(layer.steps, most_slots / plan.pass_rows) * plan.pass_rows;
+      EvenPiece(CeilDiv(load.rows, plan.row_groups), std::min(most_slots, kMostPassRows));
+  plan.chunk_slots = EvenPiece(load.steps, most_slots / plan.pass_rows) * plan.pass_rows;
 }
 
-Index PartWeights(const Layer& layer, const Plan& plan) {
-  return (layer.inputs + layer.hidden) * GateUnits(layer) / plan.parts;
+Index PartWeights(const Load& load, const Plan& plan) {
+  return std::max(load.chunk_weights + load.step_weights, load.summed_weights) / plan.parts;
 }
 
 // A chunk's sums should stay in L2, but each chunk reads the weights again, so large ones want
 // more slots. And a call that fits one chunk reads its input weights only once.
-Index ForwardSlots(const Layer& layer, const Plan& plan, Index all_slots) {
+Index ForwardSlots(const Load& load, const Plan& plan, Index all_slots) {
   constexpr Index kFewest = 48, kMost = 192, kSums = 32 << 10, kWeightsPerSlot = 8 << 10;
   if (all_slots <= kMost) return all_slots;
-  const Index near = kSums / CeilDiv(4 * layer.hidden, plan.parts);
-  return std::clamp(std::max(near, PartWeights(layer, plan) / kWeightsPerSlot), kFewest, kMost);
+  const Index near = kSums / CeilDiv(std::max(load.slot_floats, kStrip), plan.parts);
+  return std::clamp(std::max(near, PartWeights(load, plan) / kWeightsPerSlot), kFewest, kMost);
 }
 
 // Whether a packed copy of a matrix repays its writing, over this many products of `rows` rows.
-bool IsWorthKeeping(const Layer& layer, const Plan& plan, Index products, Index rows) {
+bool IsWorthKeeping(const Load& load, const Plan& plan, Index products, Index rows) {
   Index break_even = rows == 1 ? 6 : 3;
-  if (PartWeights(layer, plan) * plan.parts * layer.directions > kCachedWeights) break_even *= 2;
+  if (PartWeights(load, plan) * plan.parts * load.directions > kCachedWeights) break_even *= 2;
   // Whole rows of a matrix are read in place nearly as fast, for a few rows of the state.
   if (plan.parts == 1 && rows <= kComputeBoundRows) break_even *= 2;
   return products > break_even;
 }
 
 // Each chunk reads and writes the weights' gradients whole, so chunks are long.
-Index BackwardSlots(const Layer& layer, const Plan& plan) {
+Index BackwardSlots(const Load& load, const Plan& plan) {
   constexpr Index kFewest = 192, kMost = 512, kWeightsPerSlot = 1 << 10;
-  return std::clamp(PartWeights(layer, plan) / kWeightsPerSlot, kFewest, kMost);
+  return std::clamp(PartWeights(load, plan) / kWeightsPerSlot, kFewest, kMost);
+}
+
+// `products` is how many steps multiply by the state.
+Plan PlanChunks(const Load& load, int threads, bool long_chunks, Index products) {
+  const Index useful = UsefulThreads(load, threads);
+  Plan plan = Split(load, useful);
+  const Index rows = CeilDiv(load.rows, plan.row_groups), slots = load.steps * rows;
+  CutChunks(load, long_chunks ? BackwardSlots(load, plan) : ForwardSlots(load, plan, slots), plan);
+  // A step too small to share may leave threads idle.
+  plan.inputs_ahead = !long_chunks && plan.parts == 1 &&
+                      useful >= 2 * load.directions * plan.row_groups && slots > plan.chunk_slots;
+  plan.keep_input = IsWorthKeeping(load, plan, CeilDiv(slots, plan.chunk_slots), plan.chunk_slots);
+  plan.keep_recurrent =
+      IsWorthKeeping(load, plan, products * CeilDiv(rows, plan.pass_rows), plan.pass_rows);
+  return plan;
 }
 
 }  // namespace
@@ -100,24 +127,23 @@ Range Share(Index total, Index count, Index index, Index grain) {
 }
 
 Plan PlanForward(const Layer& layer, int threads) {
-  const Index useful = UsefulThreads(layer, threads, /*products=*/1);
-  Plan plan = Split(layer, useful);
-  const Index rows = CeilDiv(layer.rows, plan.row_groups), slots = layer.steps * rows;
-  CutChunks(layer, ForwardSlots(layer, plan, slots), plan);
-  // A step too small to share may leave threads idle.
-  plan.inputs_ahead = plan.parts == 1 && useful >= 2 * layer.directions * plan.row_groups &&
-                      slots > plan.chunk_slots;
-  plan.keep_input = IsWorthKeeping(layer, plan, CeilDiv(slots, plan.chunk_slots), plan.chunk_slots);
-  const Index recurrent_steps = layer.steps - (layer.h == nullptr);
-  plan.keep_recurrent =
-      IsWorthKeeping(layer, plan, recurrent_steps * CeilDiv(rows, plan.pass_rows), plan.pass_rows);
-  return plan;
+  return PlanChunks(LoadOf(layer, false), threads, false, layer.steps - (layer.h == nullptr));
 }
 
 Plan PlanBackward(const Layer& layer, int threads) {
-  Plan plan = Split(layer, UsefulThreads(layer, threads, /*products=*/2));
-  CutChunks(layer, BackwardSlots(layer, plan), plan);
+  return PlanChunks(LoadOf(layer, true), threads, true, layer.steps);
+}
+
+Plan PlanInterpreted(const Interpreted& call, int threads) {
+  const Load load = LoadOf(call);
+  Plan plan = PlanChunks(load, threads, load.summed_weights > 0, call.steps);
+  plan.inputs_ahead = false;
   return plan;
+}
+
+int SummingThreads(Index floats, int threads) {
+  constexpr Index kWorthAThread = 1 << 18;
+  return static_cast<int>(std::clamp<Index>(floats / kWorthAThread, 1, threads));
 }
 
 }  // namespace jseq

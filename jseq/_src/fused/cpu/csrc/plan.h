@@ -1,6 +1,7 @@
 // How a call's work is divided between threads and cut to fit the caches.
 #pragma once
 
+#include "program.h"
 #include "routines.h"
 
 namespace jseq {
@@ -37,13 +38,30 @@ struct Plan {
   Range Units(Index hidden, int part) const { return Share(hidden, parts, part, kStrip); }
 };
 
+// What a pass has to do for each slot, as far as a plan depends on it.
+struct Load : Timeline {
+  Index step_weights = 0;    // that it multiplies by step by step
+  Index chunk_weights = 0;   // a chunk at a time
+  Index summed_weights = 0;  // whose gradients it sums
+  Index row_elements = 0;    // that a program's other operations compute
+  Index slot_floats = 0;     // that it keeps until the chunk's end
+  Index strips = 1;          // that a team can share out
+};
+
+Load LoadOf(const Interpreted& call);
+
 Plan PlanForward(const Layer& layer, int threads);
 Plan PlanBackward(const Layer& layer, int threads);
+Plan PlanInterpreted(const Interpreted& call, int threads);
+// How many threads it pays to add up this many floats on.
+int SummingThreads(Index floats, int threads);
 
-// `Forward` and `Backward` with every choice made.
+// `Forward`, `Backward` and `Interpret` with every choice made.
 void RunForward(const Routines& routines, const Plan& plan, const Layer& layer,
                 const Outputs& outputs, const Threads& threads);
 void RunBackward(const Routines& routines, const Plan& plan, const Layer& layer,
                  const Cotangents& cotangents, const Gradients& gradients, const Threads& threads);
+void RunInterpreted(const Routines& routines, const Plan& plan, const Interpreted& call,
+                    const Threads& threads);
 
 }  // namespace jseq

@@ -82,6 +82,25 @@ struct CellRoutines {
   void (*backward)(const BackwardStep&);
 };
 
+struct RowInstruction;
+// For each of a program's spaces, its row for each row of a band.
+using Tables = float* const* const*;
+
+struct Upcoming {
+  const float* first;
+  Index floats;
+};
+
+// Some of a program's instructions, for a few rows.
+struct RowBand {
+  const RowInstruction *first, *end;
+  Tables tables;
+  Index rows = 0;
+  // The memory that the next band will need, to fetch meanwhile.
+  const Upcoming *upcoming = nullptr, *upcoming_end = nullptr;
+  Index lines_at_once = 0;
+};
+
 struct Routines {
   const char* isa;
   void (*multiply)(const Product&);
@@ -91,6 +110,7 @@ struct Routines {
                     Index out_stride);
   // total[j] += the sum over i of addends[i][j]
   void (*add_rows)(Rows<const float> addends, Index rows, Index columns, float* total);
+  void (*run_rows)(const RowBand&);
   CellRoutines cells[std::size(kCells)];
 
   const CellRoutines& For(Cell cell) const { return cells[static_cast<int>(cell)]; }

@@ -4,22 +4,22 @@
 
 namespace jseq {
 
-void Sequences::Carve(Workspace& workspace, const Layer& layer) {
-  sorted_ = workspace.Take<Sequence>(layer.rows);
-  dealt_ = workspace.Take<Sequence>(layer.rows);
+void Sequences::Carve(Workspace& workspace, const Timeline& timeline) {
+  sorted_ = workspace.Take<Sequence>(timeline.rows);
+  dealt_ = workspace.Take<Sequence>(timeline.rows);
 }
 
-void Sequences::Deal(const Layer& layer, int groups) {
-  rows_ = layer.rows;
+void Sequences::Deal(const Timeline& timeline, int groups) {
+  rows_ = timeline.rows;
   groups_ = groups;
-  if (!layer.mask) {
+  if (!timeline.mask) {
     // Neighbouring rows stay together, so that lanes seldom share a cache line.
-    for (Index row = 0; row < rows_; ++row) dealt_[row] = {row, layer.steps};
+    for (Index row = 0; row < rows_; ++row) dealt_[row] = {row, timeline.steps};
     return;
   }
   for (Index row = 0; row < rows_; ++row) sorted_[row] = {row, 0};
-  for (Index t = 0; t < layer.steps; ++t) {
-    const uint8_t* real = layer.mask + t * rows_;
+  for (Index t = 0; t < timeline.steps; ++t) {
+    const uint8_t* real = timeline.mask + t * rows_;
     for (Index row = 0; row < rows_; ++row) sorted_[row].length += real[row] != 0;
   }
   std::sort(sorted_, sorted_ + rows_, [](const Sequence& a, const Sequence& b) {
@@ -47,20 +47,20 @@ void Walk::Carve(Workspace& workspace, const Plan& plan) {
   cursors_ = workspace.Take<Index>(plan.pass_rows);
 }
 
-void Walk::Start(const Layer& layer, int direction, bool unwind, const Sequence* rows,
+void Walk::Start(const Timeline& timeline, int direction, bool unwind, const Sequence* rows,
                  Index count) {
-  mask_ = layer.mask;
-  resets_ = layer.resets;
+  mask_ = timeline.mask;
+  resets_ = timeline.resets;
   rows_ = rows;
   count_ = count;
-  positions_ = layer.steps * layer.rows;
-  reversed_ = layer.reversed(direction);
+  positions_ = timeline.steps * timeline.rows;
+  reversed_ = timeline.reversed(direction);
   unwind_ = unwind;
-  stride_ = reversed_ == unwind ? layer.rows : -layer.rows;
+  stride_ = reversed_ == unwind ? timeline.rows : -timeline.rows;
   active_ = unwind ? 0 : count;
   walked_ = steps_ = 0;
   for (Index n = 0; n < count; ++n) {
-    const Index outside = rows[n].row + (stride_ > 0 ? -layer.rows : positions_);
+    const Index outside = rows[n].row + (stride_ > 0 ? -timeline.rows : positions_);
     // An unwinding cursor stays one real step ahead, since it must know where each step came from.
     cursors_[n] = unwind ? NextReal(outside) : outside;
   }
@@ -95,12 +95,12 @@ bool Walk::Next() {
   return steps_ > 0;
 }
 
-void ZeroMasked(const Layer& layer, const Sequence* rows, Index count, Range times, float* array,
-                Index stride, Index width) {
+void ZeroMasked(const Timeline& timeline, const Sequence* rows, Index count, Range times,
+                float* array, Index stride, Index width) {
   for (Index t = times.begin; t < times.end; ++t) {
-    for (Index n = count - 1; n >= 0 && rows[n].length < layer.steps; --n) {
-      const Index position = t * layer.rows + rows[n].row;
-      if (!layer.mask[position]) std::fill_n(array + position * stride, width, 0.f);
+    for (Index n = count - 1; n >= 0 && rows[n].length < timeline.steps; --n) {
+      const Index position = t * timeline.rows + rows[n].row;
+      if (!timeline.mask[position]) std::fill_n(array + position * stride, width, 0.f);
     }
   }
 }

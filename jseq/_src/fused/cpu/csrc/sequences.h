@@ -26,8 +26,8 @@ struct Sequence {
 // The rows of a call, dealt out to lanes so that each gets an equal share of the real steps.
 class Sequences {
  public:
-  void Carve(Workspace& workspace, const Layer& layer);
-  void Deal(const Layer& layer, int groups);
+  void Carve(Workspace& workspace, const Timeline& timeline);
+  void Deal(const Timeline& timeline, int groups);
 
   // Sorted longest first.
   const Sequence* Group(int group, Index& count) const;
@@ -43,7 +43,8 @@ class Walk {
  public:
   void Carve(Workspace& workspace, const Plan& plan);
   // With `unwind`, from the run's last step to its first.
-  void Start(const Layer& layer, int direction, bool unwind, const Sequence* rows, Index count);
+  void Start(const Timeline& timeline, int direction, bool unwind, const Sequence* rows,
+             Index count);
   // Moves on to the next chunk, if there is one.
   bool Next();
 
@@ -76,7 +77,7 @@ class Walk {
 };
 
 // Zeroes `width` floats at `array + position * stride` for the masked steps of `rows` in `times`.
-void ZeroMasked(const Layer& layer, const Sequence* rows, Index count, Range times, float* array,
-                Index stride, Index width);
+void ZeroMasked(const Timeline& timeline, const Sequence* rows, Index count, Range times,
+                float* array, Index stride, Index width);
 
 }  // namespace jseq

@@ -1,0 +1,55 @@
+"""A layer of a built-in cell: the kernels' tuned code if it is standard, or else a traced step."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jseq._src import programs
+from jseq._src.cells import Equations, State, Weights
+from jseq._src.dtypes import cast
+from jseq._src.fused.backend import Spec
+from jseq._src.fused.primitives import run_layer
+from jseq._src.fused.traced import run_steps
+from jseq._src.layer import Layer
+from jseq._src.scan.layer import scan_layer, with_state
+
+
+def run_built_in(spec: Spec, layer: Layer) -> tuple[Array, State]:
+    if not spec.backends or _is_standard(spec.equations, layer):
+        return run_layer(spec, layer)
+    return _run_variant(spec, layer)
+
+
+def _is_standard(equations: Equations, layer: Layer) -> bool:
+    extras = layer.cells[0].projection, layer.cells[0].peephole, layer.keep
+    return bool(
+        equations.kind.tape_planes
+        and equations.reset_after
+        and equations.activation is jnp.tanh
+        and equations.gate_activation is jax.nn.sigmoid
+        and all(extra is None for extra in extras)
+    )
+
+
+# Compiled apart, so that layers of one shape are traced only once.
+@programs.jit_on_options
+def _run_variant(spec: Spec, layer: Layer) -> tuple[Array, State]:
+    equations = spec.equations
+
+    def step(_: int, cell: Weights, keep: Any, x: Array, state: State) -> tuple[Array, State]:
+        state = equations.step(*cast((cell, x), np.float32), state, keep)
+        return state[0], state
+
+    def scan() -> tuple[Array, State]:
+        y, final = scan_layer(equations, spec.reversed, layer)
+        return cast(y, np.float32), final
+
+    # A user's activation may read anything, so only its trace can stand for it.
+    if not all(map(programs.is_fixed, (equations.activation, equations.gate_activation))):
+        spec = spec._replace(equations=None)
+    full = with_state(equations, layer._replace(packed=None))
+    y, final = run_steps(spec, step, full, layer.x.shape[1:-1], scan)
+    return cast(y, layer.x.dtype), final
