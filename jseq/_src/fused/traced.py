@@ -147,6 +147,8 @@ def _trace(
     def flat_step(cell: list[Array], *parts: Sequence[Array]) -> Any:
         keep, x, state = (form.restored(part) for form, part in zip(forms, parts, strict=True))
         y, new = checked_result(step(direction, structure.unflatten(cell), keep, x, state), state)
+        if any(leaf.ndim < rank for leaf in jax.tree.leaves(y)):
+            raise Unsupported("y has a number that belongs to no row")
         found.append(_Flat.of("y", y, rank))
         return list(found[0].flattened(y)), list(forms[2].flattened(new))
 
@@ -166,5 +168,7 @@ def _trace(
         program, captured = programs.traced(flat_step, list(map(bare_type, cell)), *rows)
     if program.jaxpr.effects:
         raise Unsupported("the step has a side effect, such as a callback or a mutable reference")
+    if any(tracing.is_symbolic(a.shape) for a in captured):
+        raise Unsupported(EXPORTED)
     types = Arguments(list(map(bare_type, (*captured, *cell))), *rows)
     return traced_step(program, types), tuple(captured), found[0]

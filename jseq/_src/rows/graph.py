@@ -15,6 +15,8 @@ Ids = np.ndarray
 MOST_WIDTH = 1 << 24
 # An operation on more pieces than this gathers them first.
 MOST_PIECES = 64
+# A program has a word for each number that it gathers, and an instruction for each slice it adds.
+_MOST_GATHERED, _MOST_SLICES = 1 << 16, 1 << 10
 
 
 class Unsupported(Exception):
@@ -84,8 +86,9 @@ class Graph:
     ) -> Node:
         key = operation, width, tuple(operands), detail
         if key not in self._made:
-            if not 0 < width < MOST_WIDTH:
-                raise Unsupported(f"makes {width} numbers for each row")
+            if not width:
+                raise Unsupported("has an empty operand")
+            check_width(width)
             carried |= any(ref.node.carried for ref in operands)
             linear |= any(ref.node.linear for ref in operands)
             self._made[key] = Node(*key, uniform, len(self.nodes), carried, linear)
@@ -114,6 +117,7 @@ class Graph:
     def each(self, operation: str, *operands: Ids) -> Ids:
         """An operation applied element by element, with NumPy's broadcasting."""
         operands = np.broadcast_arrays(*operands)
+        check_width(operands[0].size)
         parts = [ids_of(self._apply(operation, refs)) for refs in self._side_by_side(operands)]
         return np.concatenate(parts).reshape(operands[0].shape)
 
@@ -124,6 +128,8 @@ class Graph:
             raise Unsupported(f"reduces more than {MOST_PIECES} groups of more than as many")
         # Along a leading axis, whole slices are combined.
         if size == 1 or groups > MOST_PIECES or (groups > 1 and ids[0, 1] != ids[0, 0] + 1):
+            if size > _MOST_SLICES:
+                raise Unsupported(f"reduces more than {_MOST_SLICES} slices")
             terms = list(ids.T)
             while len(terms) > 1:
                 terms = [*terms[2:], self.each(pairwise, *terms[:2])]
@@ -147,6 +153,8 @@ class Graph:
         if count <= MOST_PIECES and (count <= 8 or ids.size >= 4 * count):
             pieces = [self._ref(ids, *span) for span in _spans(cuts)]
             return ids_of(self.join(pieces)) if _can_be_made_in_place(pieces) else ids
+        if ids.size > _MOST_GATHERED:
+            raise Unsupported(f"rearranges more than {_MOST_GATHERED} numbers for each row")
         numbers, places = np.unique(ids // MOST_WIDTH, return_inverse=True)
         sources = [self.nodes[number].whole for number in numbers]
         starts = np.cumsum([0, *(ref.width for ref in sources)])
@@ -171,6 +179,11 @@ class Graph:
             operands = [ref.node.whole for ref in operands]
             return Ref(self.node(operation, 1, operands, uniform=True), 0, width)
         return self.node(operation, width, operands).whole
+
+
+def check_width(width: int) -> None:
+    if width >= MOST_WIDTH:
+        raise Unsupported(f"makes {width} numbers for each row")
 
 
 def ids_of(ref: Ref) -> Ids:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jseq._src.checks import Shape
 from jseq._src.rows.graph import Ids, Unsupported
 from jseq._src.rows.values import Axes, Outside, Rowwise, View, dense_strides
 
@@ -76,15 +77,26 @@ def dynamic_slice(equation: Any, operand: Rowwise | Outside, starts: list[Any]) 
     if isinstance(operand, Outside):
         raise Unsupported("has an index that is not a constant")
     old, new = equation.invars[0].aval.shape, equation.outvars[0].aval.shape
-    cut = [axis for axis, size in enumerate(old) if size != new[axis]]
-    _spares_rows(operand.axes, *cut)
-    window = [slice(None)] * len(old)
+    return Rowwise(operand.ids[_window_at(starts, old, new, operand.axes)], operand.axes)
+
+
+def updated(equation: Any, whole: Ids, part: Ids, starts: list[Any], axes: Axes) -> Rowwise:
+    """`dynamic_update_slice`, which the derivative of `h[:, -1]` has."""
+    result, (old, new, *_) = np.array(whole), (atom.aval.shape for atom in equation.invars)
+    result[_window_at(starts, old, new, axes)] = part
+    return Rowwise(result, axes)
+
+
+def _window_at(starts: list[Any], whole: Shape, part: Shape, axes: Axes) -> tuple[slice, ...]:
+    cut = [axis for axis, size in enumerate(whole) if size != part[axis]]
+    _spares_rows(axes, *cut)
+    window = [slice(None)] * len(whole)
     for axis in cut:
         if not isinstance(starts[axis], Outside) or starts[axis].number is None:
             raise Unsupported("has an index that is not a constant")
-        start = min(max(int(starts[axis].number), 0), old[axis] - new[axis])
-        window[axis] = slice(start, start + new[axis])
-    return Rowwise(operand.ids[tuple(window)], operand.axes)
+        start = min(max(int(starts[axis].number), 0), whole[axis] - part[axis])
+        window[axis] = slice(start, start + part[axis])
+    return tuple(window)
 
 
 def _split(equation: Any, axes: Axes, ids: Ids) -> list[Rowwise]:

@@ -1,7 +1,9 @@
 """Reads a step's jaxpr into a graph. What it cannot prove to keep rows apart, it refuses."""
 
+import itertools
 import math
 import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ from jax import lax
 from jseq._src import dtypes
 from jseq._src.checks import Shape
 from jseq._src.rows import elementwise, layouts, products
-from jseq._src.rows.graph import MOST_WIDTH, Graph, Ids, Ref, Unsupported, ids_of
+from jseq._src.rows.graph import MOST_WIDTH, Graph, Ids, Ref, Unsupported, check_width, ids_of
 from jseq._src.rows.layouts import MIXES_ROWS, of_one_row
 from jseq._src.rows.values import Axes, Outside, Refused, Rowwise, Total, Value, constant
 
@@ -24,6 +26,16 @@ _REDUCTIONS = {
     "reduce_or": ("greatest", "max"),
     "reduce_and": ("least", "min"),
 }
+_ON_ROWS = {
+    *elementwise.NAMES,
+    *layouts.NAMES,
+    *_REDUCTIONS,
+    "dot_general",
+    "dynamic_slice",
+    "dynamic_update_slice",
+}
+# What may as well round a float64 before as after. With x64, `where(c, 1.0, 0.1)` is of those.
+_ONLY_MOVE = layouts.NAMES | {"convert_element_type", "select_n"}
 # What gives the same on a sum over time as it does summed over time, whatever the operands.
 _LINEAR = (layouts.NAMES - {"pad"}) | {"add_any", "convert_element_type", "neg", "reduce_sum"}
 
@@ -58,9 +70,17 @@ class Reader:
 
     def as_total(self, value: Value, shape: Shape) -> Outside | Refused:
         """A parameter's gradient."""
-        return self._total(value, shape, "") if isinstance(value, Rowwise) else value
+        if isinstance(value, Outside) and not (
+            value.mixes or self.linear_rules or value.number == 0
+        ):
+            return Refused("a rule gives a parameter a gradient that depends on no cotangent")
+        try:
+            return self._total(value, shape, "") if isinstance(value, Rowwise) else value
+        except Unsupported as error:
+            return Refused(f"a result {error}")
 
-    def call(self, jaxpr: Any, arguments: list[Value]) -> list[Value]:
+    def call(self, jaxpr: Any, arguments: list[Value], of_rows: Sequence[bool]) -> list[Value]:
+        """`of_rows` says of each result whether each row has its own, and not only their sum."""
         constants = [Outside(a.shape, lambda a=a: a) for a in getattr(jaxpr, "consts", ())]
         jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), constants + arguments, strict=True))
@@ -70,21 +90,23 @@ class Reader:
                 return constant(np.asarray(atom.val, atom.aval.dtype))
             return values[atom]
 
+        needed = _needed_for(jaxpr, of_rows)
         for equation in jaxpr.eqns:
-            results = self._results(equation, list(map(read, equation.invars)))
+            operands = list(map(read, equation.invars))
+            results = self._results(equation, operands, [var in needed for var in equation.outvars])
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _results(self, equation: Any, operands: list[Any]) -> list[Any]:
+    def _results(self, equation: Any, operands: list[Any], of_rows: list[bool]) -> list[Any]:
         name, settings, count = equation.primitive.name, equation.params, len(equation.outvars)
         if name in _CALLS or name in _CALLS_WITH_RULES:
             (called,) = (settings[k] for k in ("jaxpr", "call_jaxpr", "call") if k in settings)
-            return self.call(called, operands)
+            return self.call(called, operands, of_rows)
         if name == "cond" and (platforms := settings.get("branches_platforms")):
             # A branch that names no platform comes last.
             for names, branch in zip(platforms, settings["branches"], strict=True):
                 if names is None or "cpu" in names:
-                    return self.call(branch, operands[1:])
+                    return self.call(branch, operands[1:], of_rows)
         if name in layouts.IDENTITIES:
             return operands
         if refused := [value for value in operands if isinstance(value, Refused)]:
@@ -94,16 +116,19 @@ class Reader:
             if not any(isinstance(value, Rowwise) for value in operands):
                 return _outside(equation, operands, None)
             try:
-                return self._on_rows(equation, operands)
+                return self._on_rows(equation, operands, any(of_rows))
             except Unsupported as error:
                 reason = f"{name} {error}"
         # Only a parameter's gradient can go on from here, and only if it is a sum of the steps'.
         if not self._commutes_with_sums(equation, operands):
             return [Refused(reason)] * count
-        totals = [
-            self._total(value, atom.aval.shape, reason) if isinstance(value, Rowwise) else value
-            for value, atom in zip(operands, equation.invars, strict=True)
-        ]
+        try:
+            totals = [
+                self._total(a, atom.aval.shape, reason) if isinstance(a, Rowwise) else a
+                for a, atom in zip(operands, equation.invars, strict=True)
+            ]
+        except Unsupported:
+            return [Refused(reason)] * count
         return _outside(equation, totals, reason)
 
     def _commutes_with_sums(self, equation: Any, operands: list[Any]) -> bool:
@@ -164,26 +189,24 @@ class Reader:
             )
         return np.broadcast_to(ids_of(node.whole).reshape(features), of_one_row(shape, axes))
 
-    def _on_rows(self, equation: Any, operands: list[Any]) -> list[Any]:
+    def _on_rows(self, equation: Any, operands: list[Any], of_rows: bool) -> list[Any]:
         name, settings = equation.primitive.name, equation.params
         first = next(value for value in operands if isinstance(value, Rowwise))
-        if name not in (
-            *elementwise.NAMES,
-            *layouts.NAMES,
-            *_REDUCTIONS,
-            "dot_general",
-            "dynamic_slice",
-        ):
+        if name not in _ON_ROWS:
             raise Unsupported("is not among the kernel's operations")
         for atom in (*equation.invars, *equation.outvars):
-            _check_dtype(atom.aval.dtype)
+            _check_dtype(atom.aval.dtype, name)
+        check_width(max(var.aval.size for var in equation.outvars) // math.prod(self.batch))
         if name == "dot_general":
-            return [self._product(equation, *operands)]
+            return [self._product(equation, operands, of_rows)]
         if name == "dynamic_slice":
             return [layouts.dynamic_slice(equation, operands[0], operands[1:])]
         if name in _REDUCTIONS:
             return [self._reduction(equation, first, tuple(settings["axes"]))]
         axes = first.axes
+        if name == "dynamic_update_slice":
+            whole, part = (self._ids(value, axes) for value in operands[:2])
+            return [layouts.updated(equation, whole, part, operands[2:], axes)]
         ids = [self._ids(value, axes) for value in operands]
         if name in layouts.NAMES:
             return layouts.moved(equation, ids, axes)
@@ -214,7 +237,7 @@ class Reader:
         ids = self.graph.reduced(*_REDUCTIONS[name], ids).reshape(shape)
         return Rowwise(elementwise.rounded(self.graph, ids, aval.dtype), axes)
 
-    def _product(self, equation: Any, *operands: Any) -> Value:
+    def _product(self, equation: Any, operands: list[Any], of_rows: bool) -> Value:
         aval, sides = equation.outvars[0].aval, products.sides_of(equation)
         avals = [atom.aval for atom in equation.invars]
         if not all(jnp.issubdtype(a.dtype, jnp.floating) and a.size for a in (*avals, aval)):
@@ -223,7 +246,7 @@ class Reader:
             raise Unsupported("names an algorithm")
         n = isinstance(operands[0], Outside)
         rows, other, own, others = operands[n], operands[1 - n], sides[n], sides[1 - n]
-        if isinstance(other, Rowwise) and self._is_over_rows(sides, *operands):
+        if isinstance(other, Rowwise) and self._is_over_rows(sides, *operands, of_rows=of_rows):
             reason = f"dot_general {MIXES_ROWS}"
             order = tuple(range(aval.ndim))
             return self._products.over_rows(equation, rows.ids, other.ids, order, reason)
@@ -239,16 +262,15 @@ class Reader:
         ids = ids.reshape(of_one_row(aval.shape, axes))
         return Rowwise(elementwise.rounded(self.graph, ids, aval.dtype), axes)
 
-    def _is_over_rows(self, sides: Any, left: Rowwise, right: Rowwise) -> bool:
+    def _is_over_rows(self, sides: Any, left: Rowwise, right: Rowwise, *, of_rows: bool) -> bool:
         if self._is_linear(left) == self._is_linear(right):
             return False
         pairs = set(zip(sides[0].summed, sides[1].summed, strict=True))
         if self._rows:
             return set(zip(left.axes, right.axes, strict=True)) <= pairs
-        # A single row has no axis to go by. A row's own product keeps its place among the pairs.
-        kept = [left.ids.shape[axis] for axis in sides[0].paired]
+        # A single row has no axis to go by, so it is any outer product that no row needs.
         summed = [left.ids.shape[axis] for axis in sides[0].summed]
-        return 1 not in kept and (1 in summed or not (summed or kept))
+        return not of_rows and (1 in summed or not (summed or sides[0].paired))
 
 
 class _Made:
@@ -264,7 +286,22 @@ class _Made:
         return isinstance(other, _Made) and self.key == other.key
 
 
-def _check_dtype(dtype: Any) -> None:
+def _needed_for(jaxpr: Any, chosen: Sequence[bool]) -> set[Any]:
+    """The variables that the chosen results are computed from."""
+
+    def variables(atoms: Iterable[Any]) -> set[Any]:
+        return {atom for atom in atoms if not hasattr(atom, "val")}
+
+    needed = variables(itertools.compress(jaxpr.outvars, chosen))
+    for equation in reversed(jaxpr.eqns):
+        if not needed.isdisjoint(equation.outvars):
+            needed |= variables(equation.invars)
+    return needed
+
+
+def _check_dtype(dtype: Any, name: str) -> None:
+    if dtype == np.float64 and name in _ONLY_MOVE:
+        return
     if not (dtype in (np.float32, bool, *dtypes.HALF) or jnp.issubdtype(dtype, jnp.integer)):
         raise Unsupported(f"computes in {dtype}")
 

@@ -103,7 +103,11 @@ class TracedStep:
             for name in widths
         }
         rows = [reader.as_array(ref) for refs in inputs.values() for ref in refs]
-        results = iter(reader.call(jaxpr, [*parameters, *rows]))
+        of_rows = [True] * (len(self.y_widths) + len(self.types.state))
+        if differentiated:
+            of_rows += [False for a in self.types.fixed if _is_smooth(a)]
+            of_rows += [True for part in self.types[1:] for _ in part]
+        results = iter(reader.call(jaxpr, [*parameters, *rows], of_rows))
 
         def pieces(count: int) -> list[Any]:
             return [reader.as_pieces(next(results)) for _ in range(count)]

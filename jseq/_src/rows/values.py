@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.dtypes import float0
 
 from jseq._src.rows.graph import Ids, Ref
 
@@ -81,7 +82,7 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def constant(value: Any) -> Outside:
     value = np.asarray(value)
-    is_number = not value.ndim and value.dtype.kind != "c"
+    is_number = not value.ndim and value.dtype.kind != "c" and value.dtype != float0
     return Outside(value.shape, lambda: value, number=float(value) if is_number else None)
 
 

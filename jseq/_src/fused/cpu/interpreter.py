@@ -12,10 +12,25 @@ from jseq._src.fused.backend import Job
 from jseq._src.fused.cpu.assemble import Block, dealt
 from jseq._src.fused.cpu.call import TAPE, Call, Direction
 from jseq._src.fused.cpu.schedule import Phase
+from jseq._src.fused.ensemble import spread
 from jseq._src.layer import Layer, Outputs
-from jseq._src.rows.graph import Node, Ref, ancestors
+from jseq._src.rows.graph import Node, Ref, ancestors, number_in
 from jseq._src.rows.step import Arguments, Reading, refs_in
 from jseq._src.rows.values import Outer, Outside, Refused, Total, given_in
+
+# They are zero if all that they are made of is. A `custom_vjp` may do anything else to a cotangent.
+_KEEP_ZERO = (
+    "input",
+    "number",
+    "add",
+    "sub",
+    "sum",
+    "join",
+    "gather",
+    "product",
+    "bfloat16",
+    "float16",
+)
 
 
 def refuses(job: Job) -> str | None:
@@ -199,7 +214,10 @@ class _Unwinding(Direction):
     def parameter_gradients(self) -> Any:
         totals = {a: self._array(made, len(a.shape)) for a, made in self._sums.items()}
         given = self.parameters | totals
-        leaves = [one and self.call.value(one, given) for one in self._gradients.fixed]
+        leaves = [
+            one and spread(self.call.value(one, given), self.call.job.members)
+            for one in self._gradients.fixed
+        ]
         return jax.tree.unflatten(jax.tree.structure(self.call.layer.cells[self.number]), leaves)
 
     def reset_gradients(self) -> list[Array | None]:
@@ -207,17 +225,26 @@ class _Unwinding(Direction):
 
 
 def _known_zeros(reading: Reading, cotangents: list[Any]) -> list[Node]:
-    """What depends only on cotangents that are absent. Computed, it might be 0 times infinity."""
+    """What is zero because cotangents are absent. Computed, it might be 0 times infinity."""
     nodes = ancestors(ref for part in reading.gradients for one in part for ref in refs_in(one))
     given = zip(reading.inputs["dy"] + reading.inputs["d_state"], cotangents, strict=True)
-    sources = {node: node.operands for node in nodes} | {
-        ref.node: pieces
-        for ref, pieces in zip(reading.inputs["d_state"], reading.gradients.state, strict=True)
-    }
-    alive, known = {ref.node for ref, cotangent in given if cotangent}, -1
+    states = zip(reading.inputs["d_state"], reading.gradients.state, strict=True)
+    sources = {ref.node: pieces for ref, pieces in states}
+    alive = {ref.node for ref, cotangent in given if cotangent}
+    alive |= {node for node in nodes if not node.linear and number_in(node) != 0}
+
+    def comes_alive(node: Node) -> bool:
+        operands = [ref.node in alive for ref in sources.get(node, node.operands)]
+        if node.operation == "mul":
+            return all(operands)
+        if node.operation == "div":
+            return operands[0]
+        if node.operation == "select":
+            return any(operands[1:])
+        return any(operands) or node.operation not in _KEEP_ZERO
+
+    known = -1
     while len(alive) > known:  # With each step, a cotangent may reach one more part of the state.
         known = len(alive)
-        for node, refs in sources.items():
-            if any(ref.node in alive for ref in refs):
-                alive.add(node)
+        alive.update(node for node in nodes if comes_alive(node))
     return [node for node in nodes if node.linear and node not in alive]
