@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -44,6 +45,7 @@ class Assembler:
         self._fixed: list[Outside | np.ndarray] = []
         self._fixed_width = self._state_width = self.totals_width = 0
         self._copies: dict[Phase, list[tuple[str, Ref, Place]]] = {phase: [] for phase in Phase}
+        self._numbers: dict[bytes, Node] = {}
         self._own: dict[Node, Node] = {}
         self._sources: dict[Node, list[tuple[Ref, Ref]]] = {}
 
@@ -62,12 +64,14 @@ class Assembler:
         self._fixed_width += room_for(width)
         return Node("fixed", width, detail=place, uniform=uniform).whole
 
-    @functools.cached_property
-    def _zero(self) -> Node:
-        return self.fixed(np.zeros(1, np.float32), uniform=True).node
+    def _number(self, value: float) -> Node:
+        vector = np.full(1, value, np.float32)
+        if vector.tobytes() not in self._numbers:
+            self._numbers[vector.tobytes()] = self.fixed(vector, uniform=True).node
+        return self._numbers[vector.tobytes()]
 
     def zeros(self, width: int) -> Ref:
-        return Ref(self._zero, 0, width)
+        return Ref(self._number(0), 0, width)
 
     def state(self, width: int, first: Ref | None) -> Ref:
         """A vector that each row carries from step to step."""
@@ -107,10 +111,10 @@ class Assembler:
                     functools.partial(jnp.broadcast_to, shape=shape), shape
                 )
                 self._own[node] = self.stream(Block(table), node.width, by_row=True).node
+            elif (number := number_in(node)) is not None:
+                self._own[node] = self._number(number)
             else:
-                number = number_in(node)
-                vector = node.detail.array if number is None else np.full(1, number, np.float32)
-                self._own[node] = self.fixed(vector, node.uniform).node
+                self._own[node] = self.fixed(node.detail.array, node.uniform).node
         return list(map(self._own_ref, refs))
 
     def _own_ref(self, ref: Ref) -> Ref:
@@ -149,7 +153,9 @@ class Assembler:
 
     def words(self, totals: Outside | None) -> list[Any]:
         """`totals` is the array for them, if there are any."""
-        schedule = Schedule(self._body, self._state_width)
+        schedule = Schedule(
+            self._body, self._state_width, self._number(1), self._codes, math.prod(self._batch)
+        )
         pool = Block(self._pool())
         words = [*schedule.widths, self._fixed_width, self.totals_width, pool]
         words += [*([Block(totals)] if totals else []), len(self._streams), *_flat(self._streams)]

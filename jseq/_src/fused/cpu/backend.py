@@ -1,7 +1,6 @@
 """The CPU kernel as a back end. csrc/ffi.cc reads the operands in the order given here."""
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -13,18 +12,13 @@ from jseq._src.cells import Weights
 from jseq._src.fused import library
 from jseq._src.fused.backend import Backend, Job, gradient_types, output_types, selected
 from jseq._src.fused.cpu import interpreter
+from jseq._src.fused.cpu.worth import beats_the_scan, is_packed
 from jseq._src.layer import Layer, Outputs
 
 # Compiled programs outlive a release, so any change to a handler's operands needs new names.
 FORWARD, BACKWARD = "jseq_forward_cpu3", "jseq_backward_cpu3"
 library.register(FORWARD, "cpu", {"execute": "jseq_forward"})
 library.register(BACKWARD, "cpu", {"execute": "jseq_backward"})
-
-# Up to this many weights, one step of one row is faster as XLA's own code than as a call.
-_INLINED_WEIGHTS = 600_000
-# The kernel runs an ensemble's members in turn. With fewer rows each, one product by the matrices
-# that they share is faster.
-_FEW_ROWS = 4
 
 
 class Cpu(Backend):
@@ -37,9 +31,9 @@ class Cpu(Backend):
                 _warn_once(missing)
             return missing
         instruction_set()
-        if job.spec.steps:
-            return interpreter.refuses(job)
-        return None if job.spec.named or _beats_the_scan(job) else "the scan is faster"
+        if job.spec.steps and (reason := interpreter.refuses(job)):
+            return reason
+        return None if job.spec.named or beats_the_scan(job) else "the scan is faster"
 
     def forward(self, job: Job, layer: Layer) -> Outputs:
         if job.spec.steps:
@@ -86,24 +80,6 @@ def _warn_once(missing: str) -> None:
     checks.warn(f"jseq runs its scan, since {missing}. That gives the same results, more slowly.")
 
 
-def _beats_the_scan(job: Job) -> bool:
-    layer, members = job.layer, math.prod(job.members)
-    if math.prod(layer.cells[0].recurrent_kernel.shape[:-2]) < members:
-        wants = jax.tree.leaves(job.wanted.cells) if job.is_backward else []
-        # The kernel makes a gradient for each member, even if only their sum is wanted.
-        if any(want.members != job.members for want in wants):
-            return job.steps * job.rows >= layer.x.shape[-1] + job.hidden
-        return job.rows >= _FEW_ROWS or bool(wants)
-    if job.is_taped or _is_packed(layer) or members * job.steps * job.rows > 1:
-        return True
-    return sum(a.size for a in jax.tree.leaves(layer.cells)) > _INLINED_WEIGHTS
-
-
-def _is_packed(layer: Layer) -> bool:
-    matrices = jax.tree.leaves(layer.packed)
-    return bool(matrices) and all(matrix.dtype == np.float32 for matrix in matrices)
-
-
 def _in_float32(array: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, np.float32)
 
@@ -118,7 +94,7 @@ def _flat(cells: tuple[Weights, ...]) -> list[Any]:
 
 def _call(target: str, job: Job, layer: Layer, more: list[Any], results: list[Any]) -> Any:
     """The handlers have fixed positions, with an empty array in those that are not used."""
-    cells, packed = layer.cells, _is_packed(layer)
+    cells, packed = layer.cells, is_packed(layer)
     if layer.packed and packed:
         cells = tuple(Weights(*p[:2], *c[2:]) for p, c in zip(layer.packed, cells, strict=True))
     cells = jax.tree.map(lambda a: a if a.dtype in dtypes.HALF else a.astype(np.float32), cells)

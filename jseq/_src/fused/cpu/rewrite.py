@@ -1,11 +1,11 @@
 """Rewrites a step's graph into fewer instructions, in place."""
 
 import collections
-from collections.abc import Iterable
+import dataclasses
+import itertools
+from collections.abc import Container, Iterable, Iterator
 
 from jseq._src.rows.graph import Node, Ref
-
-_CHAINED = ("add", "sub", "mul")
 
 
 def in_order(roots: Iterable[Node]) -> list[Node]:
@@ -70,19 +70,64 @@ def fold_sums_into_products(roots: list[Node]) -> None:
             node.operation, node.operands, node.detail = "product", product.operands, product.detail
 
 
-def fuse_pairs(roots: list[Node]) -> None:
-    """Two operations become one wherever the kernel has it, and nothing else reads the first."""
+def fuse_slopes(roots: list[Node], one: Node) -> None:
+    """JAX's derivatives of tanh and of the logistic function become one instruction each."""
+    nodes = in_order(roots)
+    once = _read_once(nodes)
+    readers = collections.Counter(ref.node for node in nodes for ref in node.operands)
+
+    def pairs(ref: Ref, operation: str) -> list[tuple[Ref, ...]]:
+        matches = ref.is_whole and ref.node.operation == operation and not ref.node.uniform
+        return [ref.node.operands, ref.node.operands[::-1]] if matches else []
+
+    def is_one_minus(ref: Ref, value: Ref) -> bool:
+        return (Ref(one, 0, ref.width), value) in pairs(ref, "sub")[:1]
+
+    def slopes(ref: Ref) -> Iterator[tuple[str, Ref, Ref, tuple[Ref, ...]]]:
+        """The instruction, its cotangent, the function's value, and anything that is added."""
+        for given, slope in pairs(ref, "mul"):  # given * (s * (1 - s))
+            for value, rest in pairs(slope, "mul"):
+                if is_one_minus(rest, value):
+                    yield "logistic_slope", given, value, ()
+        for first, last in pairs(ref, "add"):  # (addend + p) + p * t, where p = given * (1 - t)
+            for part, *addends in [(first,), *(pairs(first, "add") if first in once else ())]:
+                for again, value in pairs(last, "mul") if readers[part.node] == 2 else ():
+                    for given, rest in pairs(part, "mul"):
+                        if again == part and is_one_minus(rest, value):
+                            yield "tanh_slope", given, value, tuple(addends)
+
+    for node in nodes:
+        for name, given, value, addends in itertools.islice(slopes(node.whole), 1):
+            factors = pairs(given, "mul") if given in once else []
+            operands = (*(factors[0] if factors else (given, Ref(one, 0, node.width))), value)
+            if addends:
+                slope = dataclasses.replace(node, operation=name, operands=operands)
+                name, operands = "add", (*addends, slope.whole)
+            node.operation, node.operands = name, operands
+
+
+def fuse_pairs(roots: list[Node], known: Container[str], apart: bool) -> None:
+    """Two operations become one where the kernel has it, and nothing else reads the first.
+
+    With `apart`, what can be done before the steps is not drawn into them.
+    """
     nodes = in_order(roots)
     once = _read_once(nodes)
     for node in nodes:
         for place, ref in enumerate(node.operands):
-            first, second = ref.node.operation, node.operation
-            if ref not in once:
-                continue
-            if first == "mul" and second in ("sum", "total") and not ref.node.uniform:
-                node.operation, node.operands = f"mul_{second}", ref.node.operands
+            first, others = ref.node, node.operands[:place] + node.operands[place + 1 :]
+            second = "from" if node.operation == "sub" and place else node.operation
+            name = f"{first.operation}_{second}"
+            if (
+                ref in once
+                and name in known
+                and first.uniform == (node.uniform and node.operation != "sum")
+                and not (apart and first.carried != node.carried)
+            ):
+                node.operation, node.operands = name, (*first.operands, *others)
                 break
-            if first in _CHAINED and second in _CHAINED and ref.node.uniform == node.uniform:
-                node.operation = f"{first}_{'from' if second == 'sub' and place else second}"
-                node.operands = (*ref.node.operands, node.operands[1 - place])
-                break
+
+
+def mark_carried(roots: list[Node]) -> None:
+    for node in in_order(roots):
+        node.carried |= any(ref.node.carried for ref in node.operands)

@@ -3,6 +3,7 @@
 import collections
 import enum
 import itertools
+from collections.abc import Container
 from typing import NamedTuple
 
 from jseq._src.fused.cpu import rewrite
@@ -10,6 +11,8 @@ from jseq._src.packing import STRIP
 from jseq._src.rows.graph import Node, Ref
 
 BAND, STEP, SLOT, FIXED, TOTALS, FIRST_STREAM = range(6)
+# With no more floats of state in all rows, an instruction costs more to decode than to run.
+_SMALL_STATE = 256
 
 
 class Phase(enum.IntEnum):
@@ -40,7 +43,10 @@ def room_for(width: int) -> int:
 class Schedule:
     """`stages` are those of each phase. Each is a list of products, or of other operations."""
 
-    def __init__(self, body: Body, state_width: int) -> None:
+    def __init__(
+        self, body: Body, state_width: int, one: Node, known: Container[str], rows: int
+    ) -> None:
+        """`one` is the node of that number, and `known` are the kernel's operations."""
         # Where a node is written, if that is not a place of its own: perhaps within another node.
         self._homes: dict[Node, Place | Ref] = {}
         stores = [self._written("copy", *store) for store in body.stores]
@@ -52,14 +58,17 @@ class Schedule:
             if new != old
         ]
         roots = [*stores, *totals, *body.outers, *updates]
+        small = rows * state_width <= _SMALL_STATE
+        rewrite.mark_carried(roots)
         rewrite.fold_sums_into_products(roots)
-        rewrite.fuse_pairs(roots)
+        rewrite.fuse_slopes(roots, one)
+        rewrite.fuse_pairs(roots, known, apart=small)
         self._assemble_in_place(rewrite.in_order(roots))
         roots[: len(stores)] = [self._without_copy(store) for store in stores]
         for outer in body.outers:  # The product reads its right factor as one matrix.
             if isinstance(self._root(outer.operands[1])[0], Place):
                 outer.operands = outer.operands[0], _copy(outer.operands[1]).whole
-        self._phases = _phases(roots, updates)
+        self._phases = _phases(roots, updates, small)
         self.stages = self._staged(_in_good_order(roots, updates), updates)
         self._update_state(updates, body.outers)
         self.widths = self._allocate(body.outers, state_width)
@@ -194,36 +203,43 @@ class Schedule:
         return widths
 
 
+def _is_state(ref: Ref) -> bool:
+    return ref.node.carried and not ref.node.operands
+
+
 def _copy(ref: Ref) -> Node:
     return Node("copy", ref.width, (ref,), index=ref.node.index)
 
 
-def _phases(roots: list[Node], updates: list[Node]) -> dict[Node, Phase]:
+def _phases(roots: list[Node], updates: list[Node], small: bool) -> dict[Node, Phase]:
     """Only the products between one state and the next run step by step.
 
     Other operations stay with the steps, whose values are in cache, unless a product moves them.
+    In a `small` step they leave if they can, to be decoded once for many steps.
     """
     nodes, recurrent = rewrite.in_order(roots), set(rewrite.in_order(updates))
-    for node in nodes:
-        node.carried |= any(ref.node.carried for ref in node.operands)
+    rewrite.mark_carried(roots)
     early = set(rewrite.in_order(n for n in nodes if n.operation == "product" and not n.carried))
     phases: dict[Node, Phase] = {}
     for node in nodes:
         latest = max((phases[ref.node] for ref in node.operands), default=Phase.BEFORE)
-        if node in early or not node.operands:
+        if (
+            node in early
+            or not node.operands
+            or (small and not node.carried and node not in updates and node.operation != "outer")
+        ):
             phases[node] = Phase.BEFORE
         elif node.operation == "join":
             phases[node] = latest
-        elif node.operation in ("product", "outer") and node not in recurrent:
+        elif node not in recurrent and (
+            node.operation in ("product", "outer")
+            or (small and not any(map(_is_state, node.operands)))
+        ):
             phases[node] = Phase.AFTER
         else:
             phases[node] = max(latest, Phase.EACH_STEP)
         if phases[node] == Phase.AFTER:  # By then the state has moved on.
-            kept = {
-                ref: _copy(ref)
-                for ref in node.operands
-                if ref.node.carried and not ref.node.operands
-            }
+            kept = {ref: _copy(ref) for ref in node.operands if _is_state(ref)}
             node.operands = tuple(kept[ref].whole if ref in kept else ref for ref in node.operands)
             phases.update(dict.fromkeys(kept.values(), Phase.EACH_STEP))
     return phases

@@ -1,6 +1,7 @@
 // Runs a program over a layer, forwards or unwinding. Masks, resets, threads and chunks work as
 // for the standard cells. A team shares out a product by columns and the other operations by rows.
 #include <algorithm>
+#include <tuple>
 #include <vector>
 
 #include "plan.h"
@@ -14,7 +15,7 @@ namespace {
 constexpr Index kMostBandRows = 16;
 constexpr Index kBandFloats = 6 << 10;  // what a band may touch, and stay in L1
 // With fewer elements to compute, a stage is over before another thread would hear of it.
-constexpr Index kElementsWorthSharing = 24 << 10;
+constexpr Index kElementsWorthSharing = 6 << 10;
 
 Index Elements(const Stage& stage) {
   Index elements = 0;
@@ -25,7 +26,7 @@ Index Elements(const Stage& stage) {
 // One part's columns of a product's matrix.
 struct MatrixShare {
   Range columns;
-  float* packed;  // or scratch space, if it is not kept
+  float* packed;  // if it is kept
   bool keep, is_packed;
 };
 
@@ -37,11 +38,35 @@ struct Task {
   std::vector<MatrixShare> shares;  // for each product, for each part
 };
 
+// What one member of a team works in.
 struct alignas(128) Part {
   float *band, *totals, *scratch;
   float *band_rows[kMostBandRows], *total_rows[kMostBandRows];
   float* const** tables;  // for each space
   Upcoming* upcoming;
+};
+
+// Some steps of a pass. Slot n of a step belongs to the pass's row n.
+struct alignas(128) Chunk {
+  std::vector<float**> tables;  // for each space, its row for each slot
+  float* slots;
+  Index* starts;  // of each step, and of what would be the next
+  bool* cleared;  // for each slot, whether it opens an episode
+  Index steps = 0;
+
+  Range All() const { return {0, steps ? starts[steps] : 0}; }
+};
+
+// Who runs a phase: the whole team, or one member while the other is at something else.
+struct Workers {
+  Team* team;
+  int first;
+
+  int size() const { return team ? team->size() : 1; }
+  template <class F>
+  void Run(const F& work) const {
+    team ? team->Run(work) : work(0);
+  }
 };
 
 // One direction of one group of rows.
@@ -59,22 +84,26 @@ class alignas(128) InterpretingLane {
         slot_stride_(StaggeredStride(program_.widths[kSlot])),
         factor_stride_(StaggeredStride(plan.chunk_slots)),
         band_rows_(std::clamp<Index>(kBandFloats / band_stride_, 1, kMostBandRows)),
-        parts_(plan.parts),
-        tables_(program_.spaces()),
+        parts_(plan.TeamSize()),
+        chunks_(1 + plan.inputs_ahead),
         factors_(program_.outers.size()),
         outer_totals_(program_.outers.size()) {
     for (int phase = 0; phase < kPhases; ++phase) {
-      for (const Stage& stage : program_.phases[phase])
+      for (const Stage& stage : program_.phases[phase]) {
         tasks_[phase].push_back(TaskOf(phase, stage));
+      }
     }
   }
 
   void Carve(Workspace& workspace) {
     walk_.Carve(workspace, plan_);
     steps_ = workspace.Take<float>(plan_.pass_rows * step_stride_);
-    slots_ = workspace.Take<float>(plan_.chunk_slots * slot_stride_);
-    for (float**& table : tables_) {
-      table = workspace.Take<float*>(std::max(plan_.chunk_slots, kMostBandRows));
+    for (Chunk& chunk : chunks_) {
+      chunk.slots = workspace.Take<float>(plan_.chunk_slots * slot_stride_);
+      chunk.starts = workspace.Take<Index>(plan_.chunk_slots + 1);
+      chunk.cleared = workspace.Take<bool>(plan_.chunk_slots);
+      chunk.tables.resize(program_.spaces());
+      for (float**& table : chunk.tables) table = workspace.Take<float*>(plan_.chunk_slots);
     }
     for (Part& part : parts_) {
       part.band = workspace.Take<float>(band_rows_ * band_stride_);
@@ -83,10 +112,16 @@ class alignas(128) InterpretingLane {
       part.tables = workspace.Take<float* const*>(program_.spaces());
       part.upcoming = workspace.Take<Upcoming>(program_.spaces() * kMostBandRows);
     }
-    ForShares([&](const ProductInstruction& product, MatrixShare& share, int part) {
-      const Index size = product.depth * RoundUp(share.columns.size(), kStrip);
-      share.packed = share.keep ? workspace.Take<float>(size) : parts_[part].scratch;
-    });
+    for (auto& tasks : tasks_) {
+      for (Task& task : tasks) {
+        for (size_t n = 0; n < task.shares.size(); ++n) {
+          MatrixShare& share = task.shares[n];
+          const Index depth = task.stage->products[n / plan_.parts].depth;
+          if (share.keep)
+            share.packed = workspace.Take<float>(depth * RoundUp(share.columns.size(), kStrip));
+        }
+      }
+    }
     for (size_t n = 0; n < factors_.size(); ++n) {
       const OuterInstruction& outer = program_.outers[n];
       const size_t same = FirstWithSameFactor(n);
@@ -147,17 +182,6 @@ class alignas(128) InterpretingLane {
     return task;
   }
 
-  template <class F>
-  void ForShares(const F& visit) {
-    for (auto& tasks : tasks_) {
-      for (Task& task : tasks) {
-        for (size_t n = 0; n < task.shares.size(); ++n) {
-          visit(task.stage->products[n / plan_.parts], task.shares[n], n % plan_.parts);
-        }
-      }
-    }
-  }
-
   size_t FirstWithSameFactor(size_t n) const {
     const auto factor = [&](size_t index) {
       const OuterInstruction& outer = program_.outers[index];
@@ -171,153 +195,196 @@ class alignas(128) InterpretingLane {
   const Stream& StreamOf(Index space) const { return program_.streams[space - kFirstStream]; }
 
   void SetUpSpaces() {
-    for (Index n = 0; n < plan_.pass_rows; ++n) tables_[kStep][n] = steps_ + n * step_stride_;
-    for (Index n = 0; n < plan_.chunk_slots; ++n) tables_[kSlot][n] = slots_ + n * slot_stride_;
-    // A valid program does not write there.
-    std::fill_n(tables_[kFixed], std::max(plan_.chunk_slots, kMostBandRows),
-                const_cast<float*>(program_.fixed));
+    for (Chunk& chunk : chunks_) {
+      for (Index n = 0; n < plan_.chunk_slots; ++n) {
+        // Only the steps use that space, and they have no more rows than this.
+        chunk.tables[kStep][n] = steps_ + std::min(n, plan_.pass_rows - 1) * step_stride_;
+        chunk.tables[kSlot][n] = chunk.slots + n * slot_stride_;
+        chunk.tables[kFixed][n] = const_cast<float*>(program_.fixed);  // which nothing writes
+      }
+    }
     for (Part& part : parts_) {
       for (Index n = 0; n < band_rows_; ++n) part.band_rows[n] = part.band + n * band_stride_;
       std::fill_n(part.total_rows, kMostBandRows, part.totals);
       std::fill_n(part.totals, program_.widths[kTotals], 0.f);
       part.tables[kBand] = part.band_rows;
-      part.tables[kFixed] = tables_[kFixed];
+      part.tables[kFixed] = chunks_[0].tables[kFixed];
       part.tables[kTotals] = part.total_rows;
     }
   }
 
   void Pass(Team& team, const Sequence* rows, Index count) {
-    if (call_.mask) team.Run([&](int part) { ZeroMaskedSteps(rows, count, part); });
-    RunForSequences(team, kStart, rows, count);
-    walk_.Start(call_, direction_, call_.unwind, rows, count);
-    while (walk_.Next()) {
-      ListSlots(rows);
-      RunPhase(team, kBefore, {0, walk_.size()});
-      for (Index step = 0; step < walk_.steps(); ++step) {
-        const Range slots = walk_.Step(step);
-        backwards_ = !backwards_;
-        if (!call_.unwind) Reset(slots);
-        RunPhase(team, kEachStep, slots);
-        if (call_.unwind) Reset(slots);
-      }
-      RunPhase(team, kAfter, {0, walk_.size()});
-      if (program_.outers.empty()) continue;
-      team.Run([&](int part) { TransposeFactors(part); });
-      team.Run([&](int part) { AddOuterProducts(part); });
-      has_outer_totals_ = true;
+    if (call_.mask) {
+      team.Run([&](int member) {
+        ZeroMaskedSteps(rows, count, Share(call_.steps, team.size(), member));
+      });
     }
-    RunForSequences(team, kFinish, rows, count);
+    const Workers workers{plan_.inputs_ahead ? nullptr : &team, 0};
+    RunForSequences(workers, kStart, rows, count);
+    walk_.Start(call_, direction_, call_.unwind, rows, count);
+    Chunk *now = &chunks_.front(), *other = &chunks_.back();
+    other->steps = 0;
+    for (Open(workers, *now, rows); now->steps; std::swap(now, other)) {
+      const auto move_on = [&](Workers workers) {
+        Close(workers, *other);
+        Open(workers, *other, rows);
+      };
+      if (plan_.inputs_ahead) {
+        team.Run([&](int member) { member ? move_on({nullptr, 1}) : RunSteps(workers, *now); });
+      } else {
+        RunSteps(workers, *now);
+        move_on(workers);
+      }
+    }
+    Close(workers, *other);
+    RunForSequences(workers, kFinish, rows, count);
   }
 
-  void ZeroMaskedSteps(const Sequence* rows, Index count, int part) const {
-    const Range times = Share(call_.steps, plan_.parts, part);
+  void ZeroMaskedSteps(const Sequence* rows, Index count, Range times) const {
     for (const Stream& s : program_.streams) {
       if (s.zeroed) ZeroMasked(call_, rows, count, times, s.first, s.stride, s.width);
     }
   }
 
-  void RunForSequences(Team& team, Phase phase, const Sequence* rows, Index count) {
+  void RunForSequences(Workers workers, Phase phase, const Sequence* rows, Index count) {
     for (Index space = kFirstStream; space < program_.spaces(); ++space) {
       const Stream& stream = StreamOf(space);
-      for (Index n = 0; n < count; ++n)
-        tables_[space][n] = stream.first + rows[n].row * stream.stride;
+      float** table = chunks_[0].tables[space];
+      for (Index n = 0; n < count; ++n) table[n] = stream.first + rows[n].row * stream.stride;
     }
-    RunPhase(team, phase, {0, count});
+    RunPhase(workers, phase, chunks_[0], {0, count});
   }
 
-  void ListSlots(const Sequence* rows) {
+  // Makes `chunk` the walk's next, which has no steps at the walk's end.
+  void Open(Workers workers, Chunk& chunk, const Sequence* rows) {
+    chunk.steps = walk_.Next() ? walk_.steps() : 0;
+    if (!chunk.steps) return;
+    const Slot* slots = walk_.slots();
+    const Index size = chunk.starts[chunk.steps] = walk_.size();
+    for (Index step = 0; step < chunk.steps; ++step) chunk.starts[step] = walk_.Step(step).begin;
+    for (Index n = 0; call_.resets && n < size; ++n) {
+      chunk.cleared[n] = slots[n].previous == Slot::kCleared;
+    }
     for (Index space = kFirstStream; space < program_.spaces(); ++space) {
       const Stream stream = StreamOf(space);
-      float** table = tables_[space];
-      for (Index step = 0; step < walk_.steps(); ++step) {
-        const Range slots = walk_.Step(step);
-        for (Index n = slots.begin; n < slots.end; ++n) {
-          const Index index =
-              stream.by_position ? walk_.slots()[n].position : rows[n - slots.begin].row;
-          table[n] = stream.first + index * stream.stride;
+      float** table = chunk.tables[space];
+      if (stream.by_position) {
+        for (Index n = 0; n < size; ++n)
+          table[n] = stream.first + slots[n].position * stream.stride;
+        continue;
+      }
+      for (Index step = 0; stream.at_steps && step < chunk.steps; ++step) {
+        for (Index n = chunk.starts[step]; n < chunk.starts[step + 1]; ++n) {
+          table[n] = stream.first + rows[n - chunk.starts[step]].row * stream.stride;
         }
       }
     }
+    RunPhase(workers, kBefore, chunk, chunk.All());
   }
 
-  void Reset(Range slots) {
-    for (Index n = slots.begin; call_.resets && n < slots.end; ++n) {
-      if (walk_.slots()[n].previous != Slot::kCleared) continue;
-      for (const Task& task : tasks_[kReset]) RunRows(task, parts_[0], {n, n + 1}, slots.begin);
+  void RunSteps(Workers workers, const Chunk& chunk) {
+    for (Index step = 0; step < chunk.steps; ++step) {
+      const Range slots{chunk.starts[step], chunk.starts[step + 1]};
+      if (call_.resets && !call_.unwind) Reset(chunk, slots);
+      RunPhase(workers, kEachStep, chunk, slots, /*backwards=*/step % 2);
+      if (call_.resets && call_.unwind) Reset(chunk, slots);
     }
   }
 
-  void RunPhase(Team& team, Phase phase, Range slots) {
+  void Close(Workers workers, const Chunk& chunk) {
+    if (!chunk.steps) return;
+    RunPhase(workers, kAfter, chunk, chunk.All());
+    if (program_.outers.empty()) return;
+    workers.Run([&](int part) { TransposeFactors(chunk, part); });
+    workers.Run([&](int part) { AddOuterProducts(chunk, part, parts_[workers.first + part]); });
+    has_outer_totals_ = true;
+  }
+
+  void Reset(const Chunk& chunk, Range slots) {
+    for (Index n = slots.begin; n < slots.end; ++n) {
+      if (!chunk.cleared[n]) continue;
+      for (const Task& task : tasks_[kReset])
+        RunRows(task, chunk, parts_[0], {n, n + 1}, slots.begin);
+    }
+  }
+
+  void RunPhase(Workers workers, Phase phase, const Chunk& chunk, Range slots,
+                bool backwards = false) {
     for (Task& task : tasks_[phase]) {
       if (!task.shares.empty()) {
-        team.Run([&](int part) { Multiply(task, part, slots); });
-      } else if (plan_.parts == 1 || slots.size() == 1 ||
+        workers.Run([&](int part) {
+          Multiply(task, chunk, part, parts_[workers.first + part], slots, backwards);
+        });
+      } else if (workers.size() == 1 || slots.size() == 1 ||
                  slots.size() * task.elements < kElementsWorthSharing) {
-        RunRows(task, parts_[0], slots, slots.begin);
+        RunRows(task, chunk, parts_[workers.first], slots, slots.begin);
       } else {
-        team.Run([&](int part) {
+        workers.Run([&](int part) {
           const Range own = Share(slots.size(), plan_.parts, part);
-          RunRows(task, parts_[part], {slots.begin + own.begin, slots.begin + own.end},
-                  slots.begin);
+          const Range rows{slots.begin + own.begin, slots.begin + own.end};
+          RunRows(task, chunk, parts_[part], rows, slots.begin);
         });
       }
     }
   }
 
   // `origin` is the slot of the pass's first row.
-  void RunRows(const Task& task, Part& part, Range slots, Index origin) const {
+  void RunRows(const Task& task, const Chunk& chunk, Part& part, Range slots, Index origin) const {
     const std::vector<RowInstruction>& instructions = task.stage->rows;
-    if (instructions.empty()) return;
     RowBand band{instructions.data(), instructions.data() + instructions.size(), part.tables};
+    const Index spaces = program_.spaces(), size = chunk.All().end;
     for (Index first = slots.begin; first < slots.end; first += band.rows) {
       band.rows = std::min(band_rows_, slots.end - first);
-      // Outside the steps, no instruction reads that space.
-      part.tables[kStep] = tables_[kStep] + std::min(first - origin, plan_.pass_rows);
-      part.tables[kSlot] = tables_[kSlot] + first;
-      for (Index space = kFirstStream; space < program_.spaces(); ++space) {
-        part.tables[space] = tables_[space] + first;
+      part.tables[kStep] = chunk.tables[kStep] + (first - origin);
+      part.tables[kSlot] = chunk.tables[kSlot] + first;
+      for (Index space = kFirstStream; space < spaces; ++space) {
+        part.tables[space] = chunk.tables[space] + first;
       }
       Upcoming* upcoming = part.upcoming;
       Index floats = 0;
       for (const Index space : task.fetched) {
-        const Index next = first + band.rows, end = std::min(next + band.rows, walk_.size());
+        const Index next = first + band.rows, end = std::min(next + band.rows, size);
         for (Index n = next; n < end; ++n, floats += StreamOf(space).width) {
-          *upcoming++ = {tables_[space][n], StreamOf(space).width};
+          *upcoming++ = {chunk.tables[space][n], StreamOf(space).width};
         }
       }
       band.upcoming = part.upcoming;
       band.upcoming_end = upcoming;
-      band.lines_at_once = CeilDiv(floats, kStrip * instructions.size());
+      band.lines_at_once = floats ? CeilDiv(floats, kStrip * instructions.size()) : 0;
       routines_.run_rows(band);
     }
   }
 
-  float* const* RowsOf(const Place& place, Range slots) const {
-    return tables_[place.space] + (place.space == kStep ? 0 : slots.begin);
-  }
-
-  void Multiply(Task& task, int part, Range slots) const {
+  void Multiply(Task& task, const Chunk& chunk, int part, const Part& own, Range slots,
+                bool backwards) const {
+    const auto rows_of = [&](const Place& place) {
+      return chunk.tables[place.space] + (place.space == kStep ? 0 : slots.begin);
+    };
     for (size_t n = 0; n < task.stage->products.size(); ++n) {
       const ProductInstruction& p = task.stage->products[n];
       MatrixShare& share = task.shares[n * plan_.parts + part];
       const Range columns = share.columns;
       if (columns.size() == 0) continue;
-      Product product{
-          slots.size(),   p.depth,
-          columns.size(), Rows<const float>::Listed(RowsOf(p.in, slots), p.in.offset),
-          share.packed,   Rows<float>::Listed(RowsOf(p.out, slots), p.out.offset + columns.begin)};
+      Product product{slots.size(),
+                      p.depth,
+                      columns.size(),
+                      Rows<const float>::Listed(rows_of(p.in), p.in.offset),
+                      share.keep ? share.packed : own.scratch,
+                      Rows<float>::Listed(rows_of(p.out), p.out.offset + columns.begin)};
       product.accumulate = p.addend == ProductInstruction::kItself;
       product.bias = p.bias ? p.bias + columns.begin : nullptr;
-      product.backwards = backwards_;
-      const Selection source = {{p.matrix}, p.stride, {{columns.begin, columns.size()}}, 1};
-      if (!share.is_packed) {
-        if (p.transposed) {
-          PackTransposed(p, share);
-        } else {
-          product.source = &source;
-        }
-        share.is_packed = product.keep = share.keep;
+      product.backwards = backwards;
+      if (share.is_packed) {
+        routines_.multiply(product);
+        continue;
       }
+      const Selection source = {{p.matrix}, p.stride, {{columns.begin, columns.size()}}, 1};
+      if (p.transposed) {
+        PackTransposed(p, share);
+      } else {
+        product.source = &source;
+      }
+      share.is_packed = product.keep = share.keep;
       routines_.multiply(product);
     }
   }
@@ -325,40 +392,40 @@ class alignas(128) InterpretingLane {
   void PackTransposed(const ProductInstruction& p, const MatrixShare& share) const {
     for (Index done = 0; done < share.columns.size(); done += kStrip) {
       const Index count = std::min(kStrip, share.columns.size() - done);
+      const float* first = p.matrix + (share.columns.begin + done) * p.stride;
       const void* rows[kStrip];
-      for (Index n = 0; n < count; ++n)
-        rows[n] = p.matrix + (share.columns.begin + done + n) * p.stride;
+      for (Index n = 0; n < count; ++n) rows[n] = first + n * p.stride;
       routines_.transpose(rows, Dtype::kFloat32, count, p.depth, share.packed + done * p.depth,
                           kStrip);
     }
   }
 
-  void TransposeFactors(int part) const {
-    const Range slots = Share(walk_.size(), plan_.parts, part, kStrip);
+  void TransposeFactors(const Chunk& chunk, int part) const {
+    const Range slots = Share(chunk.All().end, plan_.parts, part, kStrip);
     for (size_t n = 0; n < factors_.size(); ++n) {
       const OuterInstruction& outer = program_.outers[n];
       if (FirstWithSameFactor(n) < n) continue;
+      float* const* table = chunk.tables[outer.left.space];
       for (Index first = slots.begin; first < slots.end; first += kStrip) {
         const Index count = std::min(kStrip, slots.end - first);
         const void* rows[kStrip];
-        for (Index k = 0; k < count; ++k)
-          rows[k] = tables_[outer.left.space][first + k] + outer.left.offset;
+        for (Index k = 0; k < count; ++k) rows[k] = table[first + k] + outer.left.offset;
         routines_.transpose(rows, Dtype::kFloat32, count, outer.rows, factors_[n] + first,
                             factor_stride_);
       }
     }
   }
 
-  void AddOuterProducts(int part) const {
+  void AddOuterProducts(const Chunk& chunk, int part, const Part& own) const {
     for (size_t n = 0; n < factors_.size(); ++n) {
       const OuterInstruction& outer = program_.outers[n];
       const Range columns = Share(outer.columns, plan_.parts, part, kStrip);
       if (columns.size() == 0) continue;
-      Product product{outer.rows,           walk_.size(),
-                      columns.size(),       {factors_[n], factor_stride_},
-                      parts_[part].scratch, {outer_totals_[n] + columns.begin, outer.columns}};
+      Product product{outer.rows,     chunk.All().end,
+                      columns.size(), {factors_[n], factor_stride_},
+                      own.scratch,    {outer_totals_[n] + columns.begin, outer.columns}};
       const Selection source = {
-          {slots_ + outer.right.offset}, slot_stride_, {{columns.begin, columns.size()}}, 1};
+          {chunk.slots + outer.right.offset}, slot_stride_, {{columns.begin, columns.size()}}, 1};
       product.source = &source;
       product.source_in_cache = true;
       product.accumulate = has_outer_totals_;
@@ -374,12 +441,13 @@ class alignas(128) InterpretingLane {
   const Index band_stride_, step_stride_, slot_stride_, factor_stride_, band_rows_;
   std::vector<Task> tasks_[kPhases];
   std::vector<Part> parts_;
-  std::vector<float**> tables_;  // for each space, its row for each slot
+  // With `inputs_ahead` there are two. While one's steps run, the other is closed and opened.
+  std::vector<Chunk> chunks_;
   // For each outer product, its left factor with a column for each slot, and this lane's sum.
   std::vector<float*> factors_, outer_totals_;
-  float *steps_, *slots_;
-  Walk walk_;
-  bool backwards_ = false, has_outer_totals_ = false;
+  float* steps_;
+  alignas(128) Walk walk_;
+  bool has_outer_totals_ = false;
 };
 
 }  // namespace
@@ -426,7 +494,7 @@ void RunInterpreted(const Routines& routines, const Plan& plan, const Interprete
     }
   }
   sequences.Deal(call, plan.row_groups);
-  RunLanes(threads, count, plan.parts,
+  RunLanes(threads, count, plan.TeamSize(),
            [&](int index, Team& team) { lanes[index].Run(sequences, team); });
   const int shares = SummingThreads(2 * summed, threads.count);
   RunLanes(threads, shares, 1, [&](int share, Team&) {

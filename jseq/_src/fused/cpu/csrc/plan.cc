@@ -110,8 +110,8 @@ Plan PlanChunks(const Load& load, int threads, bool long_chunks, Index products)
   const Index rows = CeilDiv(load.rows, plan.row_groups), slots = load.steps * rows;
   CutChunks(load, long_chunks ? BackwardSlots(load, plan) : ForwardSlots(load, plan, slots), plan);
   // A step too small to share may leave threads idle.
-  plan.inputs_ahead = !long_chunks && plan.parts == 1 &&
-                      useful >= 2 * load.directions * plan.row_groups && slots > plan.chunk_slots;
+  plan.inputs_ahead = plan.parts == 1 && useful >= 2 * load.directions * plan.row_groups &&
+                      slots > plan.chunk_slots;
   plan.keep_input = IsWorthKeeping(load, plan, CeilDiv(slots, plan.chunk_slots), plan.chunk_slots);
   plan.keep_recurrent =
       IsWorthKeeping(load, plan, products * CeilDiv(rows, plan.pass_rows), plan.pass_rows);
@@ -131,14 +131,14 @@ Plan PlanForward(const Layer& layer, int threads) {
 }
 
 Plan PlanBackward(const Layer& layer, int threads) {
-  return PlanChunks(LoadOf(layer, true), threads, true, layer.steps);
+  Plan plan = PlanChunks(LoadOf(layer, true), threads, true, layer.steps);
+  plan.inputs_ahead = false;
+  return plan;
 }
 
 Plan PlanInterpreted(const Interpreted& call, int threads) {
   const Load load = LoadOf(call);
-  Plan plan = PlanChunks(load, threads, load.summed_weights > 0, call.steps);
-  plan.inputs_ahead = false;
-  return plan;
+  return PlanChunks(load, threads, load.summed_weights > 0, call.steps);
 }
 
 int SummingThreads(Index floats, int threads) {

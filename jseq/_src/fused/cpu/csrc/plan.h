@@ -31,7 +31,8 @@ struct Plan {
   bool keep_input, keep_recurrent;
 
   // Whether a second thread makes each chunk's input product while the first runs the chunk before.
-  // For the forward pass, with a single part.
+  // For the forward pass and for programs, with a single part. For a program it also finishes the
+  // chunk before that.
   bool inputs_ahead;
 
   int TeamSize() const { return parts + inputs_ahead; }

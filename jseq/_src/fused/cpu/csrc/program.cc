@@ -90,7 +90,8 @@ class Reader {
     const bool written = use & kWritten;
     Index room;
     if (place.space >= kFirstStream) {
-      const Stream& stream = program_.streams[place.space - kFirstStream];
+      Stream& stream = program_.streams[place.space - kFirstStream];
+      stream.at_steps |= HasSlots();
       room = stream.width;
       Require(!written || (stream.writable && (stream.by_position || phase_ == kFinish)),
               "it writes to a stream that it may only read");

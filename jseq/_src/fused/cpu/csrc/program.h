@@ -9,6 +9,7 @@
 namespace jseq {
 
 // X(name, operands, form). `a_b` is b(a(first, second), third), and `from` subtracts in reverse.
+// `f_slope` is first * second * the derivative of f where its value is third.
 // clang-format off
 #define JSEQ_ROW_OPERATIONS(X)                                                                    \
   X(copy, 1, kEach) X(abs, 1, kEach) X(round, 1, kEach) X(sqrt, 1, kEach) X(exp, 1, kEach)        \
@@ -20,6 +21,9 @@ namespace jseq {
   X(add_add, 3, kEach) X(add_sub, 3, kEach) X(add_from, 3, kEach) X(add_mul, 3, kEach)            \
   X(sub_add, 3, kEach) X(sub_sub, 3, kEach) X(sub_from, 3, kEach) X(sub_mul, 3, kEach)            \
   X(mul_add, 3, kEach) X(mul_sub, 3, kEach) X(mul_from, 3, kEach) X(mul_mul, 3, kEach)            \
+  X(add_tanh, 2, kEach) X(add_logistic, 2, kEach) X(tanh_mul, 2, kEach)                           \
+  X(mul_add_tanh, 3, kEach) X(mul_add_logistic, 3, kEach)                                         \
+  X(tanh_slope, 3, kEach) X(logistic_slope, 3, kEach)                                             \
   X(total, 1, kEach) X(mul_total, 2, kEach)                                                       \
   X(sum, 1, kAlong) X(mul_sum, 2, kAlong) X(greatest, 1, kAlong) X(least, 1, kAlong)              \
   X(gather, 1, kPicking)
@@ -66,7 +70,8 @@ struct Stream {
   Index stride, width;
   bool by_position;  // or else each sequence has one row for all its steps
   bool writable;
-  bool zeroed;  // at masked steps
+  bool zeroed;    // at masked steps
+  bool at_steps;  // whether any phase but the start and the finish uses it
 };
 
 struct ProductInstruction {

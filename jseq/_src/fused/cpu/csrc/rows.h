@@ -38,29 +38,55 @@ JSEQ_INLINE void WithOperands(const RowInstruction& i, Tables tables, F use) {
   if constexpr (kOperands == 3) use(a, b, c);
 }
 
+// The elements that fill no whole vector. Each narrower vector has a loop over the rows of its own,
+// since one loop for all would run out of registers.
+template <int kWidth, class F, class... In>
+JSEQ_INLINE void MapRest(F function, Index width, Index rows, Operand out, In... in) {
+  if (width & kWidth) {
+    const Index j = width & -2 * kWidth;
+    for (Index row = 0; row < rows; ++row) {
+      Store(out[row].first + j, function(in[row].At(Floats<kWidth>{}, j)...));
+    }
+  }
+  if constexpr (kWidth > 1) {
+    if (width % kWidth) MapRest<kWidth / 2>(function, width, rows, out, in...);
+  }
+}
+
 template <class F, class... Row>
-JSEQ_INLINE void MapRow(F function, Index width, float* out, Row... in) {
-  ForVectors(0, width,
-             [&](auto v, Index j) JSEQ_LAMBDA { Store(out + j, function(in.At(v, j)...)); });
+JSEQ_INLINE void MapVectors(F function, Index end, float* out, Row... in) {
+  Index j = 0;
+  do Store(out + j, function(in.At(Floats<kLanes>{}, j)...));
+  while ((j += kLanes) < end);
+}
+
+template <class F, class... In>
+JSEQ_INLINE void MapRows(F function, Index width, Index rows, Operand out, In... in) {
+  if (const Index end = width & -kLanes) {
+    Index row = 0;
+    do MapVectors(function, end, out[row].first, in[row]...);
+    while (++row < rows);
+  }
+  if (width & (kLanes - 1)) MapRest<kLanes / 2>(function, width, rows, out, in...);
 }
 
 template <int kOperands, class F>
 __attribute__((noinline)) void Map(const RowInstruction& i, Tables tables, Index rows, F function) {
-  const Operand out(i.out, tables);
-  const Index width = i.width;
   WithOperands<kOperands>(i, tables, [&](auto... in) JSEQ_LAMBDA {
-    for (Index row = 0; row < rows; ++row) MapRow(function, width, out[row].first, in[row]...);
+    MapRows(function, i.width, rows, Operand(i.out, tables), in...);
   });
 }
 
 // Adds the product of the operands, in every row, to the one row of totals.
 template <int kOperands>
 __attribute__((noinline)) void Total(const RowInstruction& i, Tables tables, Index rows) {
-  const Operand::Row out = Operand(i.out, tables)[0];
+  float* const out = Operand(i.out, tables)[0].first;
   const Index width = i.width;
-  const auto add = [](auto total, auto... factors) JSEQ_LAMBDA { return total + (factors * ...); };
   WithOperands<kOperands>(i, tables, [&](auto... in) JSEQ_LAMBDA {
-    for (Index row = 0; row < rows; ++row) MapRow(add, width, out.first, out, in[row]...);
+    ForVectors(0, width, [&](auto v, Index j) JSEQ_LAMBDA {
+      for (Index row = 0; row < rows; ++row) v += (in[row].At(v, j) * ...);
+      Store(out + j, Load<decltype(v)>(out + j) + v);
+    });
   });
 }
 
@@ -170,6 +196,13 @@ JSEQ_INLINE void RunInstruction(const RowInstruction& i, Tables tables, Index ro
     JSEQ_THEN(add, a + b);
     JSEQ_THEN(sub, a - b);
     JSEQ_THEN(mul, a * b);
+    JSEQ_OF_2(add_tanh, Tanh(a + b));
+    JSEQ_OF_2(add_logistic, Sigmoid(a + b));
+    JSEQ_OF_2(tanh_mul, Tanh(a) * b);
+    JSEQ_OF_3(mul_add_tanh, Tanh(a * b + c));
+    JSEQ_OF_3(mul_add_logistic, Sigmoid(a * b + c));
+    JSEQ_OF_3(tanh_slope, a * b * ((1.f - c) * (1.f + c)));
+    JSEQ_OF_3(logistic_slope, a * b * (c * (1.f - c)));
     case Operation::k_total:
       return Total<1>(i, tables, rows);
     case Operation::k_mul_total:

@@ -1,0 +1,58 @@
+"""Whether the CPU kernel is faster than the scan. Both give the same results."""
+
+import math
+
+import jax
+import numpy as np
+
+from jseq._src.fused.backend import Job
+from jseq._src.layer import Layer
+from jseq._src.rows.graph import ancestors
+
+# Up to this many weights, one step of one row is faster as XLA's own code than as a call.
+_INLINED_WEIGHTS, _INLINED_STEP_WEIGHTS = 600_000, 100_000
+# The kernel runs an ensemble's members in turn. With fewer rows each, one product by the matrices
+# that they share is faster.
+_FEW_ROWS = 4
+# XLA compiles a loop with no products, and no more floats of state than this, as one function.
+_TINY_STATE = 32
+_GATHER_COST = 32  # of an element, in multiply-adds
+# A state this wide is a matrix, unless the weights are far more. XLA fuses its update better.
+_MATRIX_STATE = 2048
+
+
+def beats_the_scan(job: Job) -> bool:
+    if job.spec.steps:
+        # A gradient on the scan would repeat the forward pass.
+        return job.is_taped or _interpreting_pays(job)
+    layer, members = job.layer, math.prod(job.members)
+    if math.prod(layer.cells[0].recurrent_kernel.shape[:-2]) < members:
+        wants = jax.tree.leaves(job.wanted.cells) if job.is_backward else []
+        # The kernel makes a gradient for each member, even if only their sum is wanted.
+        if any(want.members != job.members for want in wants):
+            return job.steps * job.rows >= layer.x.shape[-1] + job.hidden
+        return job.rows >= _FEW_ROWS or bool(wants)
+    if job.is_taped or is_packed(layer) or members * job.steps * job.rows > 1:
+        return True
+    return sum(a.size for a in jax.tree.leaves(layer.cells)) > _INLINED_WEIGHTS
+
+
+def is_packed(layer: Layer) -> bool:
+    matrices = jax.tree.leaves(layer.packed)
+    return bool(matrices) and all(matrix.dtype == np.float32 for matrix in matrices)
+
+
+def _interpreting_pays(job: Job) -> bool:
+    reading, rank = job.spec.steps[0].inference, len(job.members)
+    nodes = ancestors(ref for pieces in (*reading.y, *reading.state) for ref in pieces)
+    weights = sum(n.width * n.operands[0].width for n in nodes if n.operation == "product")
+    gathered = sum(node.width for node in nodes if node.operation == "gather")
+    state = sum(ref.width for ref in reading.inputs["state"])
+    if not weights:
+        return job.rows * state > _TINY_STATE and not gathered
+    if gathered * _GATHER_COST > weights or state >= max(_MATRIX_STATE, weights / 8):
+        return False
+    if math.prod(job.members) == 1:
+        return job.steps * job.rows > 1 or weights > _INLINED_STEP_WEIGHTS
+    largest = max(jax.tree.leaves(job.layer.cells[0]), key=lambda a: math.prod(a.shape[rank:]))
+    return job.rows >= _FEW_ROWS or largest.shape[:rank] == job.members
