@@ -12,6 +12,12 @@ Measure = Literal["time", "compile", "memory"]
 
 GATES = {"lstm": 4, "gru": 3}
 RESET_PROBABILITY = 0.05
+# Each is a standard cell and a change to it. The plain RNN is set against the LSTM.
+VARIANTS = [
+    *(("lstm", name) for name in ("plain", "projection", "peepholes", "dropout", "hard")),
+    *(("gru", name) for name in ("reset-first", "relu")),
+]
+OWN_CELLS = [("lstm", "layer-norm"), ("gru", "layer-norm"), ("lstm", "exponential")]
 
 # The words that may follow a shape on the command line, and the field that each one sets.
 WORDS: dict[str, dict] = {
@@ -39,6 +45,7 @@ class Case:
     dtype: str = "float32"  # "mixed" is float32 parameters with a bfloat16 input
     complex: bool = False  # for the cell "linear"
     constant: bool = False  # likewise: `a` is `[H]`
+    variant: str = ""  # how the cell is changed: one of `VARIANTS` or `OWN_CELLS`
 
     @classmethod
     def parse(cls, text: str) -> "Case":
@@ -61,7 +68,7 @@ class Case:
 
     @property
     def label(self) -> str:
-        words = [self.cell, self.task]
+        words = [*filter(None, [self.variant]), self.cell, self.task]
         flags = "ragged", "resets", "stateful", "complex", "constant"
         words += [flag for flag in flags if getattr(self, flag)]
         words += [self.dtype] * (self.dtype != "float32")
@@ -70,13 +77,22 @@ class Case:
     @property
     def family(self) -> "Case":
         """Cases of one family are compared with each other, so they are timed in one race."""
-        return replace(self, resets=False, dtype="float32")
+        variant = self.variant if self.is_own else ""
+        return replace(self, resets=False, dtype="float32", variant=variant)
+
+    @property
+    def is_own(self) -> bool:
+        return (self.cell, self.variant) in OWN_CELLS
+
+    @property
+    def output_width(self) -> int:
+        return self.hidden // 2 if self.variant == "projection" else self.hidden
 
     def cell_names(self, layer: int) -> list[str]:
         return [f"l{layer}", f"l{layer}_reverse"][: self.directions]
 
     def input_width(self, layer: int) -> int:
-        return self.directions * self.hidden if layer else self.inputs
+        return self.directions * self.output_width if layer else self.inputs
 
     def lengths(self) -> np.ndarray:
         if not self.ragged:
@@ -91,11 +107,12 @@ class Case:
         """Operations in the matrix products of the real steps."""
         if self.cell == "linear":
             return 0
-        widths = sum(self.input_width(layer) + self.hidden for layer in range(self.layers))
+        units = self.hidden * (1 if self.variant == "plain" else GATES[self.cell])
+        weights = units * sum(self.input_width(n) + self.output_width for n in range(self.layers))
+        weights += self.layers * self.hidden * self.output_width * (self.variant == "projection")
         if self.task == "training":
-            widths = 3 * widths - self.inputs  # nobody asks for the gradient of x
-        rows = int(self.lengths().sum()) * self.directions
-        return 2 * rows * widths * GATES[self.cell] * self.hidden
+            weights = 3 * weights - self.inputs * units  # nobody asks for the gradient of x
+        return 2 * int(self.lengths().sum()) * self.directions * weights
 
 
 class Data(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
-from bench.cases import Case
+from bench.cases import OWN_CELLS, VARIANTS, Case
 from bench.contenders import UNROLLS, Contender
 from bench.race import Entry
 
@@ -23,6 +23,7 @@ class Suite:
     cost: bool = False  # lower ratios are better
     baseline: Mapping[str, Any] = field(default_factory=dict)  # how the peers' case differs
     beside: Sequence[str] = ()  # shown, but in no ratio
+    per_operation: bool = False  # compares the time for each multiply-add
 
     def columns(self, case: Case, contenders: Mapping[str, Contender]) -> dict[str, Entry]:
         """What is measured for one case, by column heading."""
@@ -151,6 +152,36 @@ def _by_shape(dense: list[Case], ragged: list[Case], short: list[Case]) -> list[
     ]
 
 
+def _changed_cells() -> list[Suite]:
+    def cases(shapes: list[Case], cells: list[tuple[str, str]]) -> list[Case]:
+        return [case for cell, name in cells for case in _vary(shapes, cell=cell, variant=name)]
+
+    own, variants = (cases(DENSE + ODD_DENSE, cells) for cells in (OWN_CELLS, VARIANTS))
+    standard = {"baseline": {"variant": ""}, "per_operation": True}
+    return [
+        *_both_tasks("own", "Own cells against a plain lax.scan", own, ["plain-scan"]),
+        Suite(
+            "own-compile",
+            "Time to compile an own cell's gradient over a plain lax.scan's",
+            _vary(own, task="training"),
+            ["plain-scan"],
+            metric="compile_seconds",
+            cost=True,
+        ),
+        Suite(
+            "own-memory",
+            "Peak memory of an own cell's gradient over a plain lax.scan's",
+            cases(_vary([ROLLOUT], resets=False, task="training", measure="memory"), OWN_CELLS),
+            ["plain-scan"],
+            metric="peak_bytes",
+            cost=True,
+        ),
+        *_both_tasks(
+            "variants", "Variants against the standard cell", variants, ["jseq"], **standard
+        ),
+    ]
+
+
 def for_cpu() -> list[Suite]:
     return [
         *_by_shape(DENSE, RAGGED, SHORT),
@@ -161,6 +192,7 @@ def for_cpu() -> list[Suite]:
         _over_float32("bfloat16-training", _vary(DENSE, dtype="bfloat16", task="training")),
         _over_float32("float16", _vary(DENSE, dtype="float16")),
         *_both_tasks("gru", "Dense GRU", _vary(DENSE, cell="gru"), PEERS),
+        *_changed_cells(),
         *(
             Suite(
                 f"linear-{numbers}",

@@ -56,6 +56,8 @@ def _row(
     ratio = None
     if best and (ours := figure(suite.ours, suite.metric)):
         ratio = ours / peers[best] if suite.cost else peers[best] / ours
+        if suite.per_operation:
+            ratio *= flops / columns[best].case.flops()
     return {
         "case": case.label,
         "shape": case.shape,

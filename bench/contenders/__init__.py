@@ -39,7 +39,7 @@ _JSEQ, _FLAX, _TORCH, _ORT, _OPENVINO, _CUDNN = (
     f"bench.contenders.{module}"
     for module in ("ours", "flax_nnx", "pytorch", "ort", "open_vino", "jax_cudnn")
 )
-_LINEAR = "bench.contenders.linear"
+_LINEAR, _CHANGED = "bench.contenders.linear", "bench.contenders.changed_cells"
 
 
 def _not_training(case: Case) -> bool:
@@ -85,6 +85,7 @@ def for_cpu() -> dict[str, Contender]:
             Contender(f"linear-{form}", _LINEAR, {"form": form}, on_cpu, _is_linear)
             for form in ("scan", "associative")
         ),
+        Contender("plain-scan", _CHANGED, {"plain": True}, on_cpu, lambda case: case.is_own),
         *_with_variants("pytorch", _TORCH, _torch_can),
         *_with_variants("onnxruntime", _ORT, _onnx_can),
         *_with_variants("openvino", _OPENVINO, _onnx_can),

@@ -6,7 +6,7 @@ import jax
 
 import jseq
 from bench.cases import Case, Data
-from bench.contenders import Trial, Unavailable, jax_trials, linear
+from bench.contenders import Trial, Unavailable, changed_cells, jax_trials, linear
 from jseq._src.fused.portable import SCAN
 from jseq._src.scan import plan
 
@@ -18,6 +18,8 @@ def build(
 ) -> Trial:
     if case.cell == "linear":
         return linear.build(case)
+    if case.variant:
+        return changed_cells.build(case)
     plan.ACCELERATOR_UNROLL = unroll or _USUAL_UNROLL
     if unroll:  # The accelerator's plan, on whichever device this is.
         implementation, plan.cpu_plan = SCAN, plan.accelerator_plan
