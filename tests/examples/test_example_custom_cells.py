@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import oracle
 import pytest
+from harness import random_params, with_gradients
 from oracle import sigmoid
 
 import jseq
@@ -29,10 +30,31 @@ def params():
     return randomise(jax.eval_shape(lambda: jseq.init_lstm(jax.random.key(0), WIDTH, H)), 1)
 
 
-def test_layer_norm_stack(x):
-    def norm(a):
-        return (a - a.mean()) / np.sqrt(a.var() + 1e-5)
+def norm(a):
+    return (a - a.mean()) / np.sqrt(((a - a.mean()) ** 2).mean() + 1e-5)
 
+
+def assert_conforms(step, in_numpy, init_cell, x, arrays):
+    """Values and a slope of two bidirectional layers on the kernel, with padding and resets."""
+    init_cell = functools.partial(init_cell, hidden_size=H)
+    structure = {"num_layers": 2, "bidirectional": True}
+    stack = jax.eval_shape(
+        lambda: jseq.init_stack(init_cell, jax.random.key(0), WIDTH, H, **structure)
+    )
+    state = np.empty((4, B, H)) if arrays == 1 else (np.empty((4, B, H)),) * arrays
+    stack, state = randomise(stack, 2), jax.tree.map(np.abs, randomise(state, 3))
+    flags = {"lengths": LENGTHS, "resets": np.eye(T, B, -2, dtype=bool)}
+    run = functools.partial(jseq.unroll, step, x=x, state=state, implementation="native", **flags)
+    expected = functools.partial(oracle.run, in_numpy, x=x, state=state, **flags)
+    weights, direction = randomise(expected(stack), 4), randomise(stack, 5)
+    got, (gradient,) = with_gradients(run)((stack,), weights)
+    jax.tree.map(assert_close, got, expected(stack))
+    slope = oracle.dot(weights, oracle.derivative(expected, (stack,), (direction,)))
+    assert oracle.dot(gradient, direction) == pytest.approx(slope, 1e-3)
+
+
+@pytest.mark.cpu
+def test_layer_norm_lstm(x):
     def step(cell, x, state):
         from_x = norm(x @ cell["kernel"]) * cell["input_gain"]
         from_h = norm(state[0] @ cell["recurrent_kernel"]) * cell["recurrent_gain"]
@@ -41,23 +63,48 @@ def test_layer_norm_stack(x):
         h = sigmoid(o) * np.tanh(norm(c) * cell["cell_gain"] + cell["cell_bias"])
         return h, (h, c)
 
-    init_cell = functools.partial(custom_cells.init_layer_norm_cell, hidden_size=H)
-    stack = jseq.init_stack(
-        init_cell, jax.random.key(0), WIDTH, H, num_layers=2, bidirectional=True
-    )
-    stack, state = randomise((stack, (np.empty((4, B, H)),) * 2), 2)
-    flags = {"lengths": LENGTHS, "resets": np.eye(T, B, -2, dtype=bool)}
-    got = jseq.unroll(custom_cells.layer_norm_step, stack, x, state, **flags)
-    jax.tree.map(assert_close, got, oracle.run(step, stack, x, state, **flags))
+    assert_conforms(custom_cells.layer_norm_step, step, custom_cells.init_layer_norm_cell, x, 2)
 
 
-def test_zoneout_without_a_key_blends_old_and_new(params, x):
+@pytest.mark.cpu
+def test_layer_norm_gru(x):
+    def step(cell, x, h):
+        from_x = (norm(x @ cell["kernel"]) * cell["input_gain"] + cell["bias"]).reshape(3, H)
+        from_h = (norm(h @ cell["recurrent_kernel"]) * cell["recurrent_gain"]).reshape(3, H)
+        r, z = sigmoid(from_x[:2] + from_h[:2])
+        h = z * h + (1 - z) * np.tanh(from_x[2] + r * (from_h[2] + cell["candidate_bias"]))
+        return h, h
+
+    assert_conforms(custom_cells.layer_norm_gru_step, step, custom_cells.init_layer_norm_gru, x, 1)
+
+
+@pytest.mark.cpu
+def test_slstm(x):
+    def step(cell, x, state):
+        h, c, n, m = state
+        i, f, z, o = oracle.lstm_gates(cell, x, h)
+        i, f = np.exp(i), sigmoid(f) * np.exp(m)  # With no care for overflow.
+        scale = np.where(i.real > f.real, i, f)
+        c, n = (f * c + i * np.tanh(z)) / scale, (f * n + i) / scale
+        h = sigmoid(o) * c / n
+        return h, (h, c, n, np.log(scale))
+
+    def init_cell(key, input_size, hidden_size):
+        return jseq.init_lstm(key, input_size, hidden_size)["l0"]
+
+    assert_conforms(custom_cells.slstm_step, step, init_cell, x, 4)
+
+
+@pytest.mark.cpu
+def test_zoneout_without_a_key_blends_old_and_new_in_a_stack(x):
     def step(cell, x, state):
         h, c = 0.3 * np.array(state) + 0.7 * np.array(oracle.lstm_step(cell, x, state)[1])
         return h, (h, c)
 
-    expected = oracle.run(step, params, x, (np.zeros((1, B, H)),) * 2, lengths=LENGTHS)
-    jax.tree.map(assert_close, custom_cells.zoneout(params, x, 0.3, lengths=LENGTHS), expected)
+    params = random_params(np.random.default_rng(1), "lstm", WIDTH, H, layers=3, bidirectional=True)
+    expected = oracle.run(step, params, x, (np.zeros((6, B, H)),) * 2, lengths=LENGTHS)
+    run = functools.partial(custom_cells.zoneout, lengths=LENGTHS, implementation="native")
+    jax.tree.map(assert_close, jax.jit(run)(params, x, 0.3), expected)
 
 
 def test_zoneout_step_follows_the_noise_of_each_time(params, x):
@@ -92,7 +139,7 @@ def test_inspecting_step_returns_c_and_the_gates_of_every_time(params, x):
 
 
 @pytest.mark.full
-def test_the_script_shows_all_three(capsys):
+def test_the_script_shows_them_all(capsys):
     custom_cells.main()
     printed = capsys.readouterr().out
     assert "y is (6, 2, 16)" in printed
