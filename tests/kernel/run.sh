@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Tests the kernel's core with GCC, with Clang under three sanitizers, on NEON under QEMU, and on
-# AVX-512 under Bochs if this CPU lacks it. `run.sh BUILD...` runs only the builds named.
+# AVX-512 under Bochs if this CPU lacks it and the C++ has changed. `run.sh BUILD...` runs only the
+# builds named, and `run.sh bochs` emulates in any case.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -24,10 +25,28 @@ sanitized() {
   "${fixed_addresses[@]}" "$check" "$3" 0
 }
 
+build_static() { build "$1" -DCMAKE_CXX_COMPILER=g++ -DCMAKE_EXE_LINKER_FLAGS=-static; }
+
+emulated() {
+  bash tests/kernel/emulate.sh "$check" 60 11 avx512
+  bash tests/kernel/avx512.sh record
+}
+
 run_gcc() {
-  build gcc -DCMAKE_CXX_COMPILER=g++ -DCMAKE_EXE_LINKER_FLAGS=-static
+  build_static gcc
   "$check" 400 1
-  if ! grep -qsw avx512bw /proc/cpuinfo; then bash tests/kernel/emulate.sh "$check" 60 11 avx512; fi
+  if bash tests/kernel/avx512.sh present; then
+    bash tests/kernel/avx512.sh record
+  elif bash tests/kernel/avx512.sh due; then
+    emulated
+  else
+    echo "Not emulating AVX-512, which has passed on these sources"
+  fi
+}
+
+run_bochs() {
+  build_static bochs
+  emulated
 }
 
 run_clang() {
