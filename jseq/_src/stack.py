@@ -122,8 +122,15 @@ def run_cells(
             cells = tuple(map(packing.unpacked, cells))
         shape = (len(cells), *x.shape[1:-1], len(cells[0].recurrent_kernel))
         keep = dropout.recurrent_mask(index, shape, dtype)
+        x = tracing.gathered_over(tracing.entries_of(x)[-1:], x)  # A product sums over these.
         return run_built_in(spec, Layer(cells, x, state, flags, keep, packed, fresh))
 
+    def gathered(a: Array) -> Array:
+        """Only a parameter's units stay split, and not over an axis that splits the rows."""
+        entries = *tracing.entries_of(x)[:-1], *tracing.entries_of(a)[:-1]
+        return tracing.gathered_over(entries, a)
+
+    params, reset_state = jax.tree.map(gathered, (params, reset_state))
     x = cast(x, common_dtype(params, x))
     first, fresh = cast((state, reset_state), dtype)
     if first is None and fresh is None:

@@ -1,5 +1,6 @@
 """Types under sharding and export."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -54,6 +55,52 @@ def sharded_alike(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Two arrays of one rank, both sharded if either is, as joining them requires."""
     a = sharded_like(a, jax.typeof(b))
     return a, sharded_like(b, jax.typeof(a))
+
+
+def resharded(array: jax.Array, sharding: Any) -> jax.Array:
+    """`array`, with just this sharding in its type."""
+    old = jax.typeof(array).sharding.spec
+    if old == sharding.spec or not (any(old) or any(sharding.spec)):
+        return array
+    mesh = jax.typeof(array).sharding.mesh if sharding.mesh.empty else sharding.mesh
+    return jax.sharding.reshard(array, sharding.update(mesh=mesh))
+
+
+def gathered_over(entries: Iterable[Any], array: jax.Array) -> jax.Array:
+    """`array`, no longer split over the explicit axes in these entries of a `PartitionSpec`."""
+    sharding, taken = jax.typeof(array).sharding, {name for a in entries for name in names_in(a)}
+    if not (taken and any(entries_of(array))):
+        return array
+    spec = (tuple(name for name in names_in(a) if name not in taken) or None for a in sharding.spec)
+    return resharded(array, sharding.update(spec=jax.P(*spec)))
+
+
+def has_pending_sums(array: jax.Array) -> bool:
+    spec = jax.typeof(array).sharding.spec
+    return bool(spec.reduced or spec.unreduced)
+
+
+def entries_of(array: jax.Array) -> tuple[Any, ...]:
+    """Those of its explicit sharding. One with pending sums is left to JAX, and counts as none."""
+    aval = jax.typeof(array)
+    return (None,) * aval.ndim if has_pending_sums(array) else tuple(aval.sharding.spec)
+
+
+def names_in(entry: Any) -> tuple[Any, ...]:
+    """The mesh's axes in one entry of a `PartitionSpec`."""
+    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+
+
+def explicit_mesh_of(avals: Iterable[Any]) -> Any:
+    """The mesh in any of these types that has explicit axes, or None."""
+    return next((a.sharding.mesh for a in avals if a.sharding.mesh.explicit_axes), None)
+
+
+def no_explicit_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Under an explicit mesh, a type without a sharding would mean a copy on every device."""
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
 def is_symbolic(shape: Iterable[Any]) -> bool:

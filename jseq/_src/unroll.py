@@ -219,6 +219,8 @@ def _unroll(
     dropout: Dropout,
 ) -> tuple[Tree, Tree]:
     step, spec, stack, settings = options
+    first_x = jax.tree.leaves(x)[0]
+    arrays = jax.tree.map(functools.partial(_gathered, first_x, stack.batch_first), arrays)
     # Under shard_map, each shard then has a gradient of its own until the last.
     arrays = [tracing.vary_together((array, timing[:2]))[0] for array in arrays]
     params = _cells_by_name(settings, arrays)
@@ -249,6 +251,16 @@ def _unroll(
         fresh = jax.tree.map(lambda a, b: None if b is None else cast_like(b, a), first, fresh)
     y, final = run_stack(stack, run_layer, params, x, first, fresh, timing, dropout, batch_rank=1)
     return y, final if state is None else cast_like(final, state)
+
+
+def _gathered(x: Array, batch_first: bool, leaf: Any) -> Any:
+    """A parameter that is stored sharded, as a step can use it. One that has rows keeps them."""
+    axis = 0 if batch_first else 1
+    has_rows = jnp.ndim(leaf) > 1 and leaf.shape[0] == x.shape[axis]
+    rows = tracing.entries_of(x)[axis]
+    if has_rows and tracing.entries_of(leaf)[0] == rows:
+        return leaf
+    return tracing.gathered_over([rows], leaf)
 
 
 def _widened(leaf: Array) -> Array:

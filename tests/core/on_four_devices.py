@@ -22,6 +22,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jseq
+from jseq._src.fused.portable import SCAN
 
 ROWS = P(None, "data")
 SPECS = P(), ROWS, ROWS, {"mask": ROWS, "resets": ROWS, "lengths": P("data")}
@@ -71,15 +72,19 @@ def assert_rows_stay_put(function, args, expected):
     return results, compiled.as_text()
 
 
-@both_kinds
 @both_meshes
-@pytest.mark.parametrize("pass_state", [False, True])
-def test_a_sharded_batch(kind, axis_type, pass_state):
+@pytest.mark.parametrize(
+    "kind, pass_state, implementation",
+    [("lstm", True, None), ("gru", False, "native"), ("lstm", False, "xla"), ("gru", True, SCAN)],
+)
+def test_a_sharded_batch(kind, axis_type, pass_state, implementation):
     args, expected = sharded_problem(kind, pass_state=pass_state, bidirectional=pass_state)
     with jax.set_mesh(mesh := mesh_of(axis_type)):
         args = place(args, mesh)
-        (_, (y, _)), _ = assert_rows_stay_put(training(forward(kind)), args, expected)
-        assert_rows_stay_put(forward(kind), args, expected[1])
+        function = forward(kind, implementation)
+        (_, (y, _)), _ = assert_rows_stay_put(training(function), args, expected)
+        _, text = assert_rows_stay_put(function, args, expected[1])
+    assert kernels_in(text) == ({"forward"} if implementation in (None, "native") else set())
     assert y.sharding.shard_shape(y.shape)[:2] == (5, 2)
 
 
@@ -90,14 +95,6 @@ def test_only_x_is_sharded_in_an_eager_batch_first_call(axis_type):
     expected = oracle.run("lstm", params, x, state, batch_first=True, lengths=lengths)
     x = place(x, mesh_of(axis_type), P("data"))
     assert_close(jseq.lstm(params, x, state, batch_first=True, lengths=lengths), expected)
-
-
-@both_meshes
-def test_two_sharded_batch_axes(axis_type):
-    params, x, _ = problem("gru", 5, (4, 2))
-    with jax.set_mesh(mesh := mesh_of(axis_type, data=2, more=2)):
-        args = params, place(x, mesh, P(None, "data", "more"))
-        assert_rows_stay_put(jseq.gru, args, oracle.run("gru", params, x))
 
 
 @both_meshes
@@ -125,31 +122,13 @@ def test_unroll_and_the_sequence_utilities(axis_type):
         assert_rows_stay_put(function, place((params, x, state, flags), mesh), expected)
 
 
-def test_sharded_weights_on_an_automatic_mesh():
-    (params, *rest), expected = sharded_problem("lstm")
-    mesh = mesh_of(AxisType.Auto, data=2, model=2)
-    columns = jax.tree.map(lambda a: P(*[None] * (a.ndim - 1), "model"), params)
-    args = place((params, *rest), mesh, (columns, *SPECS[1:]))
-    assert_close(jax.jit(training(forward("lstm")))(*args), expected)
-
-
-@both_meshes
-def test_the_named_kernel_refuses_a_sharded_batch(axis_type):
-    args, _ = sharded_problem("lstm")
-    with (
-        jax.set_mesh(mesh := mesh_of(axis_type)),
-        pytest.raises(NotImplementedError, match="shard"),
-    ):
-        jax.jit(forward("lstm", "native"))(*place(args, mesh))
-
-
 @pytest.mark.parametrize("x_spec", [ROWS, P()], ids=["x sharded", "x not"])
 def test_an_explicit_mesh_of_one_device(x_spec):
     args, expected = sharded_problem("lstm")
     with jax.set_mesh(mesh := mesh_of(AxisType.Explicit, data=1)):
         args = place(args, mesh, (P(), x_spec, *SPECS[2:]))
         _, text = assert_rows_stay_put(training(forward("lstm")), args, expected)
-    assert bool(kernels_in(text)) == (x_spec == ROWS)
+    assert kernels_in(text) == {"forward", "backward"}
 
 
 def test_arrays_made_before_the_mesh_meet_a_sharded_target():
@@ -257,6 +236,11 @@ def test_shard_map_over_some_axes_leaves_the_rest_sharded():
     rows = P(None, ("data", "more"))
     specs = P(), rows, rows, {"mask": rows, "resets": rows, "lengths": P(("data", "more"))}
     assert_rows_stay_put(training(function), place(args, mesh, specs), expected)
+    named = jax.shard_map(
+        forward("lstm", "native"), mesh=mesh, in_specs=SPECS, out_specs=ROWS, axis_names={"data"}
+    )
+    with pytest.raises(NotImplementedError, match="must be explicit"):
+        jax.jit(named).lower(*place(args, mesh, specs))
 
 
 @both_kinds

@@ -5,11 +5,20 @@ from pathlib import Path
 import pytest
 from harness import run_python
 
+FILES = "on_four_devices", "kernels_on_shards"
+
 
 @pytest.mark.cpu
-def test_on_four_devices():
-    tests = Path(__file__).with_name("on_four_devices.py")
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider"]
-    report = run_python("-m", "pytest", *options, tests, JAX_NUM_CPU_DEVICES="4", PYTEST_ADDOPTS="")
+@pytest.mark.parametrize(
+    "choice",
+    [[], pytest.param(["--full", "-m", "full"], marks=pytest.mark.full)],
+    ids=["quick", "full"],
+)
+def test_on_four_devices(choice):
+    tests = [Path(__file__).with_name(f"{name}.py") for name in FILES]
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", *choice]
+    report = run_python(
+        "-m", "pytest", *options, *tests, JAX_NUM_CPU_DEVICES="4", PYTEST_ADDOPTS=""
+    )
     assert "passed" in report
-    assert "skipped" not in report
+    assert choice or "skipped" not in report  # The emulated GPU needs Linux.

@@ -13,7 +13,6 @@ from jseq._src.layer import Layer, Outputs
 from jseq._src.rows.step import TracedStep
 
 EXPORTED = "a program made by jax.export must run without jseq"
-SHARDED = "XLA cannot partition it over sharded arrays (inside shard_map it runs on each shard)"
 
 
 class Spec(NamedTuple):

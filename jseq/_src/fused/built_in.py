@@ -1,5 +1,6 @@
 """A layer of a built-in cell: the kernels' tuned code if it is standard, or else a traced step."""
 
+import functools
 from typing import Any
 
 import jax
@@ -12,15 +13,24 @@ from jseq._src.cells import Equations, State, Weights
 from jseq._src.dtypes import cast
 from jseq._src.fused.backend import Spec
 from jseq._src.fused.primitives import run_layer
-from jseq._src.fused.traced import run_steps
+from jseq._src.fused.traced import run_steps, typed_alike
 from jseq._src.layer import Layer
 from jseq._src.scan.layer import scan_layer, with_state
 
 
 def run_built_in(spec: Spec, layer: Layer) -> tuple[Array, State]:
-    if not spec.backends or _is_standard(spec.equations, layer):
-        return run_layer(spec, layer)
-    return _run_variant(spec, layer)
+    if spec.backends and not _is_standard(spec.equations, layer):
+        return _run_variant(spec, layer)
+    run = functools.partial(run_layer, spec, layer)
+    if spec.backends and _has_sharded_units(layer):
+        run, _ = typed_alike(run, functools.partial(run_layer, spec._replace(backends=()), layer))
+    return run()
+
+
+def _has_sharded_units(layer: Layer) -> bool:
+    """If so the scan's results have too, and a caller's loop may depend on those types."""
+    arrays = jax.tree.leaves((layer.cells, layer.state, layer.reset_state))
+    return any(jax.typeof(a).sharding.spec[-1] for a in arrays)
 
 
 def _is_standard(equations: Equations, layer: Layer) -> bool:

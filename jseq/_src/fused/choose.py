@@ -5,10 +5,10 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jseq._src import checks
+from jseq._src import checks, tracing
 from jseq._src.cells import Equations
 from jseq._src.dtypes import arithmetic_dtype
-from jseq._src.fused.backend import SHARDED, Backend, Job, Spec
+from jseq._src.fused.backend import Backend, Job, Spec
 from jseq._src.fused.cpu.backend import CPU
 from jseq._src.fused.cuda.backend import CUDA
 from jseq._src.fused.definition import SCAN_OF_STEPS
@@ -72,7 +72,7 @@ def spec_for(
     if not backends:
         return spec
     too_wide = equations and arithmetic_dtype(arrays[:4]) != np.float32
-    if reason := "it has no float64" if too_wide else _explicitly_sharded(*arrays):
+    if reason := "it has no float64" if too_wide else _with_pending_sums(arrays):
         if spec.named:
             raise Refusal(reason)
         return spec._replace(backends=())
@@ -83,15 +83,8 @@ def spec_for(
     return spec._replace(equations=equations._replace(precision=checks.precision(precision)))
 
 
-def _explicitly_sharded(params: Any, x: Any, *others: Any) -> str | None:
-    def shardings(tree: Any) -> list[Any]:
-        return [jax.typeof(a).sharding for a in jax.tree.leaves(tree) if isinstance(a, jax.Array)]
-
-    def is_split(tree: Any) -> bool:
-        return any(any(sharding.spec) for sharding in shardings(tree))
-
-    meshes = [jax.sharding.get_abstract_mesh(), *(s.mesh for s in shardings((params, x, others)))]
-    if any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.explicit_axes):
-        return SHARDED
-    # On an explicit mesh of one device a kernel can run, but its results are typed as x is.
-    return SHARDED if is_split(params) or (is_split(others) and not is_split(x)) else None
+def _with_pending_sums(arrays: Any) -> str | None:
+    leaves = [a for a in jax.tree.leaves(arrays) if isinstance(a, jax.Array)]
+    if any(map(tracing.has_pending_sums, leaves)):
+        return "it takes no array whose sharding is reduced or unreduced"
+    return None

@@ -23,10 +23,9 @@ from jax.interpreters import partial_eval as pe
 from jseq._src import programs, tracing
 from jseq._src.cells import State
 from jseq._src.checks import Shape
-from jseq._src.fused import choose, definition
+from jseq._src.fused import choose, definition, partition
 from jseq._src.fused.backend import (
     EXPORTED,
-    SHARDED,
     Job,
     Spec,
     Wanted,
@@ -37,6 +36,7 @@ from jseq._src.fused.backend import (
 )
 from jseq._src.fused.ensemble import summed_to
 from jseq._src.fused.portable import SCAN
+from jseq._src.fused.split import Pass, explicit_shardings, weights_in
 from jseq._src.layer import Layer, Outputs
 from jseq._src.scan.layer import scan_layer
 
@@ -86,65 +86,87 @@ class _Operation:
             return _compiled(self.primitive, call)(*leaves)
 
     def _abstract_results(self, *avals: Any, call: _Call) -> list[Any]:
-        layer, rank = call.operands.unflatten(avals)[0], len(call.members)
+        operands, rank = call.operands.unflatten(avals), len(call.members)
+        layer, wants = operands[0], jax.tree.leaves(call.wanted)
         if isinstance(call.wanted, Layer):
             models = _leaves(call.wanted, layer)
             types = _leaves(call.wanted, gradient_types(call.spec, layer, call.members))
-        else:  # Outputs are sharded, and vary, as the rows of x do.
-            x = layer.first_x
-            x = x.update(sharding=x.sharding.update(spec=jax.P(*x.sharding.spec[: x.ndim - 1])))
-            models = [x] * len(jax.tree.leaves(call.wanted))
-            taped = call.wanted.tape is not None
-            types = _leaves(call.wanted, output_types(call.spec, layer, call.members, taped))
+        else:  # Outputs vary as x does.
+            models, taped = [layer.first_x] * len(wants), call.wanted.tape is not None
+            with tracing.no_explicit_mesh():  # A step's derivative may be traced here.
+                types = _leaves(call.wanted, output_types(call.spec, layer, call.members, taped))
+        shapes = [(*want.members, *a.shape[rank:]) for want, a in zip(wants, types, strict=True)]
+        shardings = explicit_shardings(operands, call.members, call.wanted, shapes)
         return [
-            model.update(shape=(*want.members, *a.shape[rank:]), dtype=a.dtype, weak_type=False)
-            for model, want, a in zip(models, jax.tree.leaves(call.wanted), types, strict=True)
+            model.update(shape=shape, dtype=a.dtype, weak_type=False, sharding=sharding)
+            for model, shape, a, sharding in zip(models, shapes, types, shardings, strict=True)
         ]
 
     def _lower(self, context: Any, *leaves: Any, call: _Call) -> Any:
-        # Shardings have done their work by now, and would only have to be kept consistent.
         avals = [jax.core.ShapedArray(a.shape, a.dtype) for a in context.avals_in]
         platforms = tuple(context.platforms or context.module_context.platforms)
         layer = call.operands.unflatten(avals)[0]
-        job = Job(call.spec, layer, call.members, call.wanted, platforms, _why_portable(context))
+        job = Job(call.spec, layer, call.members, call.wanted, platforms)
+        work = Pass(job, self._results, call.operands, avals, context.avals_out)
+        reason = None
+        if context.module_context.lowering_parameters.for_export:
+            reason = EXPORTED
+        elif self is not _tangent and partition.is_needed(context):
+            with tracing.no_explicit_mesh():
+                backend = choose.pick(job)  # If it is the scan, XLA partitions that by itself.
+                if backend.platform and not (reason := partition.obstacle(context, job)):
+                    # A step's scan takes only the batch that it was traced with.
+                    spec = job.spec._replace(backends=(backend,)) if job.spec.steps else job.spec
+                    work = work._replace(job=job._replace(spec=spec))
+                    return partition.lower_shards(context, work, *leaves)
+        work = work._replace(job=job._replace(portable_because=reason))
+        return partition.lower_whole(context, work.whole, *leaves)
 
-        def run(*leaves: Array) -> list[Array]:
-            results = _leaves(call.wanted, self.run(job, *call.operands.unflatten(leaves)))
-            return [
-                summed_to(result, aval.shape[: len(call.members)]).astype(aval.dtype)
-                for result, aval in zip(results, context.avals_out, strict=True)
-            ]
-
-        with jax.disable_jit(False):
-            return mlir.lower_fun(run)(context.replace(avals_in=avals), *leaves)
+    def _results(self, job: Job, operands: Sequence[Any]) -> list[Array]:
+        results, wants = _leaves(job.wanted, self.run(job, *operands)), jax.tree.leaves(job.wanted)
+        return [summed_to(a, want.members) for a, want in zip(results, wants, strict=True)]
 
     def _jvp_of_definition(
         self, primals: Sequence[Array], tangents: Sequence[Any], *, call: _Call
     ) -> Any:
         moving = [_unless_zero(tangent) for tangent in tangents]
 
-        def function(part: list[Array | None]) -> list[Array]:
-            layer, _, given = call.operands.unflatten(overlaid(list(primals), part))
+        def results(*leaves: Array) -> list[Array]:
+            layer, _, given = call.operands.unflatten(leaves)
             return _leaves(call.wanted, self.definition(call, layer, given))
+
+        def function(part: list[Array | None]) -> list[Array]:
+            leaves = overlaid(list(primals), part)
+            avals = list(map(jax.typeof, leaves))
+            if not (mesh := tracing.explicit_mesh_of(avals)):
+                return results(*leaves)
+            shardings = [a.sharding for a in self._abstract_results(*avals, call=call)]
+            with jax.sharding.use_abstract_mesh(mesh):
+                options = {"axes": mesh.explicit_axes, "out_sharding": shardings}
+                return jax.sharding.auto_axes(results, **options)(*leaves)
 
         return jax.jvp(function, (selected(moving, list(primals)),), (moving,))
 
     def _batch(self, leaves: Sequence[Array], axes: Sequence[Any], *, call: _Call) -> Any:
         """The mapped axis joins the batch if it only adds rows, and the ensemble otherwise."""
-        size = next(a.shape[axis] for a, axis in zip(leaves, axes, strict=True) if axis is not None)
+        model, at = next(pair for pair in zip(leaves, axes, strict=True) if pair[1] is not None)
+        size = model.shape[at]
         numbered = call.operands.unflatten(range(len(leaves)))
-        weights = set(_weights_in(numbered))
+        weights = set(weights_in(numbered))
         # A tape that is not mapped would have to be copied, and so would wanted weights be summed.
-        only_rows = all(axes[n] is None for n in weights) and not _weights_in([call.wanted])
+        only_rows = all(axes[n] is None for n in weights) and not weights_in([call.wanted])
         if only_rows and all(axes[n] is not None for n in jax.tree.leaves(numbered[1:2])):
             position = len(call.members) + 1  # after the axis of time, or of directions
             mapped = [
-                a if n in weights else _mapped_axis_at(position, a, axis, size)
+                a if n in weights else _among_rows(position, a, axis, jax.typeof(model), at)
                 for n, (a, axis) in enumerate(zip(leaves, axes, strict=True))
             ]
         else:
             position = 0
-            mapped = [_mapped_axis_at(0, a, axis, 1) for a, axis in zip(leaves, axes, strict=True)]
+            mapped = [
+                jax.lax.broadcast(a, (1,)) if axis is None else jnp.moveaxis(a, axis, 0)
+                for a, axis in zip(leaves, axes, strict=True)
+            ]
             wanted = jax.tree.map(lambda want: Wanted((size, *want.members)), call.wanted)
             call = call._replace(members=(size, *call.members), wanted=wanted)
         results = self.primitive.bind(*mapped, call=call)
@@ -159,12 +181,6 @@ def _shaped_like(tree: Any, leaves: Iterable[Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def _weights_in(trees: Sequence[Any]) -> list[Any]:
-    return jax.tree.leaves(
-        [(t.cells, t.packed, t.reset_state) for t in trees if isinstance(t, Layer)]
-    )
-
-
 def _unless_zero(tangent: Any) -> Any:
     return None if isinstance(tangent, ad.Zero) else tangent
 
@@ -174,23 +190,13 @@ def _compiled(primitive: Primitive, call: Any) -> Any:
     return jax.jit(functools.partial(primitive.bind, call=call))
 
 
-def _mapped_axis_at(position: int, array: Array, axis: int | None, size: int) -> Array:
+def _among_rows(position: int, array: Array, axis: int | None, model: Any, at: int) -> Array:
+    """An array that is not mapped is repeated, and sharded, like the axis `at` of `model`."""
     if axis is None:
-        array, axis = jax.lax.broadcast(array, (size,)), 0
+        spec = jax.P(model.sharding.spec[at], *jax.typeof(array).sharding.spec)
+        sharding = model.sharding.update(spec=spec) if spec[0] else None
+        array, axis = jax.lax.broadcast(array, (model.shape[at],), out_sharding=sharding), 0
     return jnp.moveaxis(array, axis, position)
-
-
-def _why_portable(context: mlir.LoweringRuleContext) -> str | None:
-    """JAX does not promise these attributes. The tests of sharding and export pin them."""
-    module = context.module_context
-    if module.lowering_parameters.for_export:
-        return EXPORTED
-    axes = module.axis_context
-    if isinstance(axes, mlir.SPMDAxisContext):
-        sizes = [size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes]
-    else:
-        sizes = [getattr(axes, "num_devices", 1)]
-    return SHARDED if any(size > 1 for size in sizes) else None
 
 
 def _drop_unused_results(used: list[bool], *context: Any) -> Any:
@@ -249,7 +255,10 @@ def _tangent_transpose(cotangents: Sequence[Any], *leaves: Any, call: _Call) -> 
         call.spec, call.members, call.operands.unflatten(wants)[2], layer, tape, given
     )
     found = iter(jax.tree.leaves(grads))
-    return [want and next(found) for want in wants]
+    return [
+        want and tracing.resharded(next(found), leaf.aval.sharding)
+        for want, leaf in zip(wants, leaves, strict=True)
+    ]
 
 
 ad.primitive_jvps[_forward.primitive] = _forward_jvp

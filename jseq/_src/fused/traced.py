@@ -1,7 +1,8 @@
 """Runs a layer of any step on a kernel that interprets it, or else on the scan."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -38,8 +39,23 @@ def run_steps(
         return scan()
     if spec.named or not any(backend.platform for backend in spec.backends):
         return on_kernel()
+    if tracing.explicit_mesh_of(map(jax.typeof, jax.tree.leaves(layer))):
+        on_kernel, scan = typed_alike(on_kernel, scan)
     # The primitives are right anywhere, but their scan repeats the forward pass to get a gradient.
     return lax.platform_dependent(cpu=on_kernel, default=scan)
+
+
+def typed_alike(on_kernel: Callable[[], Any], scan: Callable[[], Any]) -> tuple[Any, Any]:
+    """The two ways to run a layer, with the explicit shardings that the scan gives its results."""
+    try:
+        program, captured = programs.traced(scan)
+    except Exception:  # JAX refuses a product of these shardings. The primitives take any.
+        return on_kernel, on_kernel
+    shardings = program.results.unflatten(var.aval.sharding for var in program.jaxpr.outvars)
+    return (
+        lambda: jax.tree.map(tracing.resharded, on_kernel(), shardings),
+        lambda: program(captured),
+    )
 
 
 class _Flat(NamedTuple):
@@ -108,9 +124,12 @@ def _traced_layer(spec: Spec, step: Step, layer: Layer, batch: Shape) -> Callabl
     )
     flat = tracing.vary_together(flat)
     directions = range(len(layer.cells))
-    steps, captured, ys = zip(
-        *(_trace(step, d, flat, forms, varying=False) for d in directions), strict=True
-    )
+    with _without_shardings(flat):
+        steps, captured, ys = zip(
+            *(_trace(step, d, flat, forms, varying=False) for d in directions), strict=True
+        )
+    if tracing.explicit_mesh_of(map(jax.typeof, jax.tree.leaves(captured))):
+        raise Unsupported("on an explicit mesh, the step reads an array that is not in params")
     if len(set(ys)) > 1:
         raise Unsupported("the two directions' outputs differ in shape or dtype")
     for one in steps:
@@ -130,6 +149,22 @@ def _traced_layer(spec: Spec, step: Step, layer: Layer, batch: Shape) -> Callabl
         return ys[0].restored(y, len(steps)), state.restored(final)
 
     return on_kernel
+
+
+@contextlib.contextmanager
+def _without_shardings(flat: Layer) -> Iterator[None]:
+    """For tracing a step that is to run on any shard, and so must name no explicit mesh."""
+    mesh = tracing.explicit_mesh_of(map(jax.typeof, jax.tree.leaves(flat)))
+    mesh = mesh or jax.sharding.get_abstract_mesh()
+    if mesh.explicit_axes and mesh.manual_axes:
+        raise Unsupported("inside shard_map, a traced step needs all of the mesh's axes manual")
+    try:
+        with tracing.no_explicit_mesh():
+            yield
+    except Exception as error:  # A mistake of the user's will be raised again on the scan.
+        if isinstance(error, Unsupported) or not mesh.explicit_axes:
+            raise
+        raise Unsupported(f"without the explicit mesh, the step raises {error!r}") from error
 
 
 def _trace(
