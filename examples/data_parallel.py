@@ -1,21 +1,21 @@
 """Data-parallel training over two processes on this machine, through `jax.distributed`.
 
-    python examples/data_parallel.py [--cell lstm|gru] [--save FOLDER] [--trust-network]
+    python examples/data_parallel.py [--cell CELL] [--explicit] [--save FOLDER] [--trust-network]
 
-Each process holds half of every batch and a copy of the parameters. `shard_map` runs the network
-on each half, and the gradients are summed across processes. Every socket stays on loopback,
+Each process holds half of every batch and a copy of the parameters. Under plain `jit` each runs the
+kernel on its half, and the gradients are summed across processes. Every socket stays on loopback,
 unless `--trust-network` allows otherwise. On a cluster, replace `join` and `launch` by a plain
 `jax.distributed.initialize()`.
 """
 
 import argparse
+import functools
 import ipaddress
 import os
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jseq
 
@@ -64,27 +64,18 @@ def loss_fn(params: Params, batch: Batch, cell: str) -> jax.Array:
     return jnp.mean((h[0] @ params["head"] - targets) ** 2)
 
 
-def make_update(mesh: Mesh, cell: str) -> Callable:
-    # Under `shard_map` each shard is a whole problem, so the native kernel can run it.
-    @jax.shard_map(
-        mesh=mesh, in_specs=(PartitionSpec(), PartitionSpec("batch")), out_specs=PartitionSpec()
-    )
-    def mean_loss(params: Params, batch: Batch) -> jax.Array:
-        return jax.lax.pmean(loss_fn(params, batch, cell), "batch")
-
-    @jax.jit
-    def update(params: Params, opt_state: optax.OptState, batch: Batch) -> tuple:
-        loss, grads = jax.value_and_grad(mean_loss)(params, batch)
-        updates, opt_state = optimizer.update(grads, opt_state)
-        return optax.apply_updates(params, updates), opt_state, loss, grads
-
-    return update
+@functools.partial(jax.jit, static_argnames="cell")
+def update(params: Params, opt_state: optax.OptState, batch: Batch, cell: str) -> tuple:
+    """The same as for one device: the batch's sharding says how the work is divided."""
+    loss, grads = jax.value_and_grad(loss_fn)(params, batch, cell)
+    updates, opt_state = optimizer.update(grads, opt_state)
+    return optax.apply_updates(params, updates), opt_state, loss, grads
 
 
-def train(cell: str, save: Path | None) -> None:
+def train(cell: str, axis_type: AxisType, save: Path | None) -> None:
     """What each process runs."""
     process = jax.process_index()
-    mesh = Mesh(jax.devices(), ("batch",))
+    mesh = Mesh(jax.devices(), ("batch",), axis_types=(axis_type,))
 
     def distribute(local: Any, *axes: str) -> Any:
         sharding = NamedSharding(mesh, PartitionSpec(*axes))
@@ -92,10 +83,11 @@ def train(cell: str, save: Path | None) -> None:
 
     initial = init_model(cell)
     params, opt_state = distribute(jax.device_get((initial, optimizer.init(initial))))
-    update = make_update(mesh, cell)
     for step in range(UPDATES):
         own_rows = tuple(np.split(a, NUM_PROCESSES)[process] for a in make_batch(step))
-        params, opt_state, loss, grads = update(params, opt_state, distribute(own_rows, "batch"))
+        batch = distribute(own_rows, "batch")
+        with jax.set_mesh(mesh):
+            params, opt_state, loss, grads = update(params, opt_state, batch, cell)
         loss = float(loss)
         if step == 0:
             first_grads = jax.device_get(grads)
@@ -110,6 +102,9 @@ def train(cell: str, save: Path | None) -> None:
         save.mkdir(parents=True, exist_ok=True)
         for name, tree in (("first_grads", first_grads), ("params", params)):
             np.savez(save / f"{name}_{process}.npz", *jax.tree.leaves(tree))
+        with jax.set_mesh(mesh):
+            program = update.lower(params, opt_state, batch, cell).compile()
+        (save / f"program_{process}.txt").write_text(program.as_text())
 
 
 def exposed_addresses() -> list[str]:
@@ -164,6 +159,7 @@ def launch() -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cell", choices=("lstm", "gru"), default="lstm")
+    parser.add_argument("--explicit", action="store_true", help="put shardings in the types")
     parser.add_argument("--save", type=Path, help="a folder for each process's results")
     parser.add_argument("--trust-network", action="store_true", help="let Gloo listen off loopback")
     parser.add_argument("--process-id", type=int, help=argparse.SUPPRESS)
@@ -178,7 +174,7 @@ def main() -> None:
         print(f"Training one {args.cell.upper()} over {NUM_PROCESSES} processes.", flush=True)
         sys.exit(launch())
     join(args.process_id, args.port)
-    train(args.cell, args.save)
+    train(args.cell, AxisType.Explicit if args.explicit else AxisType.Auto, args.save)
     jax.distributed.shutdown()
 
 

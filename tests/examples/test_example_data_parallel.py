@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import ipaddress
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import numpy as np
 import optax
 import psutil
 import pytest
-from harness import kernels_called
+from harness import kernels_called, kernels_in
 
 
 def run_and_watch_sockets(*arguments):
@@ -36,7 +37,7 @@ def run_and_watch_sockets(*arguments):
 @pytest.mark.cpu
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_the_update_runs_on_the_kernel(cell):
-    update = example.make_update(jax.sharding.Mesh(jax.devices()[:1], ("batch",)), cell)
+    update = functools.partial(example.update, cell=cell)
     params = jax.eval_shape(lambda: example.init_model(cell))
     opt_state = jax.eval_shape(example.optimizer.init, params)
     called = kernels_called(update, params, opt_state, example.make_batch(0))
@@ -63,15 +64,19 @@ def test_it_leaves_loopback_only_when_asked(address, arguments, status, monkeypa
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("cell", ["lstm", "gru"])
-def test_two_processes_on_loopback_train_as_one_device_does(cell, tmp_path):
+@pytest.mark.parametrize("cell, options", [("lstm", []), ("gru", ["--explicit"])])
+def test_two_processes_on_loopback_train_as_one_device_does(cell, options, tmp_path):
     if example.exposed_addresses():
         pytest.skip("this host's name is not on loopback, so Gloo would listen on the network")
-    seen = run_and_watch_sockets("--cell", cell, "--save", str(tmp_path))
+    seen = run_and_watch_sockets("--cell", cell, "--save", str(tmp_path), *options)
     # The coordinator listens, and so does Gloo in each process.
     assert len({end for end, status in seen if status == psutil.CONN_LISTEN}) >= 3
     for end, _ in seen:
         assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback, end
+    for process in range(example.NUM_PROCESSES):
+        program = (tmp_path / f"program_{process}.txt").read_text()
+        assert kernels_in(program) == {"forward", "backward"}
+        assert "all-gather" not in program
 
     @jax.jit
     def update(params, opt_state, batch):
