@@ -7,6 +7,8 @@ import pytest
 from harness import FUSED_KINDS, assert_close, kernels_called, problem, sequence_function
 
 from jseq._src.fused.cpu.backend import FORWARD
+from jseq._src.fused.cpu.call import TARGET
+from jseq._src.fused.cpu.schedule import FIRST_STREAM, STEP
 
 pytestmark = pytest.mark.cpu
 T, B, INPUTS, H = 5, 3, 4, 6
@@ -72,6 +74,56 @@ def test_well_formed_operands_pass():
 def test_a_malformed_call_is_an_exception(changes, attributes, cause):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jseq: .*{cause}"):
         call_forward(changes, **attributes)
+
+
+# The words of a program that copies array 0 to array 1 at each step.
+PROGRAM = {
+    "spaces": [0] * 5, "fixed": [0, 0], "streams": [2],
+    "x": [H, H, True, False, False, 0, 0], "y": [H, H, True, True, True, 1, 0],
+    "start and before": [0, 0], "each step": [1, False, 1],
+    "copy": [0, H], "to": [FIRST_STREAM + 1, 0, False], "from": [FIRST_STREAM, 0, False],
+    "later phases": [0, 0, 0], "outer products": [0],
+}  # fmt: skip
+X = np.ones((T, B, H), np.float32)
+
+
+def call_program(words=(), x=X, y=X, mask=NOTHING, steps=T, rank=0, directions=1):
+    program = np.array([n for part in (PROGRAM | dict(words)).values() for n in part], np.int64)
+    call = jax.ffi.ffi_call(TARGET, jax.ShapeDtypeStruct(y.shape, y.dtype))
+    return call(
+        mask, NOTHING, x, rank=np.int32(rank), directions=np.int32(directions), reverse=False,
+        steps=np.int64(steps), rows=np.int64(B), unwind=False, first=program, second=program[:1],
+    ).block_until_ready()  # fmt: skip
+
+
+def test_a_well_formed_program_runs():
+    mask = np.eye(T, B, dtype=bool)
+    assert_close(call_program(mask=mask), X * mask[..., None])
+
+
+@pytest.mark.parametrize(
+    "changes, cause",
+    [
+        ({"words": {"outer products": []}}, "cut short"),
+        ({"words": {"outer products": [0, 0]}}, "after its end"),
+        ({"words": {"copy": [1000, H]}}, "out of range"),
+        ({"words": {"copy": [0, H + 1]}}, "overruns a row"),
+        ({"words": {"from": [STEP, 0, False]}}, "overruns a row"),
+        ({"words": {"to": [FIRST_STREAM, 0, False]}}, "may only read"),
+        ({"words": {"y": [H, H, True, True, True, 0, 0]}}, "writes to an operand"),
+        ({"words": {"y": [H, H, True, True, True, 2, 0]}}, "out of range"),
+        ({"x": X[1:]}, "overruns an array"),
+        ({"y": X[1:]}, "overruns an array"),
+        ({"x": X.astype("f2")}, "wrong shape or dtype"),
+        ({"mask": zeros(T, B + 1, dtype=bool)}, "mask or resets has the wrong"),
+        ({"steps": 0}, "steps or rows"),
+        ({"rank": 4}, "too few axes"),
+        ({"directions": 2}, "cut short"),
+    ],
+)
+def test_a_malformed_program_or_array_is_an_exception(changes, cause):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jseq: .*{cause}"):
+        call_program(**changes)
 
 
 @pytest.mark.parametrize("kind", FUSED_KINDS)

@@ -2,22 +2,21 @@
 //
 //   check_core RANDOM_CASES GRID_STRIDE [ISA]
 //
-// A random case has random sizes, flags, plans and threads, forward and backward. The grids are
-// MegEngine's, of LSTM cells and stacks: every GRID_STRIDE-th case of them runs, or none for 0.
+// A random case has random sizes, flags, plans and threads: for a standard cell, forward and
+// backward, and then for one of check_programs.cc's programs. The grids are MegEngine's, of LSTM
+// cells and stacks: every GRID_STRIDE-th case of them runs, or none for 0.
 //
 // Every array has exactly its size and starts as NaN, so the sanitizers see any overrun and the
 // comparisons see anything left unwritten.
 #include <sys/syscall.h>
-#include <termios.h>
 #include <unistd.h>
 
-#include <cfenv>
 #include <chrono>
 #include <cstdio>
 #include <cstring>
-#include <random>
 #include <thread>
 
+#include "check.h"
 #include "dispatch.h"
 #include "plan.h"
 #include "reference.h"
@@ -30,29 +29,7 @@ extern const Routines kRoutines;
 namespace {
 
 using namespace jseq;
-using Floats = std::vector<float>;
 using Arrays = std::map<std::string, Floats>;
-
-std::mt19937 generator;
-std::string current_case;
-
-Index Between(Index low, Index high) { return low + generator() % (high - low + 1); }
-bool Chance(int percent) { return Between(0, 99) < percent; }
-
-void Require(bool condition, const std::string& what) {
-  if (condition) return;
-  std::fprintf(stderr, "FAILED: %s in %s\n", what.c_str(), current_case.c_str());
-  tcdrain(STDERR_FILENO);  // Under Bochs the machine stops with this process.
-  std::exit(1);
-}
-
-// Eight significant bits, which every dtype holds exactly.
-Floats Random(Index size, double scale = 1) {
-  const int exponent = std::ilogb(scale) - 7;
-  Floats values(size);
-  for (float& value : values) value = std::ldexp(static_cast<float>(Between(-255, 255)), exponent);
-  return values;
-}
 
 float* Find(Arrays& arrays, const std::string& name) {
   return arrays.count(name) ? arrays[name].data() : nullptr;
@@ -74,42 +51,6 @@ uint16_t Narrow(float value, Dtype dtype) {
   if (std::fabs(value) < 0x1p-14f) return sign | static_cast<uint32_t>(std::fabs(value) * 0x1p24f);
   return sign | (((bits & 0x7FFFFFFF) >> 13) - (112 << 10));
 }
-
-void RequireSubnormals() {
-  volatile float smallest_normal = 0x1p-126f;
-  volatile float subnormal = smallest_normal / 4;
-  Require(subnormal * 4 == smallest_normal, "the thread's floating-point mode");
-}
-
-// Starts tasks on time, late, on the caller's thread, or only after the call is over.
-class UnreliablePool {
- public:
-  explicit UnreliablePool(int count) {
-    threads.count = count;
-    threads.spawn = [this](std::function<void()> task) {
-      if (Chance(5)) return task();
-      if (Chance(10)) return postponed_.push_back(task);
-      const std::chrono::microseconds delay(Chance(30) ? Between(0, 500) : 0);
-      running_.emplace_back([=] {
-        std::fesetenv(FE_DFL_ENV);  // A new thread inherits the mode of the one that made it.
-        std::this_thread::sleep_for(delay);
-        task();
-        RequireSubnormals();
-      });
-    };
-  }
-  ~UnreliablePool() {
-    for (auto& task : postponed_) task();
-    for (auto& thread : running_) thread.join();
-    RequireSubnormals();
-  }
-
-  Threads threads;
-
- private:
-  std::vector<std::function<void()>> postponed_;
-  std::vector<std::thread> running_;
-};
 
 // A layer with random weights. It owns what `layer` points to.
 struct Problem {
@@ -207,19 +148,6 @@ void RequireClose(const Arrays& actual, const reference::Arrays& expected) {
   }
 }
 
-// Either what the planner chooses, or any other plan.
-Plan SomePlan(Plan chosen, const Layer& layer) {
-  if (Chance(30)) return chosen;
-  Plan plan{};
-  plan.row_groups = Between(1, std::min<Index>(layer.rows, 4));
-  plan.parts = Between(1, CeilDiv(layer.hidden, kStrip));
-  plan.pass_rows = Between(1, layer.rows);
-  plan.chunk_slots = plan.pass_rows + Between(0, Chance(70) ? 40 : 400);
-  plan.keep_input = Chance(50);
-  plan.keep_recurrent = Chance(50);
-  return plan;
-}
-
 // Checks each wanted gradient along a random direction, against the reference's slope.
 void CheckBackward(const Routines& routines, const Problem& problem, Arrays outputs, int threads) {
   const Layer& layer = problem.layer;
@@ -231,7 +159,7 @@ void CheckBackward(const Routines& routines, const Problem& problem, Arrays outp
     const Index copies = name == "x" ? layer.directions : 1;
     if (Chance(75)) grads[name] = Floats(copies * values.size(), NAN);
   }
-  const Plan plan = SomePlan(PlanBackward(layer, threads), layer);
+  const Plan plan = SomePlan(PlanBackward(layer, threads), layer.rows, layer.hidden);
   const auto run = [&](Arrays grads) {
     Gradients wanted{Find(grads, "x"), Find(grads, "h"), Find(grads, "c"), {}};
     wanted.reset_h = Find(grads, "reset_h");
@@ -295,7 +223,7 @@ void CheckRandomCase(const Routines& routines) {
   problem.AddRandomFlags();
 
   const int threads = Between(1, 12);
-  Plan plan = SomePlan(PlanForward(problem.layer, threads), problem.layer);
+  Plan plan = SomePlan(PlanForward(problem.layer, threads), sizes.rows, sizes.hidden);
   plan.inputs_ahead |= plan.parts == 1 && Chance(30);
   Arrays inference = problem.Forward(routines, plan, threads, false);
   const reference::Arrays expected = reference::Run(problem.layer, Widen(problem.inputs));
@@ -397,6 +325,7 @@ int main(int argc, char** argv) {
       current_case = std::string(routines->isa) + ", seed " + std::to_string(seed);
       generator.seed(seed++);
       CheckRandomCase(*routines);
+      CheckRandomProgram(*routines);
     }
     const int grid_cases = grid_stride ? CheckGrids(*routines, grid_stride) : 0;
     std::printf("%s: %d random and %d grid cases passed\n", routines->isa, random_cases,

@@ -17,7 +17,7 @@ build() {
 # sanitized NAME SANITIZERS RANDOM_CASES CMAKE_OPTION...
 sanitized() {
   build "$1" -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None \
-    -DCMAKE_CXX_FLAGS="-O1 -gline-tables-only -DJSEQ_UNROLL= -fsanitize=$2 -fno-sanitize-recover=all" \
+    -DCMAKE_CXX_FLAGS="-O1 -gline-tables-only -DJSEQ_SANITIZED -fsanitize=$2 -fno-sanitize-recover=all" \
     "${@:4}"
   # Older sanitizers crash at start where addresses are randomised over many bits.
   local fixed_addresses=(setarch "$(uname -m)" -R)

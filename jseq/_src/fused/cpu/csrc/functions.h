@@ -27,12 +27,12 @@ JSEQ_INLINE V WithSignOf(V x, V magnitude) {
 
 template <class V>
 JSEQ_INLINE V Greater(V a, V b) {
-  return (a > b) | (a != a) ? a : b;
+  return ((a > b) | (a != a)) ? a : b;
 }
 
 template <class V>
 JSEQ_INLINE V Lesser(V a, V b) {
-  return (a < b) | (a != a) ? a : b;
+  return ((a < b) | (a != a)) ? a : b;
 }
 
 // The coefficients start with the constant.

@@ -3,10 +3,14 @@
 #include "cells.h"
 #include "pack.h"
 #include "product.h"
-#include "rows.h"
 
 #define JSEQ_QUOTE(name) #name
 #define JSEQ_NAME(name) JSEQ_QUOTE(name)
+
+#ifdef JSEQ_SANITIZED  // Optimising each operation at each width would take most of the build.
+#pragma clang optimize off
+#endif
+#include "rows.h"
 
 namespace jseq::JSEQ_ISA {
 

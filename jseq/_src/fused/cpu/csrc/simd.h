@@ -10,9 +10,13 @@
 
 #include "routines.h"
 
+#ifdef JSEQ_SANITIZED  // Inlined and unrolled, all their checks would take minutes to compile.
+#define JSEQ_INLINE inline
+#define JSEQ_LAMBDA
+#define JSEQ_UNROLL
+#else
 #define JSEQ_INLINE inline __attribute__((always_inline))
 #define JSEQ_LAMBDA __attribute__((always_inline))
-#ifndef JSEQ_UNROLL  // The sanitizers' builds leave the loops rolled, or take minutes to compile.
 #define JSEQ_UNROLL _Pragma("GCC unroll 16")
 #endif
 
