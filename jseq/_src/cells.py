@@ -18,8 +18,9 @@ State = tuple[Array, ...]
 # `times(name, a)` is `a` times the matrix of that name. The scan supplies it, and so decides
 # where the matrix's gradient is computed.
 Times = Callable[[str, Array], Array]
-# What a step leaves for its derivative, each `[*batch, H]`.
+# What a step leaves for its derivative, each `[*batch, H]`: `GATE_PLANES`, and the state before it.
 Planes = tuple[Array, ...]
+GATE_PLANES = 4
 
 
 class Weights(NamedTuple):
@@ -50,9 +51,8 @@ class Kind(NamedTuple):
     adds_products: bool
     # (equations, cell, from_input, fed-back h, times, *state) -> (the next state, its planes)
     update: Callable[..., tuple[State, Planes]]
-    # The standard cell's tape has this many planes, and `h` before the step is the last.
-    tape_planes: int = 0
-    # (planes, the next state's cotangent) -> those of the `Sums`, and of the state but for `h U`
+    # (planes, the next state's cotangent) -> those of the `Sums`, and of the state but for `h U`.
+    # A kind that has this has a tape, and tuned code in the kernels.
     pull_back: Any = None
 
 
@@ -180,11 +180,11 @@ def _lstm(
     new_h = o * eq.activation(new_c)
     if cell.projection is not None:
         new_h = times("projection", new_h)
-    return (new_h, new_c), (i, f, g, o, c, h)
+    return (new_h, new_c), (i, f, g, o, h, c)
 
 
 def _lstm_pull_back(planes: Planes, d_state: State) -> tuple[Sums, State]:
-    (i, f, g, o, c, _), (dh, dc) = planes, d_state
+    (i, f, g, o, _, c), (dh, dc) = planes, d_state
     squashed = jnp.tanh(f * c + i * g)
     dc += dh * (o * (1 - squashed * squashed))
     d_gates = [
@@ -222,7 +222,7 @@ def _rnn(
 
 # fused/kinds.h is the kernels' copy of the rows that have a tape.
 KINDS = {
-    "lstm": Kind("lstm", 4, ("h", "c"), True, _lstm, 6, _lstm_pull_back),
-    "gru": Kind("gru", 3, ("h",), False, _gru, 5, _gru_pull_back),
+    "lstm": Kind("lstm", 4, ("h", "c"), True, _lstm, _lstm_pull_back),
+    "gru": Kind("gru", 3, ("h",), False, _gru, _gru_pull_back),
     "rnn": Kind("rnn", 1, ("h",), True, _rnn),
 }

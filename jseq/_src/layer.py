@@ -29,9 +29,21 @@ class Layer(NamedTuple):
         return self.x[0] if isinstance(self.x, tuple) else self.x
 
 
+class Tape(NamedTuple):
+    """What one direction of a standard cell leaves for its derivative, at each real step.
+
+    Each is the bits of some float32 planes of width H: integers, so that JAX neither
+    differentiates them nor looks for NaN at the masked steps.
+    """
+
+    gates: Any  # [T, *batch, 4*H]
+    # [T, *batch, H or 2*H], the state before the step. It follows from the gates, so where a back
+    # end works it out instead, XLA never makes it.
+    states: Any
+
+
 class Outputs(NamedTuple):
     y: Any  # [T, *batch, D*H]
     state: tuple[Any, ...]
-    # For each direction, `[T, *batch, planes*H]`: the bits of each real step's float32 planes.
-    # Integers, so that JAX neither differentiates them nor looks for NaN at the masked steps.
+    # For each direction a `Tape`, or for a traced step one such array.
     tape: tuple[Any, ...] | None = None

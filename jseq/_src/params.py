@@ -45,7 +45,7 @@ class Layout(NamedTuple):
     @property
     def extra(self) -> str | None:
         """What the cells have that a standard LSTM or GRU lacks."""
-        if not KINDS[self.kind].tape_planes:
+        if not KINDS[self.kind].pull_back:
             return f"plain {self.kind.upper()}"
         return "projection" if self.proj_size else "peepholes" if self.use_peepholes else None
 

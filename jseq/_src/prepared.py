@@ -4,13 +4,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jseq._src import checks
 from jseq._src.cells import KINDS
 from jseq._src.dtypes import cast
-from jseq._src.packing import MATRICES, STRIP, pack
-from jseq._src.params import FlaxLayer, Layout, Params, Prepared, as_dicts, read_layout
+from jseq._src.packing import MATRICES, pack
+from jseq._src.params import FlaxLayer, Params, Prepared, as_dicts, read_layout
 
 
 def prepare(params: Params | Prepared | FlaxLayer) -> Prepared:
@@ -27,7 +26,7 @@ def prepare(params: Params | Prepared | FlaxLayer) -> Prepared:
             `reverse` and `precision` take the place of the functions' defaults.
 
     Returns:
-        An opaque tree of arrays. Matrices whose shape or dtype would gain nothing stay as they are.
+        An opaque tree of arrays. Only those of the standard LSTM and GRU change their shape.
 
     Example:
         >>> import jax, jax.numpy as jnp, jseq
@@ -45,16 +44,7 @@ def prepare(params: Params | Prepared | FlaxLayer) -> Prepared:
     cells = jax.tree.map(jnp.asarray, as_dicts(params))
     if (dtype := options.pop("dtype", None)) is not None:
         cells = cast(cells, checks.float_dtype("dtype", dtype))
-    packed = _is_worth_packing(layout, cells)
+    packed = not layout.extra
     for cell in cells.values() if packed else ():
         cell |= {name: pack(cell[name], KINDS[layout.kind].gates) for name in MATRICES}
     return Prepared(cells, layout, packed, tuple(options.items()))
-
-
-def _is_worth_packing(layout: Layout, cells: Params) -> bool:
-    if layout.extra:
-        return False
-    # The kernel also multiplies by the zeros that fill up each gate's last strip.
-    filling = -layout.hidden_size % STRIP
-    dtypes = {cell[name].dtype for cell in cells.values() for name in MATRICES}
-    return dtypes == {np.dtype(np.float32)} and 16 * filling <= layout.hidden_size

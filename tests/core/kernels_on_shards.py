@@ -243,6 +243,12 @@ def test_stored_shardings_that_no_product_could_take(cell, implementation, over,
     assert_trains(*functions, args, mesh, specs, set() if implementation else kernels, MOVES)
 
 
+def test_a_variants_state_may_be_sharded_over_its_units():
+    args, specs = problem("rnn", 3, 4, hidden=8), (P(), P(), P(None, None, "data"))
+    functions = jseq.rnn, partial(oracle.run, "rnn")
+    assert_trains(*functions, args, mesh_of(EXPLICIT), specs, TRACED, MOVES)
+
+
 def test_sharded_units_give_the_kernels_results_the_scans_types():
     params, x, _ = problem("lstm", 3, 8, hidden=8)
     with jax.set_mesh(mesh := mesh_of(EXPLICIT, data=2, model=2)):

@@ -117,7 +117,7 @@ def memory_cap():
     training_step("lstm", 8, 8, 32, 256)  # Starts the threads, whose stacks also count.
     # Steps enough to pack the weights whole, and so many of those that the kernel keeps no
     # workspace from one call to the next.
-    args = jax.block_until_ready(jax.device_put(problem("lstm", 12, 8, 8, 3000)))
+    args = jax.block_until_ready(jax.device_put(problem("lstm", 24, 8, 8, 3000)))
     function = sequence_function("lstm", "native")
     cotangents = cotangents_for(jax.eval_shape(function, *args))
     calls = [

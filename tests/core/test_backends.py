@@ -100,6 +100,17 @@ def test_vjp_keeps_the_inputs_and_the_tape_and_no_more(kind):
 
 
 @pytest.mark.cpu
+@both_kinds
+def test_the_cpu_kernels_gradient_keeps_only_the_gates(kind):
+    params, x, _ = problem(kind, 200, 4, 8, 16)
+    run = sequence_function(kind, "native")
+    program = jax.jit(jax.grad(lambda p: (run(p, x)[0] ** 2).sum())).lower(params).compile()
+    assert "jseq_replay" not in program.as_text()
+    planes = program.memory_analysis().temp_size_in_bytes / (4 * 200 * 4 * 16)
+    assert 4 < planes < 6.1  # with y and its cotangent
+
+
+@pytest.mark.cpu
 @pytest.mark.parametrize("differentiated", [False, True])
 def test_vmap_over_one_leaf_copies_no_shared_weights(differentiated):
     params, x, _ = problem("lstm", 20, 1, 128, 128)

@@ -79,6 +79,22 @@ def test_values_and_gradients_in_low_precision(kind, of_params, of_x, of_state, 
     assert list(map(dtypes, gradients)) == list(map(dtypes, args))
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    "kind, batch, dtype", [("lstm", 9, BF16), ("gru", 3, BF16), ("lstm", 2, F16)]
+)
+def test_half_precision_at_the_even_sizes_that_dot_products_take(kind, batch, dtype):
+    params, x, state = problem(kind, 15, batch, 34, 50, bidirectional=True)
+    args, flags = (*cast((params, x), dtype), state), random_flags(x)
+    args[1][~flags["mask"]] = np.nan
+    expected = oracle.run(kind, *args, **flags)
+    dy, dstate = cotangents_for(expected)
+    cotangents, epsilon = (cast(dy, dtype), dstate), float(jnp.finfo(dtype).eps)
+    outputs, gradients = compiled_gradients(kind, "native")(args, cotangents, **flags)
+    assert_close(outputs, expected, epsilon)
+    assert_close(gradients, oracle.gradients(kind, *args, cotangents, **flags), 2 * epsilon)
+
+
 @every_implementation
 @pytest.mark.parametrize("passed", [False, True], ids=["default state", "bfloat16 state"])
 def test_long_memory_does_not_stall_in_bfloat16(passed, implementation):

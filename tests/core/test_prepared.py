@@ -118,22 +118,29 @@ def test_options_that_need_the_scan_still_work():
     assert_close(jseq.lstm(prepared, x, state, **options), jseq.lstm(params, x, state, **options))
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize(
-    "kind, hidden, dtype, structure",
-    [
-        ("rnn", 16, np.float32, {}),
-        ("lstm", 16, np.float32, {"projection": 3}),
-        ("lstm", 16, np.float16, {}),
-        ("gru", 17, np.float32, {}),
-    ],
-)
-def test_what_would_gain_nothing_stays_as_it_is(kind, hidden, dtype, structure):
-    params, x, state = problem(kind, hidden=hidden, **structure)
-    params = jax.tree.map(lambda leaf: leaf.astype(dtype), params)
+    "kind, steps, hidden, dtype",
+    [("lstm", 4, 46, jnp.bfloat16), ("gru", 4, 17, jnp.bfloat16), ("lstm", 4, 33, np.float16),
+     ("gru", 4, 17, np.float32), ("lstm", 100, 17, np.float32)],
+)  # fmt: skip
+def test_half_precision_and_odd_sizes_are_packed(kind, steps, hidden, dtype):
+    params, x, state = problem(kind, steps, 3, 6, hidden)
+    params, x = jax.tree.map(lambda leaf: leaf.astype(dtype), (params, x))
+    prepared, run = jseq.prepare(params), jax.jit(sequence_function(kind, "native"))
+    assert prepared.packed and {a.dtype for a in jax.tree.leaves(prepared)} == {x.dtype}
+    # A long call does better to unpack than to multiply by so much filling.
+    assert ("packed = true" in run.lower(prepared, x, state).as_text()) == (steps < 100)
+    tolerance = max(float(jnp.finfo(dtype).eps), 1e-5)
+    assert_close(run(prepared, x, state), oracle.run(kind, params, x, state), tolerance)
+
+
+@pytest.mark.parametrize("kind, structure", [("rnn", {}), ("lstm", {"projection": 3})])
+def test_cells_without_tuned_code_stay_as_they_are(kind, structure):
+    params, x, state = problem(kind, hidden=16, **structure)
     prepared = jseq.prepare(params)
     assert_same(jax.tree.leaves(prepared), jax.tree.leaves(params))
-    widened = jax.tree.map(lambda leaf: leaf.astype(np.float32), params)
-    assert_close(getattr(jseq, kind)(prepared, x, state), oracle.run(kind, widened, x, state))
+    assert_close(getattr(jseq, kind)(prepared, x, state), oracle.run(kind, params, x, state))
 
 
 def test_preparing_leaves_the_parameters_alone_and_can_be_repeated():

@@ -160,10 +160,11 @@ def test_a_masked_flag_does_not_read_it(implementation):
 
 def test_it_is_carried_in_full_precision():
     params, x, _, first = with_reset_state("lstm")
-    params, x, first = jax.tree.map(lambda a: a.astype(jnp.bfloat16), (params, x, first))
+    # Not bfloat16, whose products may round `h`.
+    params, x, first = jax.tree.map(lambda a: a.astype(np.float16), (params, x, first))
     options = {"resets": random_flags(x)["resets"], "reset_state": first}
     y, final = jseq.lstm(params, x, **options)
-    assert (y.dtype, final[1].dtype) == (jnp.bfloat16, np.float32)
+    assert (y.dtype, final[1].dtype) == (np.float16, np.float32)
     assert_close(final, oracle.run("lstm", params, x, **options)[1])
     unrolled = jax.eval_shape(partial(jseq.unroll, jseq.lstm_step, **options), params, x)
     assert unrolled[1][1].dtype == np.float32

@@ -248,7 +248,7 @@ def test_each_kernel_is_checked_on_its_first_use_only(kind, dtype):
     "old, new, reason",
     [
         ("c = f * c + i * g", "c = f * c - i * g", "differs from the scan"),
-        ("tape[4] = c", "tape[4] = g", "differs from the scan"),
+        ("tape[5] = c", "tape[5] = g", "differs from the scan"),
         ("dc *= f, dh = 0", "dc *= i, dh = 0", "differs from the scan"),
         ("Mail mail(scratch);", "Mail mail(scratch); __trap();", "first run failed"),
     ],

@@ -90,6 +90,9 @@ inline Plan SomePlan(Plan chosen, Index rows, Index width) {
   return plan;
 }
 
+// In check_products.cc.
+void CheckRandomProduct(const Routines& routines);
+void CheckNarrowing(const Routines& routines);
 // In check_programs.cc.
 void CheckRandomProgram(const Routines& routines);
 

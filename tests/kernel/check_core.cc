@@ -3,8 +3,8 @@
 //   check_core RANDOM_CASES GRID_STRIDE [ISA]
 //
 // A random case has random sizes, flags, plans and threads: for a standard cell, forward and
-// backward, and then for one of check_programs.cc's programs. The grids are MegEngine's, of LSTM
-// cells and stacks: every GRID_STRIDE-th case of them runs, or none for 0.
+// backward, and then for a product and for a program. The grids are MegEngine's, of LSTM cells and
+// stacks: every GRID_STRIDE-th case of them runs, or none for 0.
 //
 // Every array has exactly its size and starts as NaN, so the sanitizers see any overrun and the
 // comparisons see anything left unwritten.
@@ -13,17 +13,17 @@
 
 #include <chrono>
 #include <cstdio>
-#include <cstring>
 #include <thread>
 
 #include "check.h"
 #include "dispatch.h"
 #include "plan.h"
 #include "reference.h"
+#include "stored.h"
 #include "team.h"
 
 namespace jseq::widest {
-extern const Routines kRoutines;
+extern const Routines kRoutines, kWithDots;
 }
 
 namespace {
@@ -43,35 +43,24 @@ reference::Arrays Widen(const Arrays& arrays) {
   return wide;
 }
 
-uint16_t Narrow(float value, Dtype dtype) {
-  uint32_t bits;
-  std::memcpy(&bits, &value, sizeof(bits));
-  if (dtype == Dtype::kBfloat16) return bits >> 16;
-  const uint32_t sign = bits >> 16 & 0x8000;
-  if (std::fabs(value) < 0x1p-14f) return sign | static_cast<uint32_t>(std::fabs(value) * 0x1p24f);
-  return sign | (((bits & 0x7FFFFFFF) >> 13) - (112 << 10));
-}
-
 // A layer with random weights. It owns what `layer` points to.
 struct Problem {
   Layer layer;
-  Arrays inputs, packed;
+  Arrays inputs;
   std::vector<uint8_t> mask, resets;
-  std::map<std::string, std::vector<uint16_t>> narrowed;
+  std::map<std::string, Stored> stored;
 
   Problem(const Layer& sizes, Floats x, bool bias, bool state, Dtype dtype) : layer(sizes) {
     const Index H = layer.hidden, columns = layer.kind().gates * H;
-    layer.x = (inputs["x"] = std::move(x)).data();
+    inputs["x"] = std::move(x);
+    StoreX(Dtype::kFloat32);
     if (state) layer.h = (inputs["h"] = Random(StateSize())).data();
     if (state && IsLstm()) layer.c = (inputs["c"] = Random(StateSize())).data();
     for (int d = 0; d < layer.directions; ++d) {
       const auto weight = [&](const char* leaf, Index depth, Index width) -> Weight {
         const std::string name = leaf + std::to_string(d);
         inputs[name] = Random(depth * width, 0.7 / std::sqrt(depth));
-        if (dtype == Dtype::kFloat32) return {inputs[name].data(), dtype};
-        narrowed[name].reserve(depth * width);
-        for (float value : inputs[name]) narrowed[name].push_back(Narrow(value, dtype));
-        return {narrowed[name].data(), dtype};
+        return (stored[name] = {inputs[name], dtype}).weight();
       };
       layer.weights[d].kernel = weight("kernel", layer.inputs, columns);
       layer.weights[d].recurrent = weight("recurrent", H, columns);
@@ -80,13 +69,18 @@ struct Problem {
     }
   }
 
+  void StoreX(Dtype dtype) {
+    layer.x = (stored["x"] = {inputs["x"], dtype}).data();
+    layer.dtype = dtype;
+  }
+
   bool IsLstm() const { return layer.cell == Cell::kLstm; }
   Index StateSize() const { return layer.directions * layer.rows * layer.hidden; }
 
-  float* Tape(Arrays& outputs, int direction) const {
-    float* both = Find(outputs, "tape");
+  float* Tape(Arrays& outputs, int direction, const char* name = "tape") const {
+    float* both = Find(outputs, name);
     if (!both || direction >= layer.directions) return nullptr;
-    return both + outputs["tape"].size() / layer.directions * direction;
+    return both + outputs[name].size() / layer.directions * direction;
   }
 
   void AddRandomFlags() {
@@ -111,12 +105,12 @@ struct Problem {
   void Pack() {
     const Index H = layer.hidden, padded = RoundUp(H, kStrip), gates = layer.kind().gates;
     const auto pack = [&](Weight& matrix, const std::string& name, Index depth) {
-      Floats& strips = packed[name] = Floats(gates * padded * depth, NAN);
+      Floats strips(gates * padded * depth, NAN);
       for (Index at = 0; at < depth * gates * H; ++at) {
         const Index k = at / (gates * H), column = at / H % gates * padded + at % H;
         strips[(column / kStrip * depth + k) * kStrip + column % kStrip] = inputs[name][at];
       }
-      matrix = {strips.data(), Dtype::kFloat32};
+      matrix = (stored[name] = {strips, matrix.dtype}).weight();
     };
     for (int d = 0; d < layer.directions; ++d) {
       pack(layer.weights[d].kernel, "kernel" + std::to_string(d), layer.inputs);
@@ -128,24 +122,49 @@ struct Problem {
   Arrays Forward(const Routines& routines, const Plan& plan, int threads, bool record,
                  bool want_y = true) const {
     const Index size = layer.steps * StateSize();
-    Arrays out = {{"y", Floats(size, NAN)}, {"h", Floats(StateSize(), NAN)}};
-    if (!want_y) out.erase("y");
+    Arrays out = {{"h", Floats(StateSize(), NAN)}};
+    Stored y(Floats(size, NAN), layer.dtype);
     if (IsLstm()) out["c"] = out["h"];
-    if (record) out["tape"] = Floats(size * layer.kind().tape_planes, NAN);
-    RunForward(routines, plan, layer,
-               {Find(out, "y"), Find(out, "h"), Find(out, "c"), {Tape(out, 0), Tape(out, 1)}},
-               UnreliablePool(threads).threads);
+    if (record) out["tape"] = Floats(size * kGatePlanes, NAN);
+    RunForward(
+        routines, plan, layer,
+        {want_y ? y.data() : nullptr, Find(out, "h"), Find(out, "c"), {Tape(out, 0), Tape(out, 1)}},
+        UnreliablePool(threads).threads);
+    if (want_y) out["y"] = y.Values();
     return out;
+  }
+
+  // How many times float32's error a result may have. Dot products round their operands.
+  double Slack(const Routines& routines) const {
+    const bool dots = routines.has_dots && layer.dtype == Dtype::kBfloat16 && layer.hidden % 2 == 0;
+    return dots && layer.weights[0].recurrent.dtype == layer.dtype ? 1000 : 1;
   }
 };
 
-void RequireClose(const Arrays& actual, const reference::Arrays& expected) {
+void RequireClose(const Arrays& actual, const reference::Arrays& expected, double slack = 1,
+                  Dtype of_y = Dtype::kFloat32) {
   for (const auto& [name, values] : expected) {
     const Floats& got = actual.at(name);
+    const Dtype dtype = name == "y" ? of_y : Dtype::kFloat32;
     for (size_t n = 0; n < values.size(); ++n) {
-      if (!(std::fabs(got[n] - values[n].value) < 1e-5)) Require(false, "output " + name);
+      const auto bound = [&](double sign) {
+        return Rounded(values[n].value + sign * slack * 1e-5, dtype);
+      };
+      if (!(bound(-1) <= got[n] && got[n] <= bound(1))) Require(false, "output " + name);
     }
   }
+}
+
+// The states that `Replay` adds to a tape are those that the reference's steps start from.
+void CheckReplay(const Routines& routines, const Problem& problem, Arrays outputs, int threads,
+                 const reference::Vector& expected) {
+  const Layer& layer = problem.layer;
+  Floats& states = outputs["states"] = Floats(expected.size(), 0);
+  const float* const gates[] = {problem.Tape(outputs, 0), problem.Tape(outputs, 1)};
+  float* const to[] = {problem.Tape(outputs, 0, "states"), problem.Tape(outputs, 1, "states")};
+  const Plan plan = SomePlan(PlanBackward(layer, threads), layer.rows, layer.hidden);
+  RunReplay(routines, plan, layer, gates, to, UnreliablePool(threads).threads);
+  RequireClose({{"states", states}}, {{"states", expected}}, problem.Slack(routines));
 }
 
 // Checks each wanted gradient along a random direction, against the reference's slope.
@@ -168,7 +187,8 @@ void CheckBackward(const Routines& routines, const Problem& problem, Arrays outp
       const auto leaf = [&](const char* name) { return Find(grads, name + std::to_string(d)); };
       wanted.weights[d] = {leaf("kernel"), leaf("recurrent"), leaf("bias"), leaf("candidate_bias")};
     }
-    const Cotangents cotangents{Find(given, "y"),
+    Stored dy(given.count("y") ? given["y"] : Floats(), layer.dtype);
+    const Cotangents cotangents{given.count("y") ? dy.data() : nullptr,
                                 Find(given, "h"),
                                 Find(given, "c"),
                                 {problem.Tape(outputs, 0), problem.Tape(outputs, 1)}};
@@ -193,7 +213,8 @@ void CheckBackward(const Routines& routines, const Problem& problem, Arrays outp
       difference -= double{gradient[n]} * direction[n % direction.size()];
       squares += double{gradient[n]} * gradient[n];
     }
-    Require(std::fabs(difference) < 2e-5 * (1 + std::sqrt(squares)), "gradient of " + name);
+    Require(std::fabs(difference) < 2e-5 * problem.Slack(routines) * (1 + std::sqrt(squares)),
+            "gradient of " + name);
   }
 }
 
@@ -215,26 +236,28 @@ void CheckRandomCase(const Routines& routines) {
   }
   sizes.directions = Between(1, 2);
   sizes.reverse = sizes.directions == 1 && Chance(40);
-  const Dtype dtype = Chance(60)   ? Dtype::kFloat32
-                      : Chance(50) ? Dtype::kBfloat16
-                                   : Dtype::kFloat16;
+  const Dtype dtype = routines.has_dots ? Dtype::kBfloat16 : SomeDtype();
   const bool bias = Chance(75), state = Chance(70);
   Problem problem(sizes, Random(sizes.steps * sizes.rows * sizes.inputs), bias, state, dtype);
   problem.AddRandomFlags();
+  problem.StoreX(Chance(75) ? dtype : SomeDtype());
 
   const int threads = Between(1, 12);
-  Plan plan = SomePlan(PlanForward(problem.layer, threads), sizes.rows, sizes.hidden);
+  Plan plan = SomePlan(PlanForward(routines, problem.layer, threads), sizes.rows, sizes.hidden);
   plan.inputs_ahead |= plan.parts == 1 && Chance(30);
   Arrays inference = problem.Forward(routines, plan, threads, false);
-  const reference::Arrays expected = reference::Run(problem.layer, Widen(problem.inputs));
-  RequireClose(inference, expected);
+  reference::Vector states;
+  const reference::Arrays expected = reference::Run(problem.layer, Widen(problem.inputs), &states);
+  RequireClose(inference, expected, problem.Slack(routines), problem.layer.dtype);
   Arrays training = problem.Forward(routines, plan, threads, true, Chance(70));
   for (const auto& [name, values] : training) {
     Require(name == "tape" || values == inference[name], "repeated " + name);
   }
   CheckBackward(routines, problem, training, threads);
+  CheckReplay(routines, problem, training, threads, states);
   problem.Pack();
-  RequireClose(problem.Forward(routines, plan, threads, false), expected);
+  RequireClose(problem.Forward(routines, plan, threads, false), expected, problem.Slack(routines),
+               problem.layer.dtype);
 }
 
 // Kernel and reference each feed their own output to the next layer.
@@ -246,7 +269,7 @@ void CheckStack(const Routines& routines, Layer sizes, int layers, bool bias) {
     reference::Arrays inputs = Widen(problem.inputs);
     inputs["x"] = exact_x;
     reference::Arrays expected = reference::Run(problem.layer, inputs);
-    Arrays outputs = problem.Forward(routines, PlanForward(problem.layer, 2), 2, false);
+    Arrays outputs = problem.Forward(routines, PlanForward(routines, problem.layer, 2), 2, false);
     RequireClose(outputs, expected);
     x = outputs["y"];
     exact_x = expected["y"];
@@ -314,7 +337,7 @@ int main(int argc, char** argv) {
   const int random_cases = std::atoi(argv[1]), grid_stride = std::atoi(argv[2]);
   std::vector<const Routines*> sets = SupportedRoutines();
 #ifdef JSEQ_TEST_WIDEST
-  sets.push_back(&widest::kRoutines);
+  sets.insert(sets.end(), {&widest::kRoutines, &widest::kWithDots});
 #endif
   CheckWaitingYields();
   unsigned seed = 0;
@@ -325,9 +348,12 @@ int main(int argc, char** argv) {
       current_case = std::string(routines->isa) + ", seed " + std::to_string(seed);
       generator.seed(seed++);
       CheckRandomCase(*routines);
-      CheckRandomProgram(*routines);
+      CheckRandomProduct(*routines);
+      if (!routines->has_dots) CheckRandomProgram(*routines);
     }
-    const int grid_cases = grid_stride ? CheckGrids(*routines, grid_stride) : 0;
+    CheckNarrowing(*routines);
+    const int grid_cases =
+        grid_stride && !routines->has_dots ? CheckGrids(*routines, grid_stride) : 0;
     std::printf("%s: %d random and %d grid cases passed\n", routines->isa, random_cases,
                 grid_cases);
     ran = true;

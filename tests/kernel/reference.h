@@ -44,11 +44,14 @@ inline Vector Affine(const Dual* a, Index depth, const Vector& matrix) {
   return sums;
 }
 
-// Reads only the sizes and flags of `layer`. An absent input is zeros.
-inline Arrays Run(const jseq::Layer& layer, Arrays in) {
+// Reads only the sizes and flags of `layer`. An absent input is zeros. `states` gets h, and then
+// any c, before each real step: [D, T, B, planes * H].
+inline Arrays Run(const jseq::Layer& layer, Arrays in, Vector* states = nullptr) {
   const Index T = layer.steps, B = layer.rows, I = layer.inputs, H = layer.hidden;
   const Index D = layer.directions;
   Arrays out = {{"y", Vector(T * B * D * H)}, {"h", in["h"]}, {"c", in["c"]}};
+  const Index planes = layer.cell == jseq::Cell::kLstm ? 2 : 1;
+  if (states) states->resize(D * T * B * planes * H);
   out["h"].resize(D * B * H);
   out["c"].resize(D * B * H);
   in["reset_h"].resize(D * H);
@@ -71,6 +74,9 @@ inline Arrays Run(const jseq::Layer& layer, Arrays in) {
           std::copy_n(&in["reset_c"][d * H], H, c);
         }
         episode_over = opens;
+        for (Index plane = 0; states && plane < planes; ++plane) {
+          std::copy_n(plane ? c : h, H, &(*states)[((d * T * B + at) * planes + plane) * H]);
+        }
         const Vector a = Affine(&in["x"][at * I], I, leaf("kernel"));
         const Vector b = Affine(h, H, leaf("recurrent"));
         for (Index u = 0; u < H; ++u) {

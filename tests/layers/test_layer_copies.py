@@ -23,7 +23,7 @@ COPIERS = {
 @pytest.mark.parametrize("copier", COPIERS.values(), ids=COPIERS)
 @pytest.mark.parametrize("framework", ["nnx", "linen"])
 @pytest.mark.parametrize(
-    "kind, kernels", [("lstm", {"forward"}), ("gru", {"forward"}), ("rnn", set())]
+    "kind, kernels", [("lstm", {"forward"}), ("gru", {"forward"}), ("rnn", {"interpret"})]
 )
 def test_a_copy_keeps_its_values_and_its_kernel(kind, kernels, framework, copier):
     params, x, _ = problem(kind)

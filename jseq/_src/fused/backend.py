@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jseq._src.cells import GATE_PLANES
 from jseq._src.checks import Shape
-from jseq._src.layer import Layer, Outputs
+from jseq._src.layer import Layer, Outputs, Tape
 from jseq._src.rows.step import TracedStep
 
 EXPORTED = "a program made by jax.export must run without jseq"
@@ -63,7 +64,7 @@ class Job(NamedTuple):
 
     @property
     def is_taped(self) -> bool:
-        return self.is_backward or any(self.wanted.tape or ())
+        return self.is_backward or bool(jax.tree.leaves(self.wanted.tape))
 
     @property
     def steps(self) -> int:
@@ -124,10 +125,11 @@ def output_types(spec: Spec, layer: Layer, members: Shape, taped: bool = True) -
             else None,
         )
     hidden, kind = layer.cells[0].recurrent_kernel.shape[-2], spec.equations.kind
+    planes = GATE_PLANES, len(kind.state)
     return Outputs(
         array(steps, *batch, directions * hidden, dtype=layer.x.dtype),
         (array(directions, *batch, hidden, dtype=np.float32),) * len(kind.state),
-        (array(steps, *batch, kind.tape_planes * hidden, dtype=np.uint32),) * directions,
+        (Tape(*(array(steps, *batch, n * hidden, dtype=np.uint32) for n in planes)),) * directions,
     )
 
 

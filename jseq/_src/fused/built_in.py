@@ -36,7 +36,7 @@ def _has_sharded_units(layer: Layer) -> bool:
 def _is_standard(equations: Equations, layer: Layer) -> bool:
     extras = layer.cells[0].projection, layer.cells[0].peephole, layer.keep
     return bool(
-        equations.kind.tape_planes
+        equations.kind.pull_back
         and equations.reset_after
         and equations.activation is jnp.tanh
         and equations.gate_activation is jax.nn.sigmoid

@@ -7,6 +7,10 @@ namespace jseq {
 
 enum class Cell { kLstm, kGru };
 
+// For each step and row, the tape has this many vectors of H in one array, and in another the state
+// before the step: h, and then c.
+constexpr int kGatePlanes = 4;
+
 struct Kind {
   Cell cell;
   char name[5];
@@ -15,14 +19,14 @@ struct Kind {
   // Whether the input's product and the recurrent one are used only through their sum. If not, the
   // cell has a candidate bias, which is added to the last gate of the recurrent product.
   bool adds_products;
-  // The tape holds this many vectors of H for each step and row. The last is h before the step.
-  int tape_planes;
+
+  constexpr int state_planes() const { return 1 + has_c; }
 };
 
 constexpr Kind KindOf(Cell cell) {
   constexpr Kind kKinds[] = {
-      {Cell::kLstm, "lstm", 4, true, true, 6},  // tape: i, f, g, o, c, h
-      {Cell::kGru, "gru", 3, false, false, 5},  // tape: n, r, z, h U_n + b', h
+      {Cell::kLstm, "lstm", 4, true, true},  // gates: i, f, g, o
+      {Cell::kGru, "gru", 3, false, false},  // gates: n, r, z, h U_n + b'
   };
   return kKinds[static_cast<int>(cell)];
 }

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jseq._src.cells import Planes, State, Sums, Weights, plus_bias
+from jseq._src.cells import GATE_PLANES, State, Sums, Weights, plus_bias
 from jseq._src.dtypes import cast
 from jseq._src.fused.backend import Backend, Job, selected
 from jseq._src.fused.ensemble import over_members
-from jseq._src.fused.products import Products, planes_of
-from jseq._src.layer import Layer, Outputs
+from jseq._src.fused.products import Products, planes_of, tape_of
+from jseq._src.layer import Layer, Outputs, Tape
 from jseq._src.scan import plan as plans
 from jseq._src.scan.cell import Loop, recording_scan
 from jseq._src.scan.directed import (
@@ -65,11 +65,7 @@ def _loops(job: Job) -> list[Loop]:
 def _forward(job: Job, layer: Layer) -> Outputs:
     loops, tape = _loops(job), []
     cells, x, state, flags, *_ = widened(job.spec.equations, layer)
-
-    def record(planes: Planes) -> Array | None:
-        if not job.is_taped:
-            return None
-        return lax.bitcast_convert_type(jnp.concatenate(planes, -1), np.uint32)
+    record: Any = tape_of if job.is_taped else lambda _: Tape(None, None)
 
     def run(direction: int, state: State) -> tuple[Array, State]:
         reset_state = of_direction(layer.reset_state, direction)
@@ -135,7 +131,7 @@ def _walk_back(
         def step_back(now: Any, d_state: State) -> tuple[tuple[Sums, State], State]:
             (_, row, dy, _), (dh, *rest) = now, d_state
             d_state = dh if dy is None else dh + dy.astype(np.float32), *rest
-            d_sums, (dh, *rest) = kind.pull_back(planes_of(row, kind.tape_planes), d_state)
+            d_sums, (dh, *rest) = kind.pull_back(planes_of(row), d_state)
             d_sums = equations.operands(d_sums)
             d_fed = d_sums.from_input if kind.adds_products else d_sums.from_state
             dh += equations.dot(d_fed, transposed if job.rows != 1 else recurrent.T)
@@ -176,7 +172,7 @@ def _tangent(job: Job, layer: Layer, tape: Any, tangents: Layer) -> Outputs:
             terms = [equations.dot(a, b) for a, b in pairs if a is not None and b is not None]
             return plus_bias(sum(terms, zeros), bias)
 
-        h = planes_of(tape[direction], kind.tape_planes)[-1]
+        h = planes_of(tape[direction])[GATE_PLANES]
         inputs, fed = [(dx, cell.kernel), (x, d.kernel)], (h, d.recurrent_kernel)
         if kind.adds_products:
             d_sums = Sums(total(d.bias, *inputs, fed), None)
@@ -185,12 +181,12 @@ def _tangent(job: Job, layer: Layer, tape: Any, tangents: Layer) -> Outputs:
             bias = None if bias is None else jnp.pad(bias, (2 * job.hidden, 0))
             d_sums = Sums(total(d.bias, *inputs), total(bias, fed))
 
-        def step(now: tuple[Array, Sums], d_state: State) -> tuple[Array, State]:
+        def step(now: tuple[Tape, Sums], d_state: State) -> tuple[Array, State]:
             (row, (d_input, d_fed)), product = now, equations.dot(d_state[0], recurrent)
             d_sums = (
                 Sums(d_input + product, None) if d_fed is None else Sums(d_input, d_fed + product)
             )
-            pull_back = functools.partial(kind.pull_back, planes_of(row, kind.tape_planes))
+            pull_back = functools.partial(kind.pull_back, planes_of(row))
             (d_state,) = jax.linear_transpose(pull_back, d_state)((d_sums, d_state))
             return d_state[0], d_state
 

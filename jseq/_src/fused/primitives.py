@@ -37,7 +37,7 @@ from jseq._src.fused.backend import (
 from jseq._src.fused.ensemble import summed_to
 from jseq._src.fused.portable import SCAN
 from jseq._src.fused.split import Pass, explicit_shardings, weights_in
-from jseq._src.layer import Layer, Outputs
+from jseq._src.layer import Layer, Outputs, Tape
 from jseq._src.scan.layer import scan_layer
 
 
@@ -229,9 +229,8 @@ _backward = _Operation(
 def _forward_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: _Call) -> Any:
     spec, members, wanted, structure = call
     (layer,), (moving,) = map(structure.unflatten, (primals, map(_unless_zero, tangents)))
-    outputs = _forward(
-        spec, members, wanted._replace(tape=(Wanted(members),) * len(layer.cells)), layer
-    )
+    tape = Wanted(members) if spec.steps else Tape(Wanted(members), Wanted(members))
+    outputs = _forward(spec, members, wanted._replace(tape=(tape,) * len(layer.cells)), layer)
     results, pushed = _leaves(wanted, outputs), []
     # Like the tape, packed matrices are only a cache: the plain ones carry the derivative.
     layer, moving = layer._replace(packed=None), moving._replace(packed=None)

@@ -8,15 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jseq._src.cells import Equations, Sums, Weights
+from jseq._src.cells import GATE_PLANES, Equations, Planes, Sums, Weights
 from jseq._src.checks import Shape
 from jseq._src.dtypes import cast
 from jseq._src.fused.backend import Wanted
-from jseq._src.layer import Layer
+from jseq._src.layer import Layer, Tape
 
 
-def planes_of(tape: Array, count: int) -> tuple[Array, ...]:
-    return tuple(jnp.split(lax.bitcast_convert_type(tape, np.float32), count, axis=-1))
+def planes_of(tape: Tape) -> Planes:
+    hidden = tape.gates.shape[-1] // GATE_PLANES
+    floats = [lax.bitcast_convert_type(a, np.float32) for a in tape]
+    return tuple(plane for a in floats for plane in jnp.split(a, a.shape[-1] // hidden, axis=-1))
+
+
+def tape_of(planes: Planes) -> Tape:
+    parts = planes[:GATE_PLANES], planes[GATE_PLANES:]
+    return Tape(*(lax.bitcast_convert_type(jnp.concatenate(a, -1), np.uint32) for a in parts))
 
 
 def real_only(array: Array, mask: Array | None) -> Array:
@@ -43,7 +50,7 @@ class Products(NamedTuple):
         )
 
     def gradients(
-        self, wanted: Layer, layer: Layer, tape: Sequence[Array], d_sums: Sequence[Sums]
+        self, wanted: Layer, layer: Layer, tape: Sequence[Tape], d_sums: Sequence[Sums]
     ) -> Layer:
         """Those of the weights and of `x`, from the cotangents of each direction's sums."""
         cells, dx = zip(
@@ -62,13 +69,13 @@ class Products(NamedTuple):
         cell: Weights,
         x: Array,
         mask: Array | None,
-        tape: Array,
+        tape: Tape,
         d_sums: Sums,
     ) -> tuple[Weights, Array | None]:
         """One direction's part of `gradients`."""
         hidden, (d_input, d_fed) = cell.recurrent_kernel.shape[-2], d_sums
         d_fed = d_input if d_fed is None else d_fed
-        (h,) = planes_of(tape[..., -hidden:], 1)
+        h = planes_of(tape)[GATE_PLANES]
         d_cell = Weights(
             self._contract("*i,*g->ig", wanted.kernel, _apart(real_only(x, mask), cell), d_input),
             self._contract("*i,*g->ig", wanted.recurrent_kernel, real_only(h, mask), d_fed),

@@ -88,12 +88,14 @@ def recording_scan(
 
         if joined:
             from_input = plus_bias(jnp.zeros((1,) * x_t.ndim, x_t.dtype), cell.bias)
+        elif where == "before":  # Added outside the loop, the bias would cost another such array.
+            from_input = plus_bias(x_t, cell.bias)
         else:
-            from_input = x_t if where == "before" else equations.from_input(cell, x_t)
+            from_input = equations.from_input(cell, x_t)
         state, planes = equations.update(cell, from_input, state, times, keep)
         return (state[0], record(planes)), state
 
-    steps = equations.from_input(cell, x) if where == "before" else x
+    steps = equations.dot(x, cell.kernel) if where == "before" else x
     return _run(loop, step, steps, state, flags, spare=spare, reset_state=reset_state)
 
 
@@ -166,7 +168,7 @@ def _hoisted_jvp(loop: Loop, primals: Any, tangents: Any) -> Any:
 
 def _zeros_sharded_like_rows(x: Array, state: State, flags: Flags) -> Array:
     """Zeros `[T, *batch, 1]`, explicitly sharded if any of the arguments' rows are."""
-    parts = [x[..., :1], *(leaf[None, ..., :1] for leaf in state)]
+    parts = [a.sum(-1, keepdims=True) for a in (x, *(leaf[None] for leaf in state))]
     parts += [leaf[..., None] for leaf in jax.tree.leaves(flags)]
     return functools.reduce(jnp.add, [jnp.zeros_like(part, x.dtype) for part in parts])
 

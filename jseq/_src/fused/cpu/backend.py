@@ -12,13 +12,14 @@ from jseq._src.cells import Weights
 from jseq._src.fused import library
 from jseq._src.fused.backend import Backend, Job, gradient_types, output_types, selected
 from jseq._src.fused.cpu import interpreter
-from jseq._src.fused.cpu.worth import beats_the_scan, is_packed
-from jseq._src.layer import Layer, Outputs
+from jseq._src.fused.cpu.worth import beats_the_scan, uses_packed
+from jseq._src.layer import Layer, Outputs, Tape
 
 # Compiled programs outlive a release, so any change to a handler's operands needs new names.
-FORWARD, BACKWARD = "jseq_forward_cpu3", "jseq_backward_cpu3"
+FORWARD, BACKWARD, REPLAY = "jseq_forward_cpu4", "jseq_backward_cpu4", "jseq_replay_cpu4"
 library.register(FORWARD, "cpu", {"execute": "jseq_forward"})
 library.register(BACKWARD, "cpu", {"execute": "jseq_backward"})
+library.register(REPLAY, "cpu", {"execute": "jseq_replay"})
 
 
 class Cpu(Backend):
@@ -40,10 +41,14 @@ class Cpu(Backend):
             return interpreter.forward(job, layer)
         types = output_types(job.spec, layer, job.members)
         # The kernel always writes the final state, and records both directions or neither.
-        y = job.wanted.y and _in_float32(types.y)
-        results = [y, *_pair(types.state), *_pair(types.tape if job.is_taped else ())]
-        y, h, c, *tape = _call(FORWARD, job, layer, [], results)
-        return Outputs(y, (h, c)[: len(layer.state)], tuple(tape[: len(layer.cells)]))
+        y = job.wanted.y and types.y.update(dtype=_dtype_for(layer.x))
+        tapes = types.tape if job.is_taped else ()
+        results = [y, *_pair(types.state), *_pair(tape.gates for tape in tapes)]
+        y, h, c, *gates = _call(FORWARD, job, layer, [], results)
+        # XLA drops this call unless another back end, or another program, is to read the tape.
+        states = tapes and _call(REPLAY, job, layer, gates, [*_pair(t.states for t in tapes)])
+        tape = tuple(map(Tape, gates, _pair(states)))[: len(layer.cells)]
+        return Outputs(y, (h, c)[: len(layer.state)], tape)
 
     def backward(self, job: Job, layer: Layer, tape: Any, cotangents: Outputs) -> Layer:
         if job.spec.steps:
@@ -53,8 +58,8 @@ class Cpu(Backend):
         rank = len(job.members)
         if x:  # The directions run side by side, so each writes its own part.
             x = x.update(shape=(*job.members, len(cells), *x.shape[rank:]))
-        dy = dtypes.cast(cotangents.y, np.float32)
-        more = [*_pair(tape), dy, *_pair(cotangents.state)]
+        dy = dtypes.cast(cotangents.y, _dtype_for(layer.x))
+        more = [*_pair(part.gates for part in tape), dy, *_pair(cotangents.state)]
         results = [x, *_pair(state), *_flat(cells), *_pair(reset_state or ())]
         dx, dh, dc, *leaves = _call(BACKWARD, job, layer, more, results)
         if x:
@@ -80,6 +85,11 @@ def _warn_once(missing: str) -> None:
     checks.warn(f"jseq runs its scan, since {missing}. That gives the same results, more slowly.")
 
 
+def _dtype_for(array: Any) -> np.dtype:
+    """That in which the kernel takes it."""
+    return array.dtype if array.dtype in dtypes.HALF else np.dtype(np.float32)
+
+
 def _in_float32(array: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, np.float32)
 
@@ -94,11 +104,11 @@ def _flat(cells: tuple[Weights, ...]) -> list[Any]:
 
 def _call(target: str, job: Job, layer: Layer, more: list[Any], results: list[Any]) -> Any:
     """The handlers have fixed positions, with an empty array in those that are not used."""
-    cells, packed = layer.cells, is_packed(layer)
+    cells, packed = layer.cells, uses_packed(job)
     if layer.packed and packed:
         cells = tuple(Weights(*p[:2], *c[2:]) for p, c in zip(layer.packed, cells, strict=True))
-    cells = jax.tree.map(lambda a: a if a.dtype in dtypes.HALF else a.astype(np.float32), cells)
-    operands = [layer.x.astype(np.float32), *layer.flags, *_pair(layer.state), *_flat(cells)]
+    cells, x = jax.tree.map(lambda a: a.astype(_dtype_for(a)), (cells, layer.x))
+    operands = [x, *layer.flags, *_pair(layer.state), *_flat(cells)]
     operands += [*_pair(layer.reset_state or ()), *more]
     nothing = np.zeros(0, np.float32)
     return jax.ffi.ffi_call(target, [nothing if a is None else a for a in results])(

@@ -1,12 +1,13 @@
-"""Whether the CPU kernel is faster than the scan. Both give the same results."""
+"""Choices for the CPU kernel that change only its speed: the scan or it, packed weights or not."""
 
 import math
 
 import jax
 import numpy as np
 
+from jseq._src import dtypes
 from jseq._src.fused.backend import Job
-from jseq._src.layer import Layer
+from jseq._src.packing import STRIP
 from jseq._src.rows.graph import ancestors
 
 # Up to this many weights, one step of one row is faster as XLA's own code than as a call.
@@ -14,6 +15,8 @@ _INLINED_WEIGHTS, _INLINED_STEP_WEIGHTS = 600_000, 100_000
 # The kernel runs an ensemble's members in turn. With fewer rows each, one product by the matrices
 # that they share is faster.
 _FEW_ROWS = 4
+# Up to this many steps of single rows, unpacking would cost more than any filling does.
+_SHORT_CALL = 256
 # XLA compiles a loop with no products, and no more floats of state than this, as one function.
 _TINY_STATE = 32
 _GATHER_COST = 32  # of an element, in multiply-adds
@@ -32,14 +35,17 @@ def beats_the_scan(job: Job) -> bool:
         if any(want.members != job.members for want in wants):
             return job.steps * job.rows >= layer.x.shape[-1] + job.hidden
         return job.rows >= _FEW_ROWS or bool(wants)
-    if job.is_taped or is_packed(layer) or members * job.steps * job.rows > 1:
+    if job.is_taped or uses_packed(job) or members * job.steps * job.rows > 1:
         return True
     return sum(a.size for a in jax.tree.leaves(layer.cells)) > _INLINED_WEIGHTS
 
 
-def is_packed(layer: Layer) -> bool:
-    matrices = jax.tree.leaves(layer.packed)
-    return bool(matrices) and all(matrix.dtype == np.float32 for matrix in matrices)
+def uses_packed(job: Job) -> bool:
+    """The kernel also multiplies by the zeros that fill up each gate's last strip."""
+    matrices = jax.tree.leaves(job.layer.packed)
+    if not matrices or any(a.dtype not in (np.float32, *dtypes.HALF) for a in matrices):
+        return False
+    return 16 * (-job.hidden % STRIP) <= job.hidden or job.steps * job.rows <= _SHORT_CALL
 
 
 def _interpreting_pays(job: Job) -> bool:

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -56,7 +57,9 @@ def _largest_error(compiled: passes.Compiled) -> float:
 
     def readable(outputs: Outputs, layer: Layer) -> Any:
         rows = outputs.tape if outputs.tape and kernel.taped else ()
-        return *outputs[:2], [real_only(planes_of(a, 1)[0], layer.flags.mask) for a in rows]
+        return *outputs[:2], [
+            real_only(jnp.concatenate(planes_of(a), -1), layer.flags.mask) for a in rows
+        ]
 
     @jax.jit
     def on_both(layer: Layer, cotangents: Outputs) -> tuple[Any, Any]:

@@ -49,7 +49,7 @@ class Kernel(NamedTuple):
         lines += [f"#define {name} {int(value)}" for name, value in numbers.items()]
         for name in (*_SHARED, "backward.cu" if plan.backward else "forward.cu"):
             lines += [f'#line 1 "{Path(name).name}"', (SOURCES / name).read_text("utf-8")]
-        lines += [f"static_assert(GATES == {plan.gates} && PLANES == {self.kind.tape_planes});\n"]
+        lines += [f"static_assert(GATES == {plan.gates} && STATES == {len(self.kind.state)});\n"]
         return "\n".join(lines)
 
 

@@ -17,7 +17,7 @@ from jseq._src.fused.cuda.kernel import Kernel
 from jseq._src.fused.cuda.plan import ceil_div
 from jseq._src.fused.ensemble import over_members, spread
 from jseq._src.fused.products import Products
-from jseq._src.layer import Flags, Layer, Outputs
+from jseq._src.layer import Flags, Layer, Outputs, Tape
 from jseq._src.scan.directed import carried_steps
 
 _NOTHING = np.zeros(0, np.float32)
@@ -46,9 +46,9 @@ def forward(compiled: Compiled, job: Job, layer: Layer) -> Outputs:
         _flags(job, layer.flags),
     ]
     y = types.y.update(dtype=kernel.dtype)
-    results = [y, *_pair(types.state), *_pair(types.tape if kernel.taped else ())]
+    results = [y, *_pair(types.state), *_tape_arrays(types.tape if kernel.taped else ())]
     y, h, c, *tapes = _launch(compiled, job, operands, results)
-    return Outputs(y, (h, c)[: len(state)], tuple(tapes[:directions]))
+    return Outputs(y, (h, c)[: len(state)], tuple(map(Tape, tapes[:directions], tapes[2:])))
 
 
 def backward(compiled: Compiled, job: Job, layer: Layer, tape: Any, cotangents: Outputs) -> Layer:
@@ -58,7 +58,7 @@ def backward(compiled: Compiled, job: Job, layer: Layer, tape: Any, cotangents: 
     y = types.y.update(dtype=kernel.dtype)
     biases = (kind.gates + (not kind.adds_products)) * job.hidden
     operands = [
-        *_pair([spread(rows, job.members) for rows in tape]),
+        *_tape_arrays(jax.tree.map(lambda rows: spread(rows, job.members), tape)),
         *_packed(kernel, job, layer),
         _or_zeros(cotangents.y, y),
         *_pair([_or_zeros(leaf, types.state[0]) for leaf in cotangents.state]),
@@ -89,6 +89,10 @@ def _products(job: Job) -> Products:
 
 def _pair(items: Any) -> list[Any]:
     return [*items, _NOTHING, _NOTHING][:2]
+
+
+def _tape_arrays(tapes: Any) -> list[Any]:
+    return [*_pair(tape.gates for tape in tapes), *_pair(tape.states for tape in tapes)]
 
 
 def _or_zeros(array: Array | None, like: ShapeDtypeStruct) -> Array:

@@ -58,23 +58,22 @@ JSEQ_INLINE Planes<V, T> PlanesAt(V, T* first, Index stride) {
   return {first, stride};
 }
 
-template <int kPlanes>
-JSEQ_INLINE void PrefetchPlanes(const float* first, Index stride) {
+JSEQ_INLINE void PrefetchGates(const float* first, Index stride, int planes = kGatePlanes) {
   JSEQ_UNROLL
-  for (int plane = 0; plane < kPlanes; ++plane) Prefetch(first + plane * stride);
+  for (int plane = 0; plane < planes; ++plane) Prefetch(first + plane * stride);
 }
 
-template <class V, class... Values>
-JSEQ_INLINE void Record(const ForwardStep& step, Index unit, V first, Values... rest) {
+template <class V>
+JSEQ_INLINE void Record(const ForwardStep& step, Index unit, V a, V b, V c, V d) {
   if (!step.tape) return;
-  PrefetchPlanes<1 + sizeof...(rest)>(step.next_tape + unit, step.hidden);
-  PlanesAt(first, step.tape + unit, step.hidden).Set(first, rest...);
+  PrefetchGates(step.next_tape + unit, step.hidden);
+  PlanesAt(a, step.tape + unit, step.hidden).Set(a, b, c, d);
 }
 
-template <Cell kCell, class V>
-JSEQ_INLINE auto Replay(V v, const BackwardStep& step, Index unit) {
-  PrefetchPlanes<KindOf(kCell).tape_planes>(step.next_tape + unit, step.hidden);
-  Prefetch(step.next_dy + unit);
+template <class V>
+JSEQ_INLINE auto Recorded(V v, const BackwardStep& step, Index unit) {
+  PrefetchGates(step.next_tape + unit, step.hidden);
+  Prefetch(step.next_dy, unit * sizeof(float));
   return PlanesAt(v, step.tape + unit, step.hidden);
 }
 
@@ -87,7 +86,7 @@ inline void LstmForward(const ForwardStep& step) {
     const auto sums = PlanesAt(v, s.sums + u, s.plane);
     const V i = Sigmoid(sums[0]), f = Sigmoid(sums[1]), g = Tanh(sums[2]), o = Sigmoid(sums[3]);
     const V c = Load<V>(s.c_before + u);
-    Record(s, u, i, f, g, o, c, Load<V>(s.h_before + u));
+    Record(s, u, i, f, g, o);
     Store(s.c + u, f * c + i * g);
     Store(s.sums + u, o);
   });
@@ -98,13 +97,28 @@ inline void LstmForward(const ForwardStep& step) {
   });
 }
 
+inline void LstmReplay(const ReplayedStep& step) {
+  const ReplayedStep s = step;
+  ForVectors(0, s.units, [&](auto v, Index u) JSEQ_LAMBDA {
+    using V = decltype(v);
+    const auto tape = PlanesAt(v, s.tape + u, s.hidden);
+    const V c =
+        s.before ? tape[1] * Load<V>(s.before + u) + tape[0] * tape[2] : Load<V>(s.after + u);
+    PrefetchGates(s.next_tape + u, s.hidden, 3);
+    if (!s.in_full) return Store(s.after + u, c);
+    Prefetch(s.next_tape + 3 * s.hidden + u);
+    const V squashed = Tanh(c);
+    PlanesAt(v, s.after + u, s.hidden).Set(c, squashed, tape[3] * squashed);
+  });
+}
+
 inline void LstmBackward(const BackwardStep& step) {
   const BackwardStep s = step;
   ForVectors(0, s.units, [&](auto v, Index u) JSEQ_LAMBDA {
     using V = decltype(v);
-    const auto tape = Replay<Cell::kLstm>(v, s, u);
-    const V i = tape[0], f = tape[1], g = tape[2], o = tape[3], c_before = tape[4];
-    const V squashed = Tanh(f * c_before + i * g);
+    const auto tape = Recorded(v, s, u);
+    const V i = tape[0], f = tape[1], g = tape[2], o = tape[3];
+    const V c_before = Load<V>(s.before + u), squashed = Load<V>(s.after + s.hidden + u);
     const V dh = Load<V>(s.dh + u) + Load<V>(s.dy + u);
     const V dc = Load<V>(s.dc + u) + dh * o * (1.f - squashed * squashed);
     PlanesAt(v, s.d_sums + u, s.hidden)
@@ -125,8 +139,18 @@ inline void GruForward(const ForwardStep& step) {
     using V = decltype(v);
     const auto sums = PlanesAt(v, s.sums + u, s.plane);
     const V r = sums[1], z = sums[2], n = Tanh(sums[0] + r * sums[3]), h = Load<V>(s.h_before + u);
-    Record(s, u, n, r, z, sums[3], h);
+    Record(s, u, n, r, z, sums[3]);
     Store(s.h + u, (1.f - z) * n + z * h);
+  });
+}
+
+inline void GruReplay(const ReplayedStep& step) {
+  const ReplayedStep s = step;
+  ForVectors(0, s.before ? s.units : 0, [&](auto v, Index u) JSEQ_LAMBDA {
+    using V = decltype(v);
+    PrefetchGates(s.next_tape + u, 2 * s.hidden, 2);
+    const V n = Load<V>(s.tape + u), z = Load<V>(s.tape + 2 * s.hidden + u);
+    Store(s.after + u, (1.f - z) * n + z * Load<V>(s.before + u));
   });
 }
 
@@ -134,8 +158,8 @@ inline void GruBackward(const BackwardStep& step) {
   const BackwardStep s = step;
   ForVectors(0, s.units, [&](auto v, Index u) JSEQ_LAMBDA {
     using V = decltype(v);
-    const auto tape = Replay<Cell::kGru>(v, s, u);
-    const V n = tape[0], r = tape[1], z = tape[2], recurrent = tape[3], h = tape[4];
+    const auto tape = Recorded(v, s, u);
+    const V n = tape[0], r = tape[1], z = tape[2], recurrent = tape[3], h = Load<V>(s.before + u);
     const V dh = Load<V>(s.dh + u) + Load<V>(s.dy + u);
     const V dn = dh * (1.f - z) * (1.f - n * n);
     PlanesAt(v, s.d_sums + u, s.hidden)
@@ -144,7 +168,7 @@ inline void GruBackward(const BackwardStep& step) {
   });
 }
 
-constexpr CellRoutines kLstm = {{0, 1, 2, 3}, 0, LstmForward, LstmBackward};
-constexpr CellRoutines kGru = {{2, 0, 1}, 1, GruForward, GruBackward};
+constexpr CellRoutines kLstm = {{0, 1, 2, 3}, 0, LstmForward, LstmReplay, LstmBackward};
+constexpr CellRoutines kGru = {{2, 0, 1}, 1, GruForward, GruReplay, GruBackward};
 
 }  // namespace jseq::JSEQ_ISA

@@ -14,7 +14,7 @@ namespace avx2 {
 extern const Routines kRoutines;
 }
 namespace avx512 {
-extern const Routines kRoutines;
+extern const Routines kRoutines, kWithDots;
 }
 #endif
 
@@ -25,7 +25,11 @@ std::vector<const Routines*> SupportedRoutines() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw")) {
+    // The dot products have been timed, and found faster, only on AMD's CPUs.
+    const bool has_dots = __builtin_cpu_supports("avx512bf16");
+    if (has_dots && __builtin_cpu_is("amd")) supported.push_back(&avx512::kWithDots);
     supported.push_back(&avx512::kRoutines);
+    if (has_dots && !__builtin_cpu_is("amd")) supported.push_back(&avx512::kWithDots);
   }
   if (avx2) supported.push_back(&avx2::kRoutines);
 #endif
@@ -71,13 +75,20 @@ const Settings& GetSettings() {
 }
 
 void Forward(const Layer& layer, const Outputs& outputs, const Threads& threads) {
-  RunForward(*GetSettings().routines, PlanForward(layer, threads.count), layer, outputs, threads);
+  const Routines& routines = *GetSettings().routines;
+  RunForward(routines, PlanForward(routines, layer, threads.count), layer, outputs, threads);
 }
 
 void Backward(const Layer& layer, const Cotangents& cotangents, const Gradients& gradients,
               const Threads& threads) {
   RunBackward(*GetSettings().routines, PlanBackward(layer, threads.count), layer, cotangents,
               gradients, threads);
+}
+
+void Replay(const Layer& layer, const float* const (&gates)[2], float* const (&states)[2],
+            const Threads& threads) {
+  RunReplay(*GetSettings().routines, PlanBackward(layer, threads.count), layer, gates, states,
+            threads);
 }
 
 void Interpret(const Interpreted& call, const Threads& threads) {

@@ -41,6 +41,7 @@ class LayerBuffers : public Buffers {
   Index steps() const { return x_[rank()]; }
   Index rows() const { return SizeOf(x_.begin() + rank() + 1, x_.end() - 1); }
   Index inputs() const { return x_.back(); }
+  DataType x_type() const { return At(kX).element_type(); }
   Index hidden() const { return hidden_; }
 
   template <class T = float>
@@ -113,13 +114,15 @@ void ReadResetState(LayerBuffers& buffers, const Layer& layer, T*& h, T*& c) {
   c = buffers.Next("reset_c", shape, layer.kind().has_c ? kOptional : kForbidden);
 }
 
-float* ReadOutput(LayerBuffers& buffers, const Layer& layer) {
-  return buffers.Next("y", {layer.steps, kBatch, layer.directions * layer.hidden}, kOptional);
+void* ReadOutput(LayerBuffers& buffers, const Layer& layer) {
+  const Shape shape = {layer.steps, kBatch, layer.directions * layer.hidden};
+  return buffers.Next<void>("y", shape, kOptional, buffers.x_type());
 }
 
 template <class T>
-void ReadTape(LayerBuffers& buffers, const Layer& layer, Presence presence, T* (&tape)[2]) {
-  const Shape shape = {layer.steps, kBatch, layer.kind().tape_planes * layer.hidden};
+void ReadTape(LayerBuffers& buffers, const Layer& layer, Presence presence, T* (&tape)[2],
+              int planes = kGatePlanes) {
+  const Shape shape = {layer.steps, kBatch, planes * layer.hidden};
   tape[0] = buffers.Next("the tape", shape, presence, DataType::U32);
   const bool second = tape[0] && layer.directions == 2;
   tape[1] = buffers.Next("the tape", shape, second ? kRequired : kForbidden, DataType::U32);
@@ -153,7 +156,9 @@ Layer ReadLayer(LayerBuffers& buffers, const Attributes& attributes) {
   if (std::min({layer.steps, layer.rows, layer.inputs, layer.hidden}) < 1) {
     throw std::invalid_argument("x and recurrent_kernel must not be empty");
   }
-  layer.x = buffers.Next("x", {layer.steps, kBatch, layer.inputs}, kRequired);
+  const Weight x = buffers.NextWeight("x", {layer.steps, kBatch, layer.inputs}, kRequired);
+  layer.x = x.data;
+  layer.dtype = x.dtype;
   const Shape flags = {layer.steps, kBatch};
   layer.mask = buffers.Next<uint8_t>("mask", flags, kOptional, DataType::PRED);
   layer.resets = buffers.Next<uint8_t>("resets", flags, kOptional, DataType::PRED);
@@ -161,12 +166,6 @@ Layer ReadLayer(LayerBuffers& buffers, const Attributes& attributes) {
   ReadCells(layer, kRequired, layer.weights,
             [&](auto... leaf) { return buffers.NextWeight(leaf...); });
   ReadResetState(buffers, layer, layer.reset_h, layer.reset_c);
-  for (const CellOf<Weight>& weights : layer.weights) {
-    if (packed &&
-        (weights.kernel.dtype != Dtype::kFloat32 || weights.recurrent.dtype != Dtype::kFloat32)) {
-      throw std::invalid_argument("packed weights must be float32");
-    }
-  }
   return layer;
 }
 
@@ -175,7 +174,7 @@ void CallForward(LayerBuffers& buffers, const Layer& layer, const Threads& threa
   Outputs outputs;
   outputs.y = ReadOutput(buffers, layer);
   ReadState(buffers, layer, kRequired, outputs.h, outputs.c);
-  ReadTape(buffers, layer, kOptional, outputs.tape);
+  ReadTape(buffers, layer, kOptional, outputs.gates);
   buffers.ExpectEndOfResults();
   Forward(layer, outputs, threads);
 }
@@ -183,7 +182,7 @@ void CallForward(LayerBuffers& buffers, const Layer& layer, const Threads& threa
 void CallBackward(LayerBuffers& buffers, const Layer& layer, const Threads& threads) {
   if (layer.packed) throw std::invalid_argument("the backward pass takes no packed weights");
   Cotangents cotangents;
-  ReadTape(buffers, layer, kRequired, cotangents.tape);
+  ReadTape(buffers, layer, kRequired, cotangents.gates);
   cotangents.y = ReadOutput(buffers, layer);
   ReadState(buffers, layer, kOptional, cotangents.h, cotangents.c);
   buffers.ExpectEndOfOperands();
@@ -196,6 +195,16 @@ void CallBackward(LayerBuffers& buffers, const Layer& layer, const Threads& thre
   ReadResetState(buffers, layer, gradients.reset_h, gradients.reset_c);
   buffers.ExpectEndOfResults();
   Backward(layer, cotangents, gradients, threads);
+}
+
+void CallReplay(LayerBuffers& buffers, const Layer& layer, const Threads& threads) {
+  const float* gates[2];
+  ReadTape(buffers, layer, kRequired, gates);
+  buffers.ExpectEndOfOperands();
+  float* states[2];
+  ReadTape(buffers, layer, kRequired, states, layer.kind().state_planes());
+  buffers.ExpectEndOfResults();
+  Replay(layer, gates, states, threads);
 }
 
 // Calls `run(threads)`, and turns what it throws into an error.
@@ -281,6 +290,11 @@ JSEQ_EXPORT XLA_FFI_Error* jseq_forward(XLA_FFI_CallFrame* frame) {
 
 JSEQ_EXPORT XLA_FFI_Error* jseq_backward(XLA_FFI_CallFrame* frame) {
   static auto* handler = jseq::Binding().To(jseq::Handle<jseq::CallBackward>).release();
+  return handler->Call(frame);
+}
+
+JSEQ_EXPORT XLA_FFI_Error* jseq_replay(XLA_FFI_CallFrame* frame) {
+  static auto* handler = jseq::Binding().To(jseq::Handle<jseq::CallReplay>).release();
   return handler->Call(frame);
 }
 

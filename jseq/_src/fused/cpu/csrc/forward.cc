@@ -14,6 +14,9 @@ struct Part {
   float* sums;  // four planes for each slot of a chunk
   Index sums_stride;
   float* c;  // a plane for each row of a pass
+  // For dot products: room for all of `h` for each row of a pass, and where each one is.
+  float* narrow_h;
+  const float** narrow_rows;
 };
 
 class ForwardLane : Lane {
@@ -21,16 +24,28 @@ class ForwardLane : Lane {
   ForwardLane(const Call& call, int index, const Outputs& outputs)
       : Lane(call, index),
         out_(outputs),
+        is_narrow_(layer_.dtype != Dtype::kFloat32),
+        input_dots_(TakesDots(weights_.kernel, layer_.inputs)),
+        recurrent_dots_(TakesDots(weights_.recurrent, hidden_)),
+        widens_x_(is_narrow_ && !input_dots_),
+        wide_y_(is_narrow_ ? nullptr : static_cast<float*>(outputs.y)),
         parts_(plan_.parts),
+        x_stride_(StaggeredStride(layer_.inputs)),
         recent_stride_(StaggeredStride(hidden_)) {
     for (int n = 0; n < plan_.parts; ++n) {
       Part& part = parts_[n];
       part.units = plan_.Units(hidden_, n);
       part.plane = PlaneWidth(layer_, part.units.size());
-      part.input = {layer_,     weights_.kernel, layer_.inputs, cell_.input_gates,
-                    part.units, plan_.keep_input};
-      part.recurrent = {layer_,   weights_.recurrent, hidden_,
-                        kInOrder, part.units,         plan_.keep_recurrent};
+      part.input = {layer_,     weights_.kernel,  layer_.inputs, cell_.input_gates,
+                    part.units, plan_.keep_input, false,         input_dots_};
+      part.recurrent = {layer_,
+                        weights_.recurrent,
+                        hidden_,
+                        kInOrder,
+                        part.units,
+                        plan_.keep_recurrent,
+                        plan_.KeepsHalves(),
+                        recurrent_dots_};
       part.sums_stride = StaggeredStride(4 * part.plane);
     }
   }
@@ -43,13 +58,16 @@ class ForwardLane : Lane {
     }
     x_rows_ = workspace.Take<const float*>(plan_.chunk_slots);
     h_rows_ = workspace.Take<const float*>(plan_.chunk_slots);
-    recent_h_ = workspace.Take<float>(out_.y ? 0 : 2 * plan_.pass_rows * recent_stride_);
+    recent_h_ = workspace.Take<float>(wide_y_ ? 0 : 2 * plan_.pass_rows * recent_stride_);
+    wide_x_ = workspace.Take<float>(widens_x_ ? plan_.chunk_slots * x_stride_ : 0);
     for (Part& part : parts_) {
       part.input.Carve(workspace);
       part.recurrent.Carve(workspace);
       part.bias = workspace.Take<float>(4 * part.plane);
       part.sums = workspace.Take<float>(plan_.chunk_slots * part.sums_stride);
       part.c = workspace.Take<float>(out_.c ? plan_.pass_rows * part.plane : 0);
+      part.narrow_h = workspace.Take<float>(recurrent_dots_ ? plan_.pass_rows * recent_stride_ : 0);
+      part.narrow_rows = workspace.Take<const float*>(plan_.pass_rows);
     }
   }
 
@@ -57,9 +75,10 @@ class ForwardLane : Lane {
     for (const Part& part : parts_) CopyBias(part);
     ForPasses(sequences, [&](const Sequence* rows, Index count) {
       if (layer_.mask && out_.y) {
+        const Index bytes = hidden_ * BytesOf(layer_.dtype);
         team.Run([&](int n) {
-          ZeroMasked(layer_, rows, count, Share(layer_.steps, team.size(), n), OutputRow(out_.y, 0),
-                     layer_.directions * hidden_, hidden_);
+          ZeroMasked(layer_, rows, count, Share(layer_.steps, team.size(), n), InY(OutputRow(0)),
+                     layer_.directions * bytes, bytes);
         });
       }
       walk_.Start(layer_, direction_, /*unwind=*/false, rows, count);
@@ -114,15 +133,22 @@ class ForwardLane : Lane {
     if (weights_.candidate_bias.data) copy(weights_.candidate_bias, 0, 3);
   }
 
+  void* InY(Index element) const {
+    return static_cast<char*>(out_.y) + element * BytesOf(layer_.dtype);
+  }
+
   // Where `h` goes at step `number` of a pass's row `n`. The next step reads it from there.
   float* NewH(Index position, Index number, Index n) const {
-    if (out_.y) return OutputRow(out_.y, position);
+    if (wide_y_) return wide_y_ + OutputRow(position);
     return recent_h_ + (number % 2 * plan_.pass_rows + n) * recent_stride_;
   }
 
   void ListInputs(const Walk& walk) {
     for (Index n = 0; n < walk.size(); ++n) {
-      x_rows_[n] = layer_.x + walk.slots()[n].position * layer_.inputs;
+      const Weight row =
+          Weight{layer_.x, layer_.dtype}.From(walk.slots()[n].position * layer_.inputs);
+      if (widens_x_) routines_.widen(row, layer_.inputs, wide_x_ + n * x_stride_);
+      x_rows_[n] = widens_x_ ? wide_x_ + n * x_stride_ : static_cast<const float*>(row.data);
     }
   }
 
@@ -148,6 +174,18 @@ class ForwardLane : Lane {
     part.input.Multiply(routines_, product);
   }
 
+  // The rows of `h` before a step, in bfloat16.
+  Rows<const float> NarrowStates(const Part& part, Range slots) const {
+    for (Index n = 0; n < slots.size(); ++n) {
+      const Index previous = walk_.slots()[slots.begin + n].previous;
+      const bool in_y = out_.y && previous >= 0;
+      void* row = in_y ? InY(OutputRow(previous)) : part.narrow_h + n * recent_stride_;
+      if (!in_y) routines_.narrow(h_rows_[slots.begin + n], hidden_, layer_.dtype, row);
+      part.narrow_rows[n] = static_cast<const float*>(row);
+    }
+    return Rows<const float>::Listed(part.narrow_rows);
+  }
+
   void Step(Part& part, const Sequence* rows, Index step) const {
     const Range slots = walk_.Step(step);
     const Index first = part.units.begin, plane = part.plane;
@@ -161,6 +199,7 @@ class ForwardLane : Lane {
       Product product{};
       product.rows = slots.size();
       product.a = Rows<const float>::Listed(h_rows_ + slots.begin);
+      if (recurrent_dots_) product.a = NarrowStates(part, slots);
       product.c = {sums + cell_.first_recurrent_plane * plane, part.sums_stride};
       product.accumulate = true;
       product.backwards = number % 2;
@@ -183,11 +222,13 @@ class ForwardLane : Lane {
         if (previous == Slot::kInitial)
           args.c_before = StateRowOrZeros(layer_.c, rows[n].row) + first;
       }
-      if (out_.tape[0]) {
-        args.tape = TapeRow(out_.tape, position) + first;
-        args.next_tape = TapeRow(out_.tape, walk_.PositionAfter(slots.begin + n)) + first;
+      if (out_.gates[0]) {
+        args.tape = GatesRow(out_.gates, position) + first;
+        args.next_tape = GatesRow(out_.gates, walk_.PositionAfter(slots.begin + n)) + first;
       }
       cell_.forward(args);
+      if (is_narrow_ && out_.y)
+        routines_.narrow(args.h, args.units, layer_.dtype, InY(OutputRow(position) + first));
     }
   }
 
@@ -204,9 +245,13 @@ class ForwardLane : Lane {
   }
 
   const Outputs& out_;
+  const bool is_narrow_;  // whether x and y are in half precision
+  const bool input_dots_, recurrent_dots_, widens_x_;
+  float* const wide_y_;  // y, if it can hold `h` for the next step
   std::vector<Part> parts_;
-  const Index recent_stride_;
-  float* recent_h_;                  // the last two steps' `h`, when there is no `y` to hold them
+  const Index x_stride_, recent_stride_;
+  float* wide_x_;                    // a chunk's
+  float* recent_h_;                  // the last two steps' `h`, when `y` does not hold them
   const float **x_rows_, **h_rows_;  // for each slot of a chunk
   // With `inputs_ahead`, the next chunk and its sums. Another thread writes them.
   alignas(128) Walk ahead_;
@@ -218,9 +263,10 @@ class ForwardLane : Lane {
 void RunForward(const Routines& routines, const Plan& plan, const Layer& layer,
                 const Outputs& outputs, const Threads& threads) {
   const size_t plane_bytes = sizeof(float) * layer.steps * layer.rows * layer.hidden;
-  if (outputs.y) AdviseHugePages(outputs.y, plane_bytes * layer.directions);
-  for (float* tape : outputs.tape) {
-    if (tape) AdviseHugePages(tape, plane_bytes * layer.kind().tape_planes);
+  if (outputs.y)
+    AdviseHugePages(outputs.y, plane_bytes * layer.directions * BytesOf(layer.dtype) / 4);
+  for (float* gates : outputs.gates) {
+    if (gates) AdviseHugePages(gates, plane_bytes * kGatePlanes);
   }
   RunCall<ForwardLane>({routines, plan, layer}, threads, [](auto&) {}, outputs);
 }

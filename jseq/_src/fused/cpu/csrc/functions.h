@@ -78,7 +78,8 @@ JSEQ_INLINE V Round(V x) {
 template <class V>
 JSEQ_INLINE V RoundToBfloat16(V x) {
   const auto bits = Bits(x);
-  return x == x ? BitCast<V>((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000) : x;
+  return x == x ? BitCast<V>((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000)
+                : Splat<V>(__builtin_nanf(""));
 }
 
 template <class V>

@@ -242,7 +242,9 @@ class alignas(128) InterpretingLane {
 
   void ZeroMaskedSteps(const Sequence* rows, Index count, Range times) const {
     for (const Stream& s : program_.streams) {
-      if (s.zeroed) ZeroMasked(call_, rows, count, times, s.first, s.stride, s.width);
+      if (s.zeroed)
+        ZeroMasked(call_, rows, count, times, s.first, s.stride * sizeof(float),
+                   s.width * sizeof(float));
     }
   }
 

@@ -14,8 +14,14 @@
 
 namespace jseq::JSEQ_ISA {
 
-extern const Routines kRoutines;
-const Routines kRoutines = {JSEQ_NAME(JSEQ_ISA), Multiply, Widen, Transpose, AddRows, RunRows,
-                            {kLstm, kGru}};
+constexpr Routines With(const char* name, bool dots) {
+  return {name,    dots,    kHasTallBands,    Multiply,
+          Widen,   Narrow,  Transpose<false>, Transpose<kHasDots>,
+          AddRows, RunRows, {kLstm, kGru}};
+}
+
+extern const Routines kRoutines, kWithDots;
+const Routines kRoutines = With(JSEQ_NAME(JSEQ_ISA), false);
+const Routines kWithDots = With(JSEQ_NAME(JSEQ_ISA) "bf16", kHasDots);
 
 }  // namespace jseq::JSEQ_ISA

@@ -36,13 +36,20 @@ class alignas(128) Lane {
  protected:
   void CarveCommon(Workspace& workspace) {
     walk_.Carve(workspace, plan_);
-    zeros_ = workspace.Take<float>(hidden_);
+    zeros_ = workspace.Take<float>(std::max(hidden_, layer_.inputs));
+  }
+
+  // Whether products by this matrix, with rows that are `depth` long, can be bfloat16 dot products.
+  // That does not depend on the steps or the rows, so neither does the rounding of their operands.
+  bool TakesDots(Weight matrix, Index depth) const {
+    return routines_.has_dots && layer_.dtype == Dtype::kBfloat16 && matrix.dtype == layer_.dtype &&
+           depth % 2 == 0;
   }
 
   // Calls `pass(rows, count)` for each few rows that go through time together.
   template <class F>
   void ForPasses(const Sequences& sequences, const F& pass) {
-    std::fill_n(zeros_, hidden_, 0.f);
+    std::fill_n(zeros_, std::max(hidden_, layer_.inputs), 0.f);
     Index count;
     const Sequence* rows = sequences.Group(group_, count);
     for (Index first = 0; first < count; first += plan_.pass_rows) {
@@ -50,18 +57,18 @@ class alignas(128) Lane {
     }
   }
 
-  // This direction's part of an array [D, B, H], [T, B, D*H], or of the tape.
+  // This direction's part of an array [D, B, H], of y, or of the tape's gates.
   template <class T>
   T* StateRow(T* state, Index row) const {
     return state + (direction_ * layer_.rows + row) * hidden_;
   }
-  template <class T>
-  T* OutputRow(T* y, Index position) const {
-    return y + (position * layer_.directions + direction_) * hidden_;
+  // In elements.
+  Index OutputRow(Index position) const {
+    return (position * layer_.directions + direction_) * hidden_;
   }
   template <class T>
-  T* TapeRow(T* const (&tape)[2], Index position) const {
-    return tape[direction_] + position * kind_.tape_planes * hidden_;
+  T* GatesRow(T* const (&gates)[2], Index position) const {
+    return gates[direction_] + position * kGatePlanes * hidden_;
   }
   const float* StateRowOrZeros(const float* state, Index row) const {
     return state ? StateRow(state, row) : zeros_;
@@ -69,6 +76,12 @@ class alignas(128) Lane {
   // The same for an array [D, H].
   const float* ResetRowOrZeros(const float* state) const {
     return state ? state + direction_ * hidden_ : zeros_;
+  }
+  // What the step of `slot` in this row starts from, where `carried` is what the one before left.
+  const float* Before(Slot slot, Index row, const float* initial, const float* reset,
+                      const float* carried) const {
+    if (slot.previous == Slot::kInitial) return StateRowOrZeros(initial, row);
+    return slot.previous == Slot::kCleared ? ResetRowOrZeros(reset) : carried;
   }
 
   const Routines& routines_;
@@ -81,7 +94,7 @@ class alignas(128) Lane {
   const Index hidden_;
   const int gates_;
   Walk walk_;
-  float* zeros_;  // [H]
+  float* zeros_;  // [max(H, I)]
 };
 
 // Makes a call's lanes of type L, runs them, and calls `finish(lanes)` before their memory goes.

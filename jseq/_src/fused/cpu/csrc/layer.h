@@ -17,12 +17,14 @@ enum class Dtype { kFloat32, kBfloat16, kFloat16 };
 // Products work on strips of this many columns: one cache line of floats.
 constexpr Index kStrip = 16;
 
+constexpr Index BytesOf(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+
 struct Weight {
   const void* data = nullptr;
   Dtype dtype = Dtype::kFloat32;
 
   Weight From(Index element) const {
-    return {static_cast<const char*>(data) + element * (dtype == Dtype::kFloat32 ? 4 : 2), dtype};
+    return {static_cast<const char*>(data) + element * BytesOf(dtype), dtype};
   }
 };
 
@@ -47,14 +49,15 @@ struct Timeline {
 
 struct Layer : Timeline {
   Cell cell = Cell::kLstm;
-  Index inputs = 0, hidden = 0;  // each at least 1
-  const float* x = nullptr;      // [T, B, I]
-  const float* h = nullptr;      // [D, B, H]; null: zeros
-  const float* c = nullptr;      // likewise
+  Index inputs = 0, hidden = 0;   // each at least 1
+  Dtype dtype = Dtype::kFloat32;  // of x, of y and of its cotangent
+  const void* x = nullptr;        // [T, B, I]
+  const float* h = nullptr;       // [D, B, H]; null: zeros
+  const float* c = nullptr;       // likewise
   CellOf<Weight> weights[2];
   // [D, H]: what a reset puts in place of the state; null: zeros
   const float *reset_h = nullptr, *reset_c = nullptr;
-  // For `Forward` only: each matrix is float32, and cut into strips as [G, strips, rows, kStrip].
+  // For `Forward` only: each matrix is cut into strips as [G, strips, rows, kStrip].
   // A gate's last strip is filled up with anything.
   bool packed = false;
 
@@ -62,16 +65,17 @@ struct Layer : Timeline {
 };
 
 struct Outputs {
-  float* y = nullptr;   // [T, B, D*H]; null if only the final state is wanted
-  float* h = nullptr;   // [D, B, H]
-  float* c = nullptr;   // [D, B, H]; the LSTM's only
-  float* tape[2] = {};  // [T, B, tape_planes*H] for each direction; null for inference
+  void* y = nullptr;     // [T, B, D*H]; null if only the final state is wanted
+  float* h = nullptr;    // [D, B, H]
+  float* c = nullptr;    // [D, B, H]; the LSTM's only
+  float* gates[2] = {};  // the tape's, [T, B, 4*H] for each direction; null for inference
 };
 
 // Shaped like `Outputs`. A null cotangent is zero.
 struct Cotangents {
-  const float *y = nullptr, *h = nullptr, *c = nullptr;
-  const float* tape[2] = {};
+  const void* y = nullptr;
+  const float *h = nullptr, *c = nullptr;
+  const float* gates[2] = {};
 };
 
 // A null gradient is not computed.
@@ -89,9 +93,12 @@ struct Threads {
   std::function<void(std::function<void()>)> spawn;
 };
 
-// Both throw std::bad_alloc if there is no memory for their workspace.
+// These throw std::bad_alloc if there is no memory for their workspace.
 void Forward(const Layer& layer, const Outputs& outputs, const Threads& threads);
 void Backward(const Layer& layer, const Cotangents& cotangents, const Gradients& gradients,
               const Threads& threads);
+// Writes the tape's other array, [T, B, state_planes*H] for each direction. `Backward` needs none.
+void Replay(const Layer& layer, const float* const (&gates)[2], float* const (&states)[2],
+            const Threads& threads);
 
 }  // namespace jseq

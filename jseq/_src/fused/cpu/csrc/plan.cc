@@ -1,4 +1,4 @@
-// The constants here were chosen by timing on two x86 cores with 512 KiB of L2 each.
+// The constants here were chosen by timing on two x86 cores, with 512 KiB or 1 MiB of L2 each.
 #include "plan.h"
 
 #include <algorithm>
@@ -91,6 +91,7 @@ Index ForwardSlots(const Load& load, const Plan& plan, Index all_slots) {
 // Whether a packed copy of a matrix repays its writing, over this many products of `rows` rows.
 bool IsWorthKeeping(const Load& load, const Plan& plan, Index products, Index rows) {
   Index break_even = rows == 1 ? 6 : 3;
+  if (load.has_tall_bands && rows <= 32) break_even = rows <= 6 ? 6 : 9;
   if (PartWeights(load, plan) * plan.parts * load.directions > kCachedWeights) break_even *= 2;
   // Whole rows of a matrix are read in place nearly as fast, for a few rows of the state.
   if (plan.parts == 1 && rows <= kComputeBoundRows) break_even *= 2;
@@ -126,8 +127,13 @@ Range Share(Index total, Index count, Index index, Index grain) {
   return {cut(index), cut(index + 1)};
 }
 
-Plan PlanForward(const Layer& layer, int threads) {
-  return PlanChunks(LoadOf(layer, false), threads, false, layer.steps - (layer.h == nullptr));
+Plan PlanForward(const Routines& routines, const Layer& layer, int threads) {
+  Load load = LoadOf(layer, false);
+  const Dtype dtype = layer.weights[0].recurrent.dtype;
+  load.has_tall_bands =
+      routines.has_tall_bands &&
+      (dtype == Dtype::kFloat32 || (routines.has_dots && dtype == Dtype::kBfloat16));
+  return PlanChunks(load, threads, false, layer.steps - (layer.h == nullptr));
 }
 
 Plan PlanBackward(const Layer& layer, int threads) {

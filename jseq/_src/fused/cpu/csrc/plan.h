@@ -35,33 +35,39 @@ struct Plan {
   // chunk before that.
   bool inputs_ahead;
 
+  // Whether half-precision recurrent weights stay so when they are packed. Widening them for each
+  // product costs less than reading twice the bytes, if it has few rows.
+  bool KeepsHalves() const { return pass_rows <= 4; }
   int TeamSize() const { return parts + inputs_ahead; }
   Range Units(Index hidden, int part) const { return Share(hidden, parts, part, kStrip); }
 };
 
 // What a pass has to do for each slot, as far as a plan depends on it.
 struct Load : Timeline {
-  Index step_weights = 0;    // that it multiplies by step by step
-  Index chunk_weights = 0;   // a chunk at a time
-  Index summed_weights = 0;  // whose gradients it sums
-  Index row_elements = 0;    // that a program's other operations compute
-  Index slot_floats = 0;     // that it keeps until the chunk's end
-  Index strips = 1;          // that a team can share out
+  Index step_weights = 0;       // that it multiplies by step by step
+  Index chunk_weights = 0;      // a chunk at a time
+  Index summed_weights = 0;     // whose gradients it sums
+  Index row_elements = 0;       // that a program's other operations compute
+  Index slot_floats = 0;        // that it keeps until the chunk's end
+  Index strips = 1;             // that a team can share out
+  bool has_tall_bands = false;  // which read weights in place nearly as fast as packed ones
 };
 
 Load LoadOf(const Interpreted& call);
 
-Plan PlanForward(const Layer& layer, int threads);
+Plan PlanForward(const Routines& routines, const Layer& layer, int threads);
 Plan PlanBackward(const Layer& layer, int threads);
 Plan PlanInterpreted(const Interpreted& call, int threads);
 // How many threads it pays to add up this many floats on.
 int SummingThreads(Index floats, int threads);
 
-// `Forward`, `Backward` and `Interpret` with every choice made.
+// `Forward`, `Backward`, `Replay` and `Interpret` with every choice made.
 void RunForward(const Routines& routines, const Plan& plan, const Layer& layer,
                 const Outputs& outputs, const Threads& threads);
 void RunBackward(const Routines& routines, const Plan& plan, const Layer& layer,
                  const Cotangents& cotangents, const Gradients& gradients, const Threads& threads);
+void RunReplay(const Routines& routines, const Plan& plan, const Layer& layer,
+               const float* const (&gates)[2], float* const (&states)[2], const Threads& threads);
 void RunInterpreted(const Routines& routines, const Plan& plan, const Interpreted& call,
                     const Threads& threads);
 

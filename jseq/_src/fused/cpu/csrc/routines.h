@@ -42,7 +42,7 @@ struct Product {
   Index rows, depth, columns;
   Rows<const float> a;
   // b is packed: element (k, j) is at [(j / kStrip * depth + k) * kStrip + j % kStrip].
-  float* b;
+  void* b;
   Rows<float> c;
   bool accumulate = false;      // the addend is c itself
   const float* bias = nullptr;  // or else this row, if there is one
@@ -53,6 +53,11 @@ struct Product {
   const Selection* source = nullptr;
   bool keep = false;
   bool source_in_cache = false;  // and so is as fast to read down as along
+  // Float32, or the source's own dtype with `keep` or `dots`.
+  Dtype packed_as = Dtype::kFloat32;
+  // Whether both operands are bfloat16, for routines that have dot products. The depth is then
+  // even, and each float of `a` stands for two elements.
+  bool dots = false;
 };
 
 // One row's step, over some of the hidden units. Every pointer is to the first of those units.
@@ -61,14 +66,25 @@ struct ForwardStep {
   float* sums;  // four planes of pre-activations, `plane` apart, which are overwritten
   const float *h_before, *c_before;
   float *h, *c;
-  float* tape;             // planes of `hidden`; may be null
+  float* tape;             // the gates, in planes of `hidden`; may be null
   const float* next_tape;  // of a step that is coming, to fetch meanwhile
+};
+
+// A step taken again from its gates, as replay.h has it.
+struct ReplayedStep {
+  Index units, hidden;
+  const float *tape, *next_tape;
+  const float* before;  // null if `after` has the memory already
+  float* after;
+  bool in_full;  // whether to write all of its planes
 };
 
 struct BackwardStep {
   Index units, hidden;
   const float *tape, *dy;
-  const float *next_tape, *next_dy;
+  const float *before, *after;  // as in the replayed step
+  const float* next_tape;
+  const void* next_dy;
   float *dh, *dc;  // in: of the state after the step; out: before it, less the recurrent product's
   float* d_sums;   // four planes of `hidden`
 };
@@ -79,6 +95,7 @@ struct CellRoutines {
   int input_gates[4];  // the gate of the input weights that feeds each plane
   int first_recurrent_plane;
   void (*forward)(const ForwardStep&);
+  void (*replay)(const ReplayedStep&);
   void (*backward)(const BackwardStep&);
 };
 
@@ -103,11 +120,16 @@ struct RowBand {
 
 struct Routines {
   const char* isa;
+  bool has_dots, has_tall_bands;  // as in pairs.h and tile.h
   void (*multiply)(const Product&);
   void (*widen)(Weight vector, Index count, float* out);
+  void (*narrow)(const float* vector, Index count, Dtype dtype, void* out);
   // out[j * out_stride + i] = source[i][j], in floats, for i < rows and j < columns.
   void (*transpose)(const void* const* source, Dtype dtype, Index rows, Index columns, float* out,
                     Index out_stride);
+  // The same in bfloat16, for an even number of rows. Each float of `out` stands for two of them.
+  void (*transpose_pairs)(const void* const* source, Dtype dtype, Index rows, Index columns,
+                          float* out, Index out_stride);
   // total[j] += the sum over i of addends[i][j]
   void (*add_rows)(Rows<const float> addends, Index rows, Index columns, float* total);
   void (*run_rows)(const RowBand&);

@@ -1,6 +1,7 @@
 #include "sequences.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace jseq {
 
@@ -96,11 +97,12 @@ bool Walk::Next() {
 }
 
 void ZeroMasked(const Timeline& timeline, const Sequence* rows, Index count, Range times,
-                float* array, Index stride, Index width) {
+                void* array, Index stride, Index width) {
   for (Index t = times.begin; t < times.end; ++t) {
     for (Index n = count - 1; n >= 0 && rows[n].length < timeline.steps; --n) {
       const Index position = t * timeline.rows + rows[n].row;
-      if (!timeline.mask[position]) std::fill_n(array + position * stride, width, 0.f);
+      if (!timeline.mask[position])
+        std::memset(static_cast<char*>(array) + position * stride, 0, width);
     }
   }
 }

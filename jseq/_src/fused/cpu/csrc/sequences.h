@@ -54,10 +54,12 @@ class Walk {
   Index steps() const { return steps_; }
   Range Step(Index step) const { return {starts_[step], starts_[step + 1]}; }
   // The position of a slot that comes a little after slot `n`, whose memory is worth fetching.
-  Index PositionAfter(Index n) const {
+  Index PositionAfter(Index n, bool backwards = false) const {
     constexpr Index kAhead = 4;  // even a narrow cell takes a memory latency over this many
-    return slots_[std::min(n + kAhead, size() - 1)].position;
+    return slots_[backwards ? std::max<Index>(n - kAhead, 0) : std::min(n + kAhead, size() - 1)]
+        .position;
   }
+  bool unwinds() const { return unwind_; }
   // The number of steps in earlier chunks.
   Index steps_before() const { return walked_ - steps_; }
   bool finished() const { return walked_ == rows_[0].length; }
@@ -76,8 +78,8 @@ class Walk {
   bool reversed_, unwind_;
 };
 
-// Zeroes `width` floats at `array + position * stride` for the masked steps of `rows` in `times`.
+// Zeroes `width` bytes at `array + position * stride` for the masked steps of `rows` in `times`.
 void ZeroMasked(const Timeline& timeline, const Sequence* rows, Index count, Range times,
-                float* array, Index stride, Index width);
+                void* array, Index stride, Index width);
 
 }  // namespace jseq

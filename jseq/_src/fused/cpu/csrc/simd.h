@@ -6,6 +6,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "routines.h"
@@ -142,6 +144,10 @@ JSEQ_INLINE V Load(const Float16* from) {
 #if defined(__AVX512F__)
   if constexpr (kWidthOf<V> == 16)
     return _mm512_maskz_cvtph_ps(kAll, _mm256_loadu_si256((const __m256i*)from));
+#endif
+#if defined(__aarch64__)
+  if constexpr (kWidthOf<V> == 4)
+    return (V)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&from->bits)));
 #endif
   using W = Words<kWidthOf<V>>;
   const W half = LoadHalfWords<V>(from), exponent = half & 0x7C00;

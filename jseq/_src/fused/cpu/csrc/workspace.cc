@@ -89,10 +89,13 @@ Workspace::~Workspace() {
 
 void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
+  if (bytes < kHugePage / 2) return;
+  // Outwards, since XLA lays its buffers end to end: a page that two share would otherwise stay in
+  // 512 small ones. It is only advice, and is taken even if part of the range is not mapped.
   const auto address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = RoundUp(address, kHugePage),
-                  end = (address + bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  const uintptr_t begin = address / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(begin), RoundUp(address + bytes, kHugePage) - begin,
+          MADV_HUGEPAGE);
 #endif
 }
 

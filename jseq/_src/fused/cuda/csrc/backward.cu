@@ -1,6 +1,7 @@
 // The backward recurrence of one layer, all steps in one launch. Shapes are as in forward.cu.
 
 KERNEL recurrence(const float* __restrict__ tape0, const float* __restrict__ tape1,
+                  const float* __restrict__ states0, const float* __restrict__ states1,
                   const uint4* __restrict__ packed, const float* __restrict__ unscale,
                   const Io* __restrict__ dy, const float* __restrict__ dh_last,
                   const float* __restrict__ dc_last, const unsigned char* __restrict__ flags,
@@ -28,12 +29,13 @@ KERNEL recurrence(const float* __restrict__ tape0, const float* __restrict__ tap
   for (int index = blockIdx.y; index < jobs; index += gridDim.y) {
     const Job job(index, T, B, !reverse);
     const float* tape = (job.direction ? tape1 : tape0) + job.unit;
+    const float* memory = (job.direction ? states1 : states0) + HAS_C * HIDDEN + job.unit;
     Io* d_products = (job.direction ? d_products1 : d_products0) + job.unit;
     Io* d_recurrent = (job.direction ? d_recurrent1 : d_recurrent0) + job.unit;
     uint4 weights[TILES * DEPTH][TERMS];
     LoadWeights(weights, packed, job.cell);
     const float undo = unscale[job.cell];
-    float dh[ITEMS], dc[ITEMS], record[ITEMS][Cell::PLANES_READ] = {}, db[BIASES] = {};
+    float dh[ITEMS], dc[ITEMS], record[ITEMS][PLANES + 1] = {}, db[BIASES] = {};
     Io given[ITEMS] = {};
     unsigned char flag[ITEMS] = {};
 #pragma unroll
@@ -51,10 +53,12 @@ KERNEL recurrence(const float* __restrict__ tape0, const float* __restrict__ tap
         given[i] = dy[(place * DIRECTIONS + job.direction) * HIDDEN + job.unit];
         if (prefetch) Prefetch(dy + (later * DIRECTIONS + job.direction) * HIDDEN + job.unit);
 #pragma unroll
-        for (int k = 0; k < Cell::PLANES_READ; ++k) {
+        for (int k = 0; k < PLANES; ++k) {
           record[i][k] = tape[(place * PLANES + k) * HIDDEN];
           if (prefetch) Prefetch(tape + (later * PLANES + k) * HIDDEN);
         }
+        record[i][PLANES] = memory[place * STATES * HIDDEN];
+        if (prefetch) Prefetch(memory + later * STATES * HIDDEN);
       }
     };
 

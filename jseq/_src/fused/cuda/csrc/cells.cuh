@@ -9,19 +9,19 @@ DEVICE float Tanh(float x) {
   return s < 0.09f ? series : 1 - 2 * Reciprocal(1 + Exp2(2.88539008f * x));
 }
 
-// `StepBack` leaves in `dh` and `dc` what reaches the previous state other than through h U.
+// `Step` records the gates and the state before it. `StepBack` reads the gates and the last part of
+// that state, and leaves in `dh` and `dc` what reaches the previous state other than through h U.
 template <jseq::Cell>
 struct Equations;
 
 template <>
 struct Equations<jseq::Cell::kLstm> {
   static constexpr bool BOUNDS_H = true;  // whether |h| <= 1 after a step from any state
-  static constexpr int PLANES_READ = 5;
 
   DEVICE static void Step(const float* x, const float* r, float, float& h, float& c, float* tape) {
     const float i = Sigmoid(x[0] + r[0]), f = Sigmoid(x[1] + r[1]);
     const float g = Tanh(x[2] + r[2]), o = Sigmoid(x[3] + r[3]);
-    tape[0] = i, tape[1] = f, tape[2] = g, tape[3] = o, tape[4] = c, tape[5] = h;
+    tape[0] = i, tape[1] = f, tape[2] = g, tape[3] = o, tape[4] = h, tape[5] = c;
     c = f * c + i * g;
     h = o * Tanh(c);
   }
@@ -41,7 +41,6 @@ struct Equations<jseq::Cell::kLstm> {
 template <>
 struct Equations<jseq::Cell::kGru> {
   static constexpr bool BOUNDS_H = false;
-  static constexpr int PLANES_READ = 5;
 
   DEVICE static void Step(const float* x, const float* r, float candidate_bias, float& h, float&,
                           float* tape) {

@@ -12,8 +12,9 @@
 constexpr int CeilDiv(int a, int b) { return (a + b - 1) / b; }
 constexpr int Min(int a, int b) { return a < b ? a : b; }
 
-constexpr int GATES = jseq::KindOf(CELL).gates, PLANES = jseq::KindOf(CELL).tape_planes;
+constexpr int GATES = jseq::KindOf(CELL).gates, PLANES = jseq::kGatePlanes;
 constexpr bool HAS_C = jseq::KindOf(CELL).has_c, ADDS_PRODUCTS = jseq::KindOf(CELL).adds_products;
+constexpr int STATES = 1 + HAS_C;
 constexpr int BIASES = GATES + !ADDS_PRODUCTS;  // The candidate's is the last.
 
 constexpr int THREADS = 256, WARPS = 8;

@@ -15,7 +15,9 @@ KERNEL recurrence(const Io* __restrict__ products0,         // x W, [E, T, B, G*
                   Io* __restrict__ y,                       // [E, T, B, D, H]
                   float* __restrict__ h_last, float* __restrict__ c_last,
                   float* __restrict__ tape0,  // [E, T, B, PLANES, H]
-                  float* __restrict__ tape1, unsigned* scratch, int T, int B, int jobs,
+                  float* __restrict__ tape1,
+                  float* __restrict__ states0,  // [E, T, B, STATES, H]
+                  float* __restrict__ states1, unsigned* scratch, int T, int B, int jobs,
                   int reverse) {
   // A warp holds every gate of 16 units, over one of SPLITS parts of h.
   constexpr int SPLITS = WARPS / GROUPS, DEPTH = CeilDiv(PADDED / 16, SPLITS);
@@ -34,6 +36,7 @@ KERNEL recurrence(const Io* __restrict__ products0,         // x W, [E, T, B, G*
     const Job job(index, T, B, reverse);
     const Io* products = (job.direction ? products1 : products0) + job.unit;
     float* tape = (job.direction ? tape1 : tape0) + job.unit;
+    float* states = (job.direction ? states1 : states0) + job.unit;
     uint4 weights[DEPTH * GATES][TERMS];
     LoadWeights(weights, packed, job.cell);
     const float undo = unscale[job.cell];
@@ -106,7 +109,7 @@ KERNEL recurrence(const Io* __restrict__ products0,         // x W, [E, T, B, G*
       }
       __syncthreads();
 
-      float out[ITEMS], record[ITEMS][PLANES];
+      float out[ITEMS], record[ITEMS][PLANES + STATES];
       if (job.HasItems()) {
 #pragma unroll
         for (int i = 0; i < ITEMS; ++i) {
@@ -140,6 +143,10 @@ KERNEL recurrence(const Io* __restrict__ products0,         // x W, [E, T, B, G*
         if (!TAPED) continue;
 #pragma unroll
         for (int k = 0; k < PLANES; ++k) tape[(place * PLANES + k) * HIDDEN] = record[i][k];
+#pragma unroll
+        for (int k = 0; k < STATES; ++k) {
+          states[(place * STATES + k) * HIDDEN] = record[i][PLANES + k];
+        }
       }
     }
 #pragma unroll
