@@ -98,11 +98,32 @@ ODD_DENSE = _cases(
     (40, 50, 10, 24, 5, 2),
 )
 ODD_RAGGED = _cases(
-    (120, 7, 50, 100, 2, 2), (30, 50, 100, 650, 1, 1), (60, 50, 24, 24, 6, 1), ragged=True
+    (120, 7, 50, 100, 2, 2),
+    (90, 21, 60, 150, 2, 2),
+    (30, 50, 100, 650, 1, 1),
+    (60, 50, 24, 24, 6, 1),
+    ragged=True,
 )
 ODD_SHORT = _cases(
     (2, 1, 300, 650), (1, 3, 100, 100), (3, 7, 50, 100, 2, 2), (6, 50, 100, 300), stateful=True
 )
+# Where the kernel waits for its weights.
+FEW_ROWS = _cases(
+    (1, 1, 256, 512),
+    (8, 4, 512, 512, 1, 2),
+    (100, 1, 512, 512),
+    (100, 2, 256, 512),
+    (35, 3, 650, 650),
+    (25, 1, 1024, 1024),
+    (25, 4, 1024, 1024),
+    stateful=True,
+)
+GRID = [
+    Case(steps, batch, inputs, hidden)
+    for steps, hidden in ((64, 24), (128, 96), (32, 300))
+    for inputs in (13, hidden)
+    for batch in (1, 7, 24, 50, 64, 200)
+]
 LINEAR = _cases(
     (128, 4, 32, 32),
     (128, 64, 128, 128),
@@ -135,9 +156,23 @@ def _both_tasks(
     ]
 
 
-def _over_float32(name: str, cases: Sequence[Case]) -> Suite:
-    title = f"Time in {cases[0].dtype} over float32, {cases[0].task}"
-    return Suite(name, title, cases, ["jseq"], cost=True, baseline={"dtype": "float32"})
+def _half_precision(dtype: str) -> list[Suite]:
+    dense, few = (_vary(cases, dtype=dtype) for cases in (DENSE + ODD_DENSE, FEW_ROWS))
+    title, baseline = f"{dtype} against float32", {"dtype": "float32"}
+    return [
+        *_both_tasks(dtype, title, dense, ["jseq"], baseline=baseline),
+        *(
+            Suite(
+                f"{dtype}-{name}",
+                f"{title}, few rows, {ours}",
+                few,
+                [ours],
+                ours,
+                baseline=baseline,
+            )
+            for name, ours in (("few", "jseq"), ("prepared", "jseq-prepared"))
+        ),
+    ]
 
 
 def _by_shape(dense: list[Case], ragged: list[Case], short: list[Case]) -> list[Suite]:
@@ -147,8 +182,6 @@ def _by_shape(dense: list[Case], ragged: list[Case], short: list[Case]) -> list[
         *_both_tasks("ragged", "Ragged LSTM", ragged, PEERS),
         Suite("short", "Short sequences, inference", short, PEERS),
         Suite("prepared", "Short sequences, with jseq.prepare", short, PEERS, "jseq-prepared"),
-        *_both_tasks("xla", "The scan against Flax", dense, ["flax"], ours="jseq-xla"),
-        _over_float32("bfloat16", _vary(dense, dtype="bfloat16")),
     ]
 
 
@@ -189,8 +222,11 @@ def for_cpu() -> list[Suite]:
             replace(suite, name=f"odd-{suite.name}", title=f"{suite.title}, at other sizes")
             for suite in _by_shape(ODD_DENSE, ODD_RAGGED, ODD_SHORT)
         ),
-        _over_float32("bfloat16-training", _vary(DENSE, dtype="bfloat16", task="training")),
-        _over_float32("float16", _vary(DENSE, dtype="float16")),
+        *_both_tasks("xla", "The scan against Flax", DENSE, ["flax"], ours="jseq-xla"),
+        *_both_tasks("grid", "The scan against Flax, on a grid", GRID, ["flax"], ours="jseq-xla"),
+        *_both_tasks("exported", "An exported scan against Flax", GRID, ["flax"], ours="jseq-scan"),
+        *_half_precision("bfloat16"),
+        *_half_precision("float16"),
         *_both_tasks("gru", "Dense GRU", _vary(DENSE, cell="gru"), PEERS),
         *_changed_cells(),
         *(

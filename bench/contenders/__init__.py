@@ -80,6 +80,7 @@ def for_cpu() -> dict[str, Contender]:
         Contender("jseq", _JSEQ, env=on_cpu),
         Contender("jseq-prepared", _JSEQ, {"prepared": True}, on_cpu, _not_training),
         Contender("jseq-xla", _JSEQ, {"implementation": "xla"}, on_cpu),
+        Contender("jseq-scan", _JSEQ, {"implementation": "scan"}, on_cpu),
         Contender("flax", _FLAX, env=on_cpu),
         *(
             Contender(f"linear-{form}", _LINEAR, {"form": form}, on_cpu, _is_linear)

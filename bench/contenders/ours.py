@@ -21,6 +21,8 @@ def build(
     if case.variant:
         return changed_cells.build(case)
     plan.ACCELERATOR_UNROLL = unroll or _USUAL_UNROLL
+    if implementation == "scan":  # What jax.export gives a program, with its gradient inside.
+        implementation = SCAN
     if unroll:  # The accelerator's plan, on whichever device this is.
         implementation, plan.cpu_plan = SCAN, plan.accelerator_plan
 

@@ -51,9 +51,7 @@ def test_every_case_has_jseq_and_a_rival():
 
 def test_odd_suites_are_the_same_races_on_other_shapes():
     twins = [(SUITES[name[4:]], odd) for name, odd in SUITES.items() if name.startswith("odd-")]
-    assert {"dense", "ragged-training", "short", "prepared", "xla"} <= {
-        usual.name for usual, _ in twins
-    }
+    assert {"dense", "ragged-training", "short", "prepared"} <= {usual.name for usual, _ in twins}
     for usual, odd in twins:
         assert (odd.ours, odd.peers) == (usual.ours, usual.peers)
         assert not {case.shape for case in odd.cases} & {case.shape for case in usual.cases}
@@ -61,8 +59,8 @@ def test_odd_suites_are_the_same_races_on_other_shapes():
 
 def test_suites_share_their_measurements():
     races = suites.plan([SUITES[name] for name in ("dense", "xla", "bfloat16")], FIELD)
-    assert len(races) == len(suites.DENSE)
-    for entries in races:
+    assert len(races) == len(suites.DENSE + suites.ODD_DENSE)
+    for entries in races[: len(suites.DENSE)]:
         names = [entry.contender for entry in entries]
         assert (names.count("jseq"), names.count("jseq-xla"), names.count("flax")) == (2, 1, 1)
 

@@ -12,8 +12,12 @@ ACCELERATOR_UNROLL = 4
 _SMALL_CELL = 32 * 1024
 # With fewer rows, a product inside the loop spends its time waiting for the weights.
 _FEW_ROWS = 8
-# With this many, a step's share of a gradient is a large product already, and is still in cache.
-_MANY_ROWS = 128
+# With this many, a step's share of a gradient is a large product already, and is still in cache,
+# whereas all the steps' sums would need fresh pages on every call.
+_MANY_ROWS = 48
+# JAX's own derivative stacks more than the tape does, so there it takes this many units for each
+# row to repay one large product, beyond the first few rows.
+_UNITS_FOR_A_ROW = 12
 
 
 class Sizes(NamedTuple):
@@ -21,7 +25,7 @@ class Sizes(NamedTuple):
     rows: int
     inputs: int
     hidden: int
-    taped: bool = False
+    taped: bool | None = None  # None where JAX may yet differentiate the loop itself
 
 
 class Plan(NamedTuple):
@@ -51,7 +55,15 @@ def cpu_plan(sizes: Sizes) -> Plan:
         return Plan()
     if sizes.steps == 1:  # Joining the weights would copy them for a single use.
         return Plan("inside", hoist_gradient=False)
-    hoist_gradient = sizes.rows < _MANY_ROWS
-    if (sizes.inputs + sizes.hidden) * sizes.hidden <= _SMALL_CELL:
-        return Plan("inside" if sizes.taped else "joined", hoist_gradient, read_ahead=True)
-    return Plan("before" if sizes.rows < _FEW_ROWS else "inside", hoist_gradient, read_ahead=True)
+    _, rows, inputs, hidden, taped = sizes
+    hoist_gradient = rows < _MANY_ROWS
+    if taped is None:
+        hoist_gradient &= rows <= max(2 * _FEW_ROWS, hidden // _UNITS_FOR_A_ROW)
+    is_narrow = 4 * inputs <= hidden  # The input's products would be mostly stores.
+    plan = Plan("inside", hoist_gradient, read_ahead=True)
+    if (inputs + hidden) * hidden > _SMALL_CELL and not is_narrow:
+        return plan._replace(input_product="before") if rows < _FEW_ROWS else plan
+    # Joined weights are a copy, and slow to differentiate.
+    is_only_run = taped is False or (taped is None and hoist_gradient)
+    repays_copy = (inputs + hidden) * hidden <= _SMALL_CELL or sizes.steps * rows >= hidden
+    return plan._replace(input_product="joined") if is_only_run and repays_copy else plan
