@@ -49,7 +49,9 @@ test: kernel $(call needs,demo emulator test)
 	$(pytest) $(ARGS)
 
 test-peers: kernel $(call needs,demo emulator test peers)
-	$(pytest) tests/peers tests/release/test_manual.py \
+	$(pytest) tests/peers \
+		'tests/release/test_manual.py::test_examples_run[docs/conversion.md]' \
+		'tests/release/test_manual.py::test_examples_run[docs/migration.md]' \
 		tests/core/test_long_sequences.py::test_error_is_at_most_twice_pytorchs $(ARGS)
 
 test-toolchain: kernel $(call needs,emulator test nvrtc cuda-plugin)

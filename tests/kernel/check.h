@@ -87,6 +87,7 @@ inline Plan SomePlan(Plan chosen, Index rows, Index width) {
   plan.chunk_slots = plan.pass_rows + Between(0, Chance(70) ? 40 : 400);
   plan.keep_input = Chance(50);
   plan.keep_recurrent = Chance(50);
+  plan.keep_halves = Chance(50);
   return plan;
 }
 

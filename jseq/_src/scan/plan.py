@@ -59,11 +59,11 @@ def cpu_plan(sizes: Sizes) -> Plan:
     hoist_gradient = rows < _MANY_ROWS
     if taped is None:
         hoist_gradient &= rows <= max(2 * _FEW_ROWS, hidden // _UNITS_FOR_A_ROW)
-    is_narrow = 4 * inputs <= hidden  # The input's products would be mostly stores.
     plan = Plan("inside", hoist_gradient, read_ahead=True)
-    if (inputs + hidden) * hidden > _SMALL_CELL and not is_narrow:
-        return plan._replace(input_product="before") if rows < _FEW_ROWS else plan
-    # Joined weights are a copy, and slow to differentiate.
-    is_only_run = taped is False or (taped is None and hoist_gradient)
-    repays_copy = (inputs + hidden) * hidden <= _SMALL_CELL or sizes.steps * rows >= hidden
-    return plan._replace(input_product="joined") if is_only_run and repays_copy else plan
+    if (inputs + hidden) * hidden <= _SMALL_CELL:
+        # Joined weights are slow to differentiate.
+        is_only_run = taped is False or (taped is None and hoist_gradient)
+        return plan._replace(input_product="joined") if is_only_run else plan
+    # The product of a narrow input would be mostly stores.
+    is_early = rows < _FEW_ROWS and 4 * inputs > hidden
+    return plan._replace(input_product="before") if is_early else plan

@@ -42,7 +42,7 @@ class Cpu(Backend):
         types = output_types(job.spec, layer, job.members)
         # The kernel always writes the final state, and records both directions or neither.
         y = job.wanted.y and types.y.update(dtype=_dtype_for(layer.x))
-        tapes = types.tape if job.is_taped else ()
+        tapes = tuple(types.tape or ()) if job.is_taped else ()
         results = [y, *_pair(types.state), *_pair(tape.gates for tape in tapes)]
         y, h, c, *gates = _call(FORWARD, job, layer, [], results)
         # XLA drops this call unless another back end, or another program, is to read the tape.

@@ -39,7 +39,7 @@ class BackwardLane : UnwindingLane {
         depth_(gates_ * hidden_),
         dots_(TakesDots(weights_.kernel, hidden_) && TakesDots(weights_.recurrent, hidden_)),
         kernel_dtype_(dots_ ? Dtype::kBfloat16 : Dtype::kFloat32),
-        recurrent_dtype_(dots_ || plan_.KeepsHalves() ? weights_.recurrent.dtype : Dtype::kFloat32),
+        recurrent_dtype_(dots_ || plan_.keep_halves ? weights_.recurrent.dtype : Dtype::kFloat32),
         carry_stride_(StaggeredStride(hidden_)),
         sums_stride_(StaggeredStride(4 * hidden_)),
         factor_stride_(dots_ ? StaggeredStride(2 * hidden_) : sums_stride_),

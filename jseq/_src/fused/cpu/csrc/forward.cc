@@ -38,14 +38,8 @@ class ForwardLane : Lane {
       part.plane = PlaneWidth(layer_, part.units.size());
       part.input = {layer_,     weights_.kernel,  layer_.inputs, cell_.input_gates,
                     part.units, plan_.keep_input, false,         input_dots_};
-      part.recurrent = {layer_,
-                        weights_.recurrent,
-                        hidden_,
-                        kInOrder,
-                        part.units,
-                        plan_.keep_recurrent,
-                        plan_.KeepsHalves(),
-                        recurrent_dots_};
+      part.recurrent = {layer_,     weights_.recurrent,   hidden_,           kInOrder,
+                        part.units, plan_.keep_recurrent, plan_.keep_halves, recurrent_dots_};
       part.sums_stride = StaggeredStride(4 * part.plane);
     }
   }

@@ -91,7 +91,7 @@ Index ForwardSlots(const Load& load, const Plan& plan, Index all_slots) {
 // Whether a packed copy of a matrix repays its writing, over this many products of `rows` rows.
 bool IsWorthKeeping(const Load& load, const Plan& plan, Index products, Index rows) {
   Index break_even = rows == 1 ? 6 : 3;
-  if (load.has_tall_bands && rows <= 32) break_even = rows <= 6 ? 6 : 9;
+  if (load.has_tall_bands && rows <= kMostRowsWithTallBand) break_even = rows <= 6 ? 6 : 9;
   if (PartWeights(load, plan) * plan.parts * load.directions > kCachedWeights) break_even *= 2;
   // Whole rows of a matrix are read in place nearly as fast, for a few rows of the state.
   if (plan.parts == 1 && rows <= kComputeBoundRows) break_even *= 2;
@@ -116,6 +116,10 @@ Plan PlanChunks(const Load& load, int threads, bool long_chunks, Index products)
   plan.keep_input = IsWorthKeeping(load, plan, CeilDiv(slots, plan.chunk_slots), plan.chunk_slots);
   plan.keep_recurrent =
       IsWorthKeeping(load, plan, products * CeilDiv(rows, plan.pass_rows), plan.pass_rows);
+  // Widening them for each product pays only where it would wait for twice the bytes.
+  plan.keep_halves =
+      plan.pass_rows <= kComputeBoundRows &&
+      load.step_weights / plan.parts > kNearWeights * (plan.pass_rows - 1) + kNearWeights / 4;
   return plan;
 }
 

@@ -29,15 +29,14 @@ struct Plan {
   Index chunk_slots;  // the most steps of single rows in a product outside the recurrence
   // Whether the forward pass keeps a packed copy of each matrix of weights.
   bool keep_input, keep_recurrent;
+  // Whether half-precision recurrent weights stay so when they are packed.
+  bool keep_halves;
 
   // Whether a second thread makes each chunk's input product while the first runs the chunk before.
   // For the forward pass and for programs, with a single part. For a program it also finishes the
   // chunk before that.
   bool inputs_ahead;
 
-  // Whether half-precision recurrent weights stay so when they are packed. Widening them for each
-  // product costs less than reading twice the bytes, if it has few rows.
-  bool KeepsHalves() const { return pass_rows <= 4; }
   int TeamSize() const { return parts + inputs_ahead; }
   Range Units(Index hidden, int part) const { return Share(hidden, parts, part, kStrip); }
 };

@@ -224,7 +224,8 @@ inline void Multiply(const Product& p) {
     const Index left = p.rows - row;
     rows = left <= Bands::kMostRows ? left : Least(Bands::kMostRows, (left + 1) / 2);
     const bool packed = !p.source || packs_first || (p.keep && row > 0);
-    const bool may_be_tall = kHasTallBands && !packed && !p.source_in_cache &&
+    const bool may_be_tall = kHasTallBands && rows <= kMostRowsWithTallBand && !packed &&
+                             !p.source_in_cache &&
                              (p.dots || p.source->matrix.dtype == Dtype::kFloat32);
     const Bands bands(p, row, rows, may_be_tall);
     packed ? MultiplyPacked(p, bands) : MultiplyUnpacked(p, bands);

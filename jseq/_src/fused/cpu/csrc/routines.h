@@ -37,6 +37,9 @@ struct Selection {
 // The floats of scratch space that a product needs if it is not to keep its right operand.
 constexpr Index kScratchSize = 34 << 10;
 
+// With more rows, the wait for a source matters less than reading it in long runs.
+constexpr Index kMostRowsWithTallBand = 32;
+
 // c = addend + a b, for a [rows, depth] and b [depth, columns].
 struct Product {
   Index rows, depth, columns;
