@@ -15,7 +15,6 @@ from jseq._src.affine.primitive import recomputed, solve
 from jseq._src.dtypes import cast, common_dtype
 from jseq._src.layer import Flags
 from jseq._src.scan.directed import carried_steps
-from jseq._src.sequence import sequence_mask
 from jseq._src.stack import Timing, checked_timing
 
 
@@ -109,13 +108,7 @@ def _run(
     y_dtype, dtype = dtype_of(a, b), dtype_of(a, b, state, reset_state, np.float32(0))
     final_dtype = dtype if state is None else dtype_of(state)
 
-    a = lax.broadcast_to_rank(a, b.ndim)
-    a, b, mask, resets = jax.tree.map(
-        lambda array: jnp.moveaxis(array, time_axis, 0), (a, b, timing.mask, timing.resets)
-    )
-    if timing.lengths is not None:
-        within = jnp.moveaxis(sequence_mask(timing.lengths, b.shape[0]), -1, 0)
-        mask = within if mask is None else mask & within
+    a, b = (jnp.moveaxis(array, time_axis, 0) for array in (lax.broadcast_to_rank(a, b.ndim), b))
     b, state, reset_state = cast((b, state, reset_state), dtype)
     if state is None:
         state = jnp.zeros_like(b.sum(0))  # Sharded as a step is. The sum itself is never made.
@@ -125,7 +118,7 @@ def _run(
     if b.shape[0] == 0:
         y, final = b, state
     else:
-        decay = _decay(a, Flags(mask, resets), reverse)
+        decay = _decay(a, timing.flags(b.shape[0], time_axis), reverse)
         h = solve(Chain(decay, _inputs(decay, b, reset_state), state[None]), Order(reverse))
         y, final = recomputed(zeroed)(decay.held, h), h[0 if reverse else -1]
     return cast(jnp.moveaxis(y, 0, time_axis), y_dtype), cast(final, final_dtype)

@@ -41,6 +41,13 @@ class Timing(NamedTuple):
     mask: Any
     resets: Any
 
+    def flags(self, steps: int, time_axis: int) -> Flags:
+        mask, resets = jax.tree.map(lambda a: jnp.moveaxis(a, time_axis, 0), self[1:])
+        if self.lengths is not None:
+            within = jnp.moveaxis(sequence_mask(self.lengths, steps), -1, 0)
+            mask = within if mask is None else mask & within
+        return Flags(mask, resets)
+
 
 def checked_stack(num_layers: int, directions: int, batch_first: Any, reverse: Any) -> Stack:
     if checks.boolean("reverse", reverse) and directions == 2:
@@ -74,15 +81,12 @@ def run_stack(
 ) -> tuple[Tree, Tree]:
     """With no `state`, every row starts from `reset_state`."""
     time_axis = batch_rank if stack.batch_first else 0
-    x, mask, resets = jax.tree.map(lambda a: jnp.moveaxis(a, time_axis, 0), (x, *timing[1:]))
-    if timing.lengths is not None:
-        steps = jax.tree.leaves(x)[0].shape[0]
-        within = jnp.moveaxis(sequence_mask(timing.lengths, steps), -1, 0)
-        mask = within if mask is None else mask & within
+    x = jax.tree.map(lambda a: jnp.moveaxis(a, time_axis, 0), x)
+    flags = timing.flags(jax.tree.leaves(x)[0].shape[0], time_axis)
     if state is None:
         with_rows = functools.partial(tracing.with_rows_of, jax.tree.leaves(x)[0], batch_rank)
         state = jax.tree.map(with_rows, reset_state)
-    if resets is None:
+    if flags.resets is None:
         reset_state = None
 
     directions = len(stack.reversed)
@@ -93,7 +97,7 @@ def run_stack(
         cells = tuple(params[cell_name(layer, direction)] for direction in range(directions))
         rows = operator.itemgetter(slice(layer * directions, (layer + 1) * directions))
         first, fresh = jax.tree.map(rows, (state, reset_state))
-        x, final = run(layer, cells, x, first, Flags(mask, resets), fresh)
+        x, final = run(layer, cells, x, first, flags, fresh)
         finals.append(final)
     y = jax.tree.map(lambda a: jnp.moveaxis(a, 0, time_axis), x)
     return y, jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *finals)

@@ -147,10 +147,10 @@ void RequireClose(const Arrays& actual, const reference::Arrays& expected, doubl
     const Floats& got = actual.at(name);
     const Dtype dtype = name == "y" ? of_y : Dtype::kFloat32;
     for (size_t n = 0; n < values.size(); ++n) {
-      const auto bound = [&](double sign) {
-        return Rounded(values[n].value + sign * slack * 1e-5, dtype);
-      };
-      if (!(bound(-1) <= got[n] && got[n] <= bound(1))) Require(false, "output " + name);
+      const double exact = values[n].value, margin = slack * 1e-5;
+      const bool is_close =
+          Rounded(exact - margin, dtype) <= got[n] && got[n] <= Rounded(exact + margin, dtype);
+      if (!is_close) Require(false, "output " + name);
     }
   }
 }
