@@ -138,6 +138,8 @@ class Reader:
         name = equation.primitive.name
         if self.linear_rules or (name in ("mul", "dot_general") and fixed):
             return True
+        if name == "div":
+            return any(operands[1] is value for value in fixed)
         return (name in _LINEAR or name == "pad") and all(value.number == 0 for value in fixed)
 
     def _is_linear(self, value: Rowwise) -> bool:
