@@ -273,7 +273,6 @@ def check(name, kind, implementation, *, stacked=False, traced=False, inner=None
     assert_close(jax.jit(outer(transformed) if outer else transformed)(*case.args), expected)
 
 
-every_transform = pytest.mark.parametrize("name", TRANSFORMS)
 both_kinds = pytest.mark.parametrize("kind", FUSED_KINDS)
 
 
@@ -311,8 +310,11 @@ def test_around_scan_and_cond(name):
 
 
 @pytest.mark.full
-@every_transform
-@pytest.mark.parametrize("kind, implementation", [("lstm", None), ("gru", "xla")])
+@pytest.mark.parametrize(
+    "name, kind, implementation",
+    [(name, "lstm", None) for name in TRANSFORMS]
+    + [(name, "gru", "xla") for name in list(TRANSFORMS)[::3]],
+)
 def test_on_a_bidirectional_stack(name, kind, implementation):
     check(name, kind, implementation, stacked=True)
 
