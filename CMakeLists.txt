@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.24...3.31)
 project(jseq LANGUAGES CXX)
 
-option(JSEQ_KERNEL_TESTS "Build the core and tests/kernel, without XLA or Python" OFF)
+option(JSEQ_KERNEL_TESTS "Build the core and tests/backends/cpu/csrc, without XLA or Python" OFF)
 
 if(MSVC OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(FATAL_ERROR "The kernel uses the vector extensions of GCC and Clang")
@@ -20,18 +20,17 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 # Never -march=native, since a wheel runs on other machines, nor -ffast-math, which loses NaN.
 add_compile_options(-ffp-contract=fast -Wall -Wextra)
 
-set(package_dir jseq/_src/fused)
+set(package_dir jseq/_src/backends)
 set(csrc ${PROJECT_SOURCE_DIR}/${package_dir}/cpu/csrc)
-include_directories(${package_dir})
+include_directories(${package_dir} ${csrc})
 
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" JSEQ_X86_64)
 find_package(Threads REQUIRED)
 
-file(GLOB common_sources CONFIGURE_DEPENDS ${csrc}/*.cc)
+file(GLOB_RECURSE common_sources CONFIGURE_DEPENDS ${csrc}/*.cc)
 list(REMOVE_ITEM common_sources ${csrc}/ffi.cc ${csrc}/kernel.cc)
 add_library(jseq_core STATIC ${common_sources})
-target_include_directories(jseq_core PUBLIC ${csrc})
 target_link_libraries(jseq_core PUBLIC Threads::Threads)
 
 # Adds a copy of kernel.cc, compiled with the given flags, to the core.
@@ -51,7 +50,7 @@ endif()
 
 if(JSEQ_KERNEL_TESTS)
   enable_testing()
-  add_subdirectory(tests/kernel)
+  add_subdirectory(tests/backends/cpu/csrc)
   return()
 endif()
 

@@ -52,7 +52,7 @@ test-peers: kernel $(call needs,demo emulator test peers)
 	$(pytest) tests/peers \
 		'tests/release/test_manual.py::test_examples_run[docs/conversion.md]' \
 		'tests/release/test_manual.py::test_examples_run[docs/migration.md]' \
-		tests/core/test_long_sequences.py::test_error_is_at_most_twice_pytorchs $(ARGS)
+		tests/api/test_long_sequences.py::test_error_is_at_most_twice_pytorchs $(ARGS)
 
 test-toolchain: kernel $(call needs,emulator test nvrtc cuda-plugin)
 	$(pytest) --dist=worksteal tests/toolchain $(ARGS)
@@ -66,7 +66,7 @@ gpu: kernel $(call needs,demo test $(if $(filter 12,$(CUDA)),,torch))
 	@$(python) -c 'import jax; jax.devices("cuda")'
 	$(python) -m jseq; status=$$?; \
 		JAX_COMPILATION_CACHE_DIR=build/jax-cache timeout 240 env $(pytest) --dist=worksteal -q \
-			-m gpu tests/gpu tests/core || status=1; \
+			-m gpu || status=1; \
 		$(python) -m bench --accelerator --deadline 270 --out build/bench/gpu 'cudnn-*' 'flax-*' \
 			&& exit $$status
 
@@ -89,7 +89,7 @@ offline:
 		$(MAKE) bench VENV= && exit $$status
 
 clean:
-	rm -rf build jseq/_src/fused/libjseq.so
+	rm -rf build jseq/_src/backends/libjseq.so
 
 ifneq ($(VENV),)
 $(python):

@@ -13,16 +13,16 @@ import jax
 import numpy as np
 
 import jseq
-from jseq._src.cells import KINDS
-from jseq._src.fused.cuda.kernel import SOURCES, Kernel
-from jseq._src.fused.cuda.plan import Plan
+from jseq._src.backends.cuda.kernel import SOURCES, Kernel
+from jseq._src.backends.cuda.plan import Plan
+from jseq._src.core.cells import KINDS
 
 
 def check_files(has_kernel: bool) -> None:
     package = Path(jseq.__file__).parent
     assert package.is_relative_to(sysconfig.get_path("platlib")), f"{package} is not installed"
     assert (package / "py.typed").exists()
-    assert (package / "_src/fused/libjseq.so").exists() == has_kernel
+    assert (package / "_src/backends/libjseq.so").exists() == has_kernel
     # The GPU kernel is compiled where it runs, from sources that must have been installed.
     plan = Plan(4, 16, 1, False, 16, 1, False)
     assert "KERNEL" in Kernel(KINDS["lstm"], plan, 1, np.dtype("f4"), False, False).source()

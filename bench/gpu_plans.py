@@ -20,8 +20,8 @@ import jseq
 from bench.cases import GATES, Case
 from bench.contenders.jax_trials import device_data
 from bench.suites import GPU_CASES, ODD_GPU_CASES
-from jseq._src.fused.cuda import plan
-from jseq._src.fused.cuda.backend import CUDA, Cuda
+from jseq._src.backends.cuda import plan
+from jseq._src.backends.cuda.backend import CUDA, Cuda
 
 CALLS = 10
 

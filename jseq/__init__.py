@@ -7,13 +7,13 @@ D directions and G gates (4 in an LSTM, 3 in a GRU, 1 in a plain RNN).
 import importlib as _importlib
 import typing as _typing
 
-from jseq._src.init import init_gru, init_lstm, init_rnn, init_stack, zero_state
-from jseq._src.linear import linear_recurrence
-from jseq._src.prepared import prepare
-from jseq._src.recurrent import gru, lstm, rnn
-from jseq._src.sequence import reverse_sequence, sequence_mask
-from jseq._src.steps import gru_step, lstm_gates, lstm_step, rnn_step
-from jseq._src.unroll import unroll
+from jseq._src.api.cell_steps import gru_step, lstm_gates, lstm_step, rnn_step
+from jseq._src.api.init import init_gru, init_lstm, init_rnn, init_stack, zero_state
+from jseq._src.api.linear import linear_recurrence
+from jseq._src.api.prepared import prepare
+from jseq._src.api.recurrent import gru, lstm, rnn
+from jseq._src.api.sequence import reverse_sequence, sequence_mask
+from jseq._src.api.unroll import unroll
 
 if _typing.TYPE_CHECKING:
     from jseq import convert as convert

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 import jseq
-from jseq._src.fused import library
-from jseq._src.fused.choose import Refusal
-from jseq._src.fused.cpu.backend import instruction_set
-from jseq._src.fused.cuda.backend import CUDA
+from jseq._src.backends import library
+from jseq._src.backends.cpu.backend import instruction_set
+from jseq._src.backends.cuda.backend import CUDA
+from jseq._src.dispatch.choose import Refusal
 
 _TOLERANCE = 1e-4
 

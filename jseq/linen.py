@@ -9,14 +9,15 @@ from flax import errors, linen
 from jax.nn.initializers import zeros
 from jax.typing import ArrayLike
 
-from jseq._src import checks, layer_options
-from jseq._src.init import Initializer, glorot_uniform, orthogonal_per_gate
-from jseq._src.params import CELL_NAME
+from jseq._src.api import flax_options
+from jseq._src.api.init import Initializer, glorot_uniform, orthogonal_per_gate
+from jseq._src.core import checks
+from jseq._src.core.params import CELL_NAME
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
 
-class _Layer(layer_options.Recurrent, linen.Module, kw_only=True):
+class _Layer(flax_options.Recurrent, linen.Module, kw_only=True):
     """Stores each cell as one variable, so that the "params" collection is the functional tree."""
 
     hidden_size: int = dataclasses.field(kw_only=False)
@@ -72,7 +73,7 @@ class _Layer(layer_options.Recurrent, linen.Module, kw_only=True):
         if len(x_shape) < 2 or x_shape[-1] == 0:
             raise ValueError(f"x must have a time axis and features, got shape {x_shape}.")
         key = self.make_rng("params")
-        initializers = self._options(layer_options.INITIALIZERS).values()
+        initializers = self._options(flax_options.INITIALIZERS).values()
         params = self._new_params(key, x_shape[-1], *initializers)
         for name, cell in params.items():
             self.put_variable("params", name, cell)
@@ -82,12 +83,10 @@ class _Layer(layer_options.Recurrent, linen.Module, kw_only=True):
         try:
             return self.make_rng("dropout")
         except errors.InvalidRngError as error:
-            raise layer_options.no_key_error(
-                '`apply` was given no rngs={"dropout": ...}'
-            ) from error
+            raise flax_options.no_key_error('`apply` was given no rngs={"dropout": ...}') from error
 
 
-class LSTM(layer_options.LSTM, _Layer, kw_only=True):
+class LSTM(flax_options.LSTM, _Layer, kw_only=True):
     """`jseq.lstm` as a module, which infers its input width. Calling it returns `y, (h, c)`.
 
     `x` is `[T, *batch, I]` and `y` is `[T, *batch, D*H]`, or time comes after the batch axes with
@@ -113,7 +112,7 @@ class LSTM(layer_options.LSTM, _Layer, kw_only=True):
     """
 
 
-class GRU(layer_options.GRU, _Layer, kw_only=True):
+class GRU(flax_options.GRU, _Layer, kw_only=True):
     """`jseq.gru` as a module, which infers its input width. Calling it returns `y, h`.
 
     `x` is `[T, *batch, I]` and `y` is `[T, *batch, D*H]`, or time comes after the batch axes with
@@ -130,7 +129,7 @@ class GRU(layer_options.GRU, _Layer, kw_only=True):
     """
 
 
-class RNN(layer_options.RNN, _Layer, kw_only=True):
+class RNN(flax_options.RNN, _Layer, kw_only=True):
     """`jseq.rnn` as a module, which infers its input width. Calling it returns `y, h`.
 
     `x` is `[T, *batch, I]` and `y` is `[T, *batch, D*H]`, or time comes after the batch axes with

@@ -9,18 +9,19 @@ from flax import errors, nnx
 from jax.nn.initializers import zeros
 from jax.typing import ArrayLike
 
-from jseq._src import checks, layer_options
-from jseq._src.dtypes import cast, common_dtype
-from jseq._src.init import Initializer, glorot_uniform, orthogonal_per_gate
-from jseq._src.params import Params, as_dicts
+from jseq._src.api import flax_options
+from jseq._src.api.init import Initializer, glorot_uniform, orthogonal_per_gate
+from jseq._src.core import checks
+from jseq._src.core.dtypes import cast, common_dtype
+from jseq._src.core.params import Params, as_dicts
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
-_INITIAL_VALUE_OPTIONS = (*layer_options.INITIALIZERS, "forget_bias")
+_INITIAL_VALUE_OPTIONS = (*flax_options.INITIALIZERS, "forget_bias")
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class _Layer(layer_options.Recurrent, nnx.Module):
+class _Layer(flax_options.Recurrent, nnx.Module):
     """Holds each cell as an attribute, so that the layer's state is the functional tree."""
 
     input_size: int
@@ -125,7 +126,7 @@ class _Layer(layer_options.Recurrent, nnx.Module):
 
     def _hold_traced_rates(self, options: dict[str, Any]) -> None:
         """Other options are part of the graph definition, out of which a tracer would leak."""
-        for name in layer_options.RATES:
+        for name in flax_options.RATES:
             if isinstance(options.get(name), jax.core.Tracer):
                 setattr(self, name, nnx.data(options[name]))
 
@@ -136,11 +137,11 @@ class _Layer(layer_options.Recurrent, nnx.Module):
 
     def _next_dropout_key(self) -> jax.Array:
         if self.dropout_rngs is None:
-            raise layer_options.no_key_error("the layer holds no RNG stream")
+            raise flax_options.no_key_error("the layer holds no RNG stream")
         try:
             return self.dropout_rngs()
         except errors.TraceContextError as error:
-            raise layer_options.no_key_error(
+            raise flax_options.no_key_error(
                 "a JAX transform has closed over the layer, so its RNG stream cannot advance"
             ) from error
 
@@ -159,7 +160,7 @@ def _check_rngs(rngs: object) -> None:
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class LSTM(layer_options.LSTM, _Layer):
+class LSTM(flax_options.LSTM, _Layer):
     """`jseq.lstm` with its parameters. Calling it returns `y, (h, c)`.
 
     `x` is `[T, *batch, I]` and `y` is `[T, *batch, D*H]`, or time comes after the batch axes with
@@ -188,7 +189,7 @@ class LSTM(layer_options.LSTM, _Layer):
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class GRU(layer_options.GRU, _Layer):
+class GRU(flax_options.GRU, _Layer):
     """`jseq.gru` with its parameters. Calling it returns `y, h`.
 
     `x` is `[T, *batch, I]` and `y` is `[T, *batch, D*H]`, or time comes after the batch axes with
@@ -205,7 +206,7 @@ class GRU(layer_options.GRU, _Layer):
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class RNN(layer_options.RNN, _Layer):
+class RNN(flax_options.RNN, _Layer):
     """`jseq.rnn` with its parameters. Calling it returns `y, h`.
 
     `x` is `[T, *batch, I]` and `y` is `[T, *batch, D*H]`, or time comes after the batch axes with

@@ -38,10 +38,10 @@ def _on_the_marked_device(request):
         if marks & {"cpu", "kernel"}:
             settings.enter_context(jax.default_device(jax.devices("cpu")[0]))
         if marks & {"gpu", "emulated"}:
-            import backends
             import emulator
+            import implementations
 
-            if not emulator.can_run() and ("emulated" in marks or not backends.HAS_GPU):
+            if not emulator.can_run() and ("emulated" in marks or not implementations.HAS_GPU):
                 pytest.skip("the emulator needs Linux, and JAX without an accelerator")
             settings.enter_context(jax.default_matmul_precision("highest"))
         yield
@@ -58,5 +58,12 @@ def _exact_products_on_accelerators():
 def _compile_quickly(request):
     # These tests spend their time compiling tiny programs. The examples, the manual and the tests
     # that start a process of their own keep XLA's optimisations.
-    tiny = request.path.parent.name in ("core", "layers", "convert")
+    tiny = request.path.parent.name not in (
+        "bench",
+        "cuda",
+        "examples",
+        "peers",
+        "release",
+        "toolchain",
+    )
     jax.config.update("jax_disable_most_optimizations", tiny)

@@ -180,7 +180,14 @@ def sampled(cases, count, *marks):
 
 def start_python(*arguments, **environment):
     """Starts an interpreter on the CPU that can import this jseq and the tests' modules."""
-    path = [str(TESTS), str(TESTS / "core"), str(Path(jseq.__file__).parents[1])]
+    path = [
+        str(TESTS),
+        str(TESTS / "backends/cpu"),
+        str(TESTS / "dispatch/sharding"),
+        str(TESTS / "linear"),
+        str(TESTS / "reference"),
+        str(Path(jseq.__file__).parents[1]),
+    ]
     path += filter(None, [os.environ.get("PYTHONPATH")])
     defaults = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(path)}
     return subprocess.Popen(

@@ -7,8 +7,8 @@ import jax
 import jseq
 from bench.cases import Case, Data
 from bench.contenders import Trial, Unavailable, changed_cells, jax_trials, linear
-from jseq._src.fused.portable import SCAN
-from jseq._src.scan import plan
+from jseq._src.backends.xla.taped_scan import SCAN
+from jseq._src.reference import plan
 
 _USUAL_UNROLL = plan.ACCELERATOR_UNROLL
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 import jseq
-from jseq._src.activations import picklable
-from jseq._src.params import read_layout
+from jseq._src.core.params import read_layout
+from jseq._src.jax_utils.activations import picklable
 from jseq.convert.common.activations import describe
 
 DEFAULTS: dict[str, dict[str, Any]] = {

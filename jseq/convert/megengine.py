@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jseq._src.params import cell_name
+from jseq._src.core.params import cell_name
 from jseq.convert.common.arrays import GATE_ORDER, as_weight, group_by_module, make_cell
 from jseq.convert.common.draft import Draft
 from jseq.convert.common.found import Found, refusal

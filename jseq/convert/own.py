@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from jseq._src.params import CELL_NAME, read_layout
+from jseq._src.core.params import CELL_NAME, read_layout
 from jseq.convert.common.arrays import Cell, group_by_module, others_within, take
 from jseq.convert.common.draft import Draft
 from jseq.convert.common.found import Found

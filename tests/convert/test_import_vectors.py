@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 import pytest
-from backends import CPU
 from harness import assert_close, kernels_called
+from implementations import CPU
 from saved_models import VECTORS, Vector, join_directions, onnx_of
 
 import jseq

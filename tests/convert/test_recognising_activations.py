@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jseq._src.activations import picklable, same_function
+from jseq._src.jax_utils.activations import picklable, same_function
 
 JAXS_OWN = [jnp.tanh, jax.nn.sigmoid, jax.nn.relu, jax.nn.relu6, jax.nn.softplus, jax.nn.gelu]
 JAXS_OWN += [jax.nn.hard_sigmoid, jax.nn.leaky_relu, jax.nn.elu, jax.nn.silu, jnp.exp]

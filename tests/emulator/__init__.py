@@ -16,11 +16,11 @@ from pathlib import Path
 
 import jax
 
-from jseq._src.fused import library
-from jseq._src.fused.cuda import gpu
-from jseq._src.fused.cuda.backend import Cuda
-from jseq._src.fused.cuda.errors import Unavailable
-from jseq._src.fused.cuda.kernel import Cubin
+from jseq._src.backends import library
+from jseq._src.backends.cuda import gpu
+from jseq._src.backends.cuda.backend import Cuda
+from jseq._src.backends.cuda.errors import Unavailable
+from jseq._src.backends.cuda.kernel import Cubin
 
 HERE = Path(__file__).parent
 BUILD = HERE.parents[1] / "build/emulator"

@@ -10,7 +10,7 @@ from harness import problem, random_flags, sequence_function
 from jax.experimental import topologies
 from test_nvrtc import GPUS
 
-from jseq._src.fused.cuda import backend, gpu, nvrtc
+from jseq._src.backends.cuda import backend, gpu, nvrtc
 
 H100 = """
 platform_name: "CUDA" device_description_str: "H100" dnn_version_info { major: 9 }

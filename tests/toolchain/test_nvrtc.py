@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from bench.suites import GPU_CASES, ODD_GPU_CASES
-from jseq._src.cells import KINDS
-from jseq._src.fused.cuda import gpu, plan
-from jseq._src.fused.cuda.errors import Unavailable
-from jseq._src.fused.cuda.kernel import Kernel, first_that_fits
-from jseq._src.fused.cuda.nvrtc import Nvrtc
+from jseq._src.backends.cuda import gpu, plan
+from jseq._src.backends.cuda.errors import Unavailable
+from jseq._src.backends.cuda.kernel import Kernel, first_that_fits
+from jseq._src.backends.cuda.nvrtc import Nvrtc
+from jseq._src.core.cells import KINDS
 
 GPUS = {
     "sm_80": plan.Limits("A100", (8, 0), 108, 163 << 10),

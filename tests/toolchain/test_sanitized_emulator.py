@@ -17,7 +17,7 @@ for seed in sys.argv[1:]:
 # The last row of a batch reads one row too far.
 OVERRUN = """
 import dataclasses, emulator, harness
-from jseq._src.fused.cuda.plan import Plan
+from jseq._src.backends.cuda.plan import Plan
 def compile(source, capability):
     source = source.replace("ROW_STEP < batch", "ROW_STEP <= batch")
     return emulator.compile_kernel(source, capability)
@@ -42,7 +42,9 @@ def sanitized():
 
 @pytest.mark.parametrize("first", [100, 106])
 def test_random_cases_are_clean(first, sanitized):
-    output = run_python("-c", RUN_CASES, TESTS / "gpu", *range(first, first + 6), **sanitized)
+    output = run_python(
+        "-c", RUN_CASES, TESTS / "backends/cuda", *range(first, first + 6), **sanitized
+    )
     assert "Sanitizer" not in output
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jseq._src.activations import same_function, scalars_in
+from jseq._src.jax_utils.activations import same_function, scalars_in
 
 Activation = Callable[[jax.Array], jax.Array]
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jseq._src.params import read_layout
+from jseq._src.core.params import read_layout
 from jseq.convert.common.activations import BY_NAME, Activation, describe
 from jseq.convert.common.arrays import Cell
 from jseq.convert.imported import DEFAULTS, Imported, one_member

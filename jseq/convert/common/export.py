@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jseq._src.params import FlaxLayer, cell_name, read_layout
+from jseq._src.core.params import FlaxLayer, cell_name, read_layout
 from jseq.convert.common.activations import describe
 from jseq.convert.common.arrays import Cell, as_weight
 from jseq.convert.imported import DEFAULTS

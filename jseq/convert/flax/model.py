@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from jseq._src.activations import same_function
+from jseq._src.jax_utils.activations import same_function
 from jseq.convert.common.activations import Activation
 from jseq.convert.common.arrays import flatten
 from jseq.convert.common.draft import TIME_REVERSED, UNMERGED, Draft

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jseq._src.params import cell_name
+from jseq._src.core.params import cell_name
 from jseq.convert.common.activations import BY_NAME, Activation, Parametric, exact_gelu
 from jseq.convert.common.arrays import Cell, as_weight, kind_of, make_cell
 from jseq.convert.common.draft import TIME_REVERSED, UNMERGED, Draft

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jseq._src.params import CELL_NAME
+from jseq._src.core.params import CELL_NAME
 from jseq.convert.common.activations import Activation
 from jseq.convert.common.arrays import flatten
 from jseq.convert.common.found import Found, add_layer, pick, with_notes

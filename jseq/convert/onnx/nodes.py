@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from jseq._src.params import cell_name
+from jseq._src.core.params import cell_name
 from jseq.convert.common.activations import Activation, describe, from_onnx_form
 from jseq.convert.common.arrays import GATE_ORDER, Cell, as_weight, make_cell, reorder
 from jseq.convert.common.draft import Draft, warn

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jseq._src.params import FlaxLayer
+from jseq._src.core.params import FlaxLayer
 from jseq.convert.common.activations import describe, onnx_form
 from jseq.convert.common.arrays import GATE_ORDER, split_bias
 from jseq.convert.common.export import prepare

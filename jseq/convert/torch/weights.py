@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jseq._src.params import cell_name
+from jseq._src.core.params import cell_name
 from jseq.convert.common.arrays import Cell, kind_of, make_cell, take
 from jseq.convert.common.draft import Draft
 from jseq.convert.common.found import Found, add_layer, refusal

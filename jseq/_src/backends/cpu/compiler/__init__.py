@@ -1,0 +1,1 @@
+"""Compiles a row graph into bytecode for the CPU kernel's interpreter."""

@@ -1,0 +1,258 @@
+"""Writes a pass over one direction as the words that csrc/vm/bytecode.cc reads."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jseq._src.backends.cpu.compiler.schedule import (
+    FIRST_STREAM,
+    FIXED,
+    STEP,
+    TOTALS,
+    Body,
+    Phase,
+    Place,
+    Schedule,
+    room_for,
+)
+from jseq._src.core.checks import Shape
+from jseq._src.core.packing import STRIP
+from jseq._src.rowir.graph import Node, Ref, ancestors, number_in
+from jseq._src.rowir.values import Outside
+
+_ALONG_ROWS = ("sum", "mul_sum", "greatest", "least")
+
+
+class Block(NamedTuple):
+    """An array of the call, from an element on. The words hold it until the arrays are numbered."""
+
+    array: Outside
+    offset: int = 0
+
+
+class Assembler:
+    """Collects what a step reads and writes. Its own nodes are copies of those of the graph."""
+
+    def __init__(self, codes: Mapping[str, int], batch: Shape) -> None:
+        self._codes, self._batch = codes, batch
+        self._body = Body([], [], [], [])
+        self._streams: list[list[Any]] = []
+        self._fixed: list[Outside | np.ndarray] = []
+        self._fixed_width = self._state_width = self.totals_width = 0
+        self._copies: dict[Phase, list[tuple[str, Ref, Place]]] = {phase: [] for phase in Phase}
+        self._numbers: dict[bytes, Node] = {}
+        self._own: dict[Node, Node] = {}
+        self._sources: dict[Node, list[tuple[Ref, Ref]]] = {}
+
+    def stream(
+        self, block: Block, width: int, stride: int = 0, *, by_row: bool = False, role: str = "read"
+    ) -> Ref:
+        """The rows of an array. `role` is "read", "written", or "zeroed" at masked steps too."""
+        flags = not by_row, role != "read", role == "zeroed"
+        self._streams.append([width, stride or width, *flags, block])
+        return _at(Place(FIRST_STREAM + len(self._streams) - 1, 0), width)
+
+    def fixed(self, vector: Outside | np.ndarray, uniform: bool = False) -> Ref:
+        """A vector that is the same for all rows and steps."""
+        (width,), place = vector.shape, Place(FIXED, self._fixed_width)
+        self._fixed.append(vector)
+        self._fixed_width += room_for(width)
+        return Node("fixed", width, detail=place, uniform=uniform).whole
+
+    def _number(self, value: float) -> Node:
+        vector = np.full(1, value, np.float32)
+        if vector.tobytes() not in self._numbers:
+            self._numbers[vector.tobytes()] = self.fixed(vector, uniform=True).node
+        return self._numbers[vector.tobytes()]
+
+    def zeros(self, width: int) -> Ref:
+        return Ref(self._number(0), 0, width)
+
+    def state(self, width: int, first: Ref | None) -> Ref:
+        """A vector that each row carries from step to step."""
+        ref = _at(Place(STEP, self._state_width), width, carried=True)
+        self._state_width += room_for(width)
+        self.copy(Phase.START, first or self.zeros(width), ref)
+        return ref
+
+    def copy(self, phase: Phase, source: Ref, target: Ref, operation: str = "copy") -> None:
+        """Outside the steps."""
+        self._copies[phase].append((operation, source, target.node.detail.plus(target.offset)))
+
+    def total(self, width: int) -> Ref:
+        self.totals_width += room_for(width)
+        return _at(Place(TOTALS, self.totals_width - room_for(width)), width)
+
+    def supply(self, ref: Ref, source: Ref) -> None:
+        """Says where a range of the graph is to be found, so that it is not computed."""
+        if ref.node.uniform and not source.node.uniform:
+            source = Node("sum", 1, (source,), uniform=True, index=ref.node.index).whole
+        self._sources.setdefault(ref.node, []).append((ref, source))
+
+    def compute(self, refs: Iterable[Ref]) -> list[Ref]:
+        refs = list(refs)
+        for node in ancestors(refs, known=self._sources.keys() | self._own.keys()):
+            if node.operands:
+                operands = tuple(map(self._own_ref, node.operands))
+                if node.operation in ("product", "gather"):
+                    operands = (_spread(operands[0]),)
+                self._own[node] = Node(
+                    node.operation, node.width, operands, node.detail, node.uniform, node.index,
+                    linear=node.linear,
+                )  # fmt: skip
+            elif node.operation == "table":
+                shape = (*self._batch, node.width)  # `vmap` may have added rows.
+                table = node.detail.array.then(
+                    functools.partial(jnp.broadcast_to, shape=shape), shape
+                )
+                self._own[node] = self.stream(Block(table), node.width, by_row=True).node
+            elif (number := number_in(node)) is not None:
+                self._own[node] = self._number(number)
+            else:
+                self._own[node] = self.fixed(node.detail.array, node.uniform).node
+        return list(map(self._own_ref, refs))
+
+    def _own_ref(self, ref: Ref) -> Ref:
+        for held, source in self._sources.get(ref.node, ()):
+            if source.node.uniform:
+                return Ref(source.node, 0, ref.width)
+            if held.offset <= ref.offset < held.offset + held.width:
+                return Ref(source.node, source.offset + ref.offset - held.offset, ref.width)
+        return ref._replace(node=self._own[ref.node])
+
+    def store(self, pieces: Sequence[Ref], target: Ref) -> None:
+        self._body.stores.extend(
+            (a, b.node.detail.plus(b.offset)) for a, b in dealt(pieces, target)
+        )
+
+    def add_up(self, pieces: Sequence[Ref], total: Ref) -> None:
+        self._body.totals.extend((a, b.node.detail.plus(b.offset)) for a, b in dealt(pieces, total))
+
+    def carry(self, pieces: Sequence[Ref], state: Ref) -> None:
+        self._body.carries.extend(dealt(pieces, state))
+
+    def carry_sum(self, pieces: Sequence[Ref], state: Ref) -> None:
+        sums = [
+            Node("add", new.width, (new, old), index=new.node.index, linear=True).whole
+            for new, old in dealt(pieces, state)
+        ]
+        self.carry(sums, state)
+
+    def add_outer_products(self, left: Sequence[Ref], right: Ref, total: Outside) -> None:
+        right, offset = _spread(right), 0
+        for factor in left:
+            node = Node("outer", 1, (_spread(factor), right), Block(total, offset), linear=True)
+            node.index = right.node.index
+            self._body.outers.append(node)
+            offset += factor.width * right.width
+
+    def words(self, totals: Outside | None) -> list[Any]:
+        """`totals` is the array for them, if there are any."""
+        schedule = Schedule(
+            self._body, self._state_width, self._number(1), self._codes, math.prod(self._batch)
+        )
+        pool = Block(self._pool())
+        words = [*schedule.widths, self._fixed_width, self.totals_width, pool]
+        words += [*([Block(totals)] if totals else []), len(self._streams), *_flat(self._streams)]
+        for phase, stages in schedule.stages.items():
+            written = [self._stage(stage, schedule.place_of) for stage in stages]
+            if copies := self._copies[phase]:
+                lines = [
+                    [self._codes[name], a.width, *place, False, *_operand(a, schedule.place_of)]
+                    for name, a, place in copies
+                ]
+                written.append([False, len(lines), *_flat(lines)])
+            words += [len(written), *_flat(written)]
+        outers = [
+            [
+                *(a.width for a in node.operands),
+                *_flat(_operand(a, schedule.place_of) for a in node.operands),
+                node.detail,
+            ]
+            for node in self._body.outers
+        ]
+        return [*words, len(outers), *_flat(outers)]
+
+    def _pool(self) -> Outside:
+        vectors = list(self._fixed)
+
+        def joined(*arrays: Any) -> Any:
+            given, parts = iter(arrays), [np.zeros(0, np.float32)]
+            for vector in vectors:
+                xp, a = (jnp, next(given)) if isinstance(vector, Outside) else (np, vector)
+                parts.append(xp.tile(a, STRIP) if a.size == 1 else xp.pad(a, (0, -a.size % STRIP)))
+            runs = itertools.groupby(parts, lambda a: isinstance(a, np.ndarray))
+            return jnp.concatenate(
+                [a for known, run in runs for a in ([np.concatenate(list(run))] if known else run)]
+            )
+
+        return Outside(
+            (self._fixed_width,), joined, tuple(a for a in vectors if isinstance(a, Outside))
+        )
+
+    def _stage(self, nodes: list[Node], place_of: Callable[[Ref], Place]) -> list[Any]:
+        are_products = nodes[0].operation == "product"
+        lines = [(_product if are_products else self._instruction)(n, place_of) for n in nodes]
+        return [are_products, len(lines), *_flat(lines)]
+
+    def _instruction(self, node: Node, place_of: Callable[[Ref], Place]) -> list[Any]:
+        width = STRIP if node.uniform else node.width
+        if node.operation in _ALONG_ROWS:
+            width = node.operands[0].width
+        head = [self._codes[node.operation], width, *place_of(node.whole), False]
+        operands = _flat(_operand(ref, place_of) for ref in node.operands)
+        if node.operation == "gather":
+            return [
+                *head,
+                node.operands[0].width,
+                *operands,
+                *np.frombuffer(node.detail, np.int64).tolist(),
+            ]
+        return head + operands
+
+
+def _spread(ref: Ref) -> Ref:
+    """With each element in a place of its own."""
+    if not ref.node.uniform:
+        return ref
+    return Node("copy", ref.width, (ref,), index=ref.node.index).whole
+
+
+def _at(place: Place, width: int, carried: bool = False) -> Ref:
+    return Node("place", width, detail=place, carried=carried, index=-1).whole
+
+
+def dealt(pieces: Sequence[Ref], target: Ref) -> list[tuple[Ref, Ref]]:
+    """Each piece with its part of the target."""
+    starts = itertools.accumulate((ref.width for ref in pieces), initial=target.offset)
+    return [(ref, Ref(target.node, n, ref.width)) for ref, n in zip(pieces, starts, strict=False)]
+
+
+def _flat(lists: Iterable[Iterable[Any]]) -> list[Any]:
+    return list(itertools.chain.from_iterable(lists))
+
+
+def _operand(ref: Ref, place_of: Callable[[Ref], Place]) -> list[int]:
+    return [*place_of(ref), ref.node.uniform]
+
+
+def _product(node: Node, place_of: Callable[[Ref], Place]) -> list[Any]:
+    (factor, *addends), (array, offset, down, along) = node.operands, node.detail
+    start = [0]  # from nothing, from its own place, or from a bias
+    for addend in addends:
+        start = [1] if addend.node.operands else [2, place_of(addend).offset]
+    places = [*_operand(node.whole, place_of), *_operand(factor, place_of)]
+    return [
+        factor.width,
+        node.width,
+        *places,
+        *start,
+        along != 1,
+        max(down, along),
+        Block(array, offset),
+    ]

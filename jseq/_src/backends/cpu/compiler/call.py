@@ -1,0 +1,139 @@
+"""One call of the interpreter: its arrays, and a program for each direction."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jseq._src.backends import library
+from jseq._src.backends.cpu.compiler.assemble import Assembler, Block
+from jseq._src.backends.ensemble import over_members
+from jseq._src.backends.interface import Job
+from jseq._src.core.operands import Layer
+from jseq._src.rowir.graph import Ref
+from jseq._src.rowir.traced_step import Reading
+from jseq._src.rowir.values import Outside, computed, given_in
+
+# Compiled programs outlive a release, so any change to the words' meaning needs a new name.
+TARGET = "jseq_interpret_cpu1"
+library.register(TARGET, "cpu", {"execute": "jseq_interpret"})
+TAPE = np.dtype(np.uint32)
+
+
+@functools.cache
+def _codes() -> dict[str, int]:
+    return {name: code for code, name in enumerate(library.text("jseq_operations").split())}
+
+
+class Call:
+    """Each array is known by an `Outside`, which has the shape of one member's."""
+
+    def __init__(self, job: Job, layer: Layer) -> None:
+        self.job, self.layer, self.rank = job, layer, len(job.members)
+        self.arrays: dict[Outside, Any] = {}  # After `run`, the results are among them.
+        self._results: dict[Outside, Any] = {}  # their dtypes
+        self._programs: list[list[Any]] = []
+        self.x, self.keep = (list(map(self.operand, part)) for part in (layer.x, layer.keep))
+
+    def operand(self, array: Array) -> Outside:
+        self.arrays[value := Outside(array.shape[self.rank :])] = array
+        return value
+
+    def result(self, *shape: int, dtype: Any = np.float32) -> Outside:
+        self._results[value := Outside(shape)] = dtype
+        return value
+
+    def for_each_step(self, width: int, dtype: Any = np.float32) -> Outside:
+        return self.result(self.job.steps, *self.job.batch, width, dtype=dtype)
+
+    def value(self, outside: Outside, given: Mapping[Outside, Any]) -> Array:
+        """Members that share all that it is made of share it too."""
+        sources = given_in([outside])
+        arrays = [given[a] if a in given else self.arrays[a] for a in sources]
+        members = np.broadcast_shapes((1,) * self.rank, *(a.shape[: self.rank] for a in arrays))
+
+        def compute(arrays: list[Array]) -> Array:
+            return jnp.asarray(computed([outside], dict(zip(sources, arrays, strict=True)))[0])
+
+        return over_members(compute, members)(arrays)
+
+    def add(self, words: list[Any], parameters: Mapping[Outside, Any]) -> None:
+        """The next direction's program. Directions may have one reading, but not one cell."""
+        blocks = (word.array for word in words if isinstance(word, Block))
+        own = {
+            array: self.operand(self.value(array, parameters))
+            for array in dict.fromkeys(blocks)
+            if array not in self.arrays and array not in self._results
+        }
+        self._programs.append(
+            [
+                word._replace(array=own.get(word.array, word.array))
+                if isinstance(word, Block)
+                else word
+                for word in words
+            ]
+        )
+
+    def run(self) -> None:
+        if not self._results:
+            return
+        job, programs, nothing = self.job, self._programs, np.zeros(0, np.float32)
+        used = {word.array for words in programs for word in words if isinstance(word, Block)}
+        operands = {value: a for value, a in self.arrays.items() if value in used}
+        numbers = {value: n for n, value in enumerate((*operands, *self._results))}
+
+        def numbered(words: list[Any]) -> np.ndarray:
+            parts = ((numbers[w.array], w.offset) if isinstance(w, Block) else (w,) for w in words)
+            return np.array([number for part in parts for number in part], np.int64)
+
+        types = [
+            jax.ShapeDtypeStruct((*job.members, *a.shape), t) for a, t in self._results.items()
+        ]
+        results = jax.ffi.ffi_call(TARGET, types)(
+            *(nothing if flag is None else flag for flag in self.layer.flags),
+            *(a if a.dtype == TAPE else a.astype(np.float32) for a in operands.values()),
+            rank=np.int32(self.rank),
+            directions=np.int32(len(programs)),
+            reverse=job.spec.reversed[0],
+            steps=np.int64(job.steps),
+            rows=np.int64(job.rows),
+            unwind=job.is_backward,
+            first=numbered(programs[0]),
+            second=numbered(programs[1] if programs[1:] else [0]),
+        )
+        self.arrays.update(zip(self._results, results, strict=True))
+
+
+class Direction(Assembler):
+    """A direction's program, which knows where its parameters, `x` and `keep` are."""
+
+    def __init__(self, call: Call, number: int, reading: Reading) -> None:
+        super().__init__(_codes(), call.job.batch)
+        self.call, self.number = call, number
+        cell = jax.tree.leaves(call.layer.cells[number])
+        self.parameters = dict(zip(reading.parameters, cell, strict=True))
+        for ref, x in zip(reading.inputs["x"], call.x, strict=True):
+            self.supply(ref, self.stream(Block(x), ref.width))
+        for ref, keep in zip(reading.inputs["keep"], call.keep, strict=True):
+            self.supply(ref, self.rows_of(keep))
+
+    def rows_of(self, array: Outside, role: str = "read") -> Ref:
+        """Its part of an array `[D, *batch, width]`."""
+        width = array.shape[-1]
+        block = Block(array, self.number * self.call.job.rows * width)
+        return self.stream(block, width, by_row=True, role=role)
+
+    def steps_of(self, array: Outside, role: str = "read") -> Ref:
+        """Its part of an array `[T, *batch, D * width]`."""
+        width = array.shape[-1] // len(self.call.job.spec.reversed)
+        return self.stream(Block(array, self.number * width), width, array.shape[-1], role=role)
+
+    def finish(self) -> Outside | None:
+        """Adds the program to the call, and returns the array of its totals."""
+        totals = self.call.result(self.totals_width) if self.totals_width else None
+        self.call.add(self.words(totals), self.parameters)
+        return totals

@@ -1,0 +1,318 @@
+// The handlers that XLA calls. backend.py and compiler/call.py list their operands.
+#include "xla/ffi/api/ffi.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "buffers.h"
+#include "dispatch.h"
+
+#define JSEQ_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace jseq {
+namespace {
+
+using Shape = std::initializer_list<Index>;
+constexpr Index kBatch = -1;                    // in a shape: all the batch axes of x
+constexpr size_t kX = 0, kRecurrentKernel = 6;  // positions among the operands
+enum Presence { kOptional, kRequired, kForbidden };
+
+struct Attributes {
+  std::string_view cell;
+  int32_t rank, directions;
+  bool reverse, packed;
+};
+
+// The buffers of a standard cell. They may have any number of batch axes, which count as one.
+class LayerBuffers : public Buffers {
+ public:
+  LayerBuffers(ffi::RemainingArgs operands, ffi::RemainingRets results, size_t rank, bool packed)
+      : Buffers(operands, results, rank), x_(At(kX).dimensions()) {
+    const auto matrix = At(kRecurrentKernel).dimensions();
+    if (x_.size() < rank + 2 || matrix.size() < rank + (packed ? 4 : 2)) {
+      throw std::invalid_argument("x or recurrent_kernel has too few axes");
+    }
+    hidden_ = matrix[matrix.size() - 2];
+  }
+
+  Index steps() const { return x_[rank()]; }
+  Index rows() const { return SizeOf(x_.begin() + rank() + 1, x_.end() - 1); }
+  Index inputs() const { return x_.back(); }
+  DataType x_type() const { return At(kX).element_type(); }
+  Index hidden() const { return hidden_; }
+
+  template <class T = float>
+  T* Next(const char* name, Shape shape, Presence presence, DataType type = DataType::F32) {
+    const ffi::AnyBuffer buffer = Take();
+    if (buffer.element_count() == 0 && presence != kRequired) return nullptr;
+    if (presence == kForbidden || buffer.element_type() != type || !HasMembers(buffer) ||
+        !HasShape(buffer, shape)) {
+      throw std::invalid_argument(std::string(name) + " has the wrong shape or dtype");
+    }
+    return static_cast<T*>(PartOfMember(buffer));
+  }
+
+  Weight NextWeight(const char* name, Shape shape, Presence presence) {
+    const DataType type = Peek().element_type();
+    if (type == DataType::BF16) return {Next<char>(name, shape, presence, type), Dtype::kBfloat16};
+    if (type == DataType::F16) return {Next<char>(name, shape, presence, type), Dtype::kFloat16};
+    return {Next(name, shape, presence), Dtype::kFloat32};
+  }
+
+ private:
+  bool HasShape(const ffi::AnyBuffer& buffer, Shape shape) const {
+    const auto actual = buffer.dimensions();
+    size_t axis = rank();
+    bool same = true;
+    const auto expect = [&](Index size) { same &= axis < actual.size() && actual[axis++] == size; };
+    for (const Index size : shape) {
+      if (size == kBatch) {
+        std::for_each(x_.begin() + rank() + 1, x_.end() - 1, expect);
+      } else {
+        expect(size);
+      }
+    }
+    return same && axis == actual.size();
+  }
+
+  ffi::AnyBuffer::Dimensions x_;
+  Index hidden_;
+};
+
+// `next(name, shape, presence)` reads one leaf.
+template <class T, class F>
+void ReadCells(const Layer& layer, Presence matrices, CellOf<T>* cells, const F& next) {
+  const Index hidden = layer.hidden, columns = layer.kind().gates * hidden;
+  const auto matrix = [&](const char* name, Index rows) {
+    const Index strips = (hidden + kStrip - 1) / kStrip;
+    if (layer.packed) return next(name, Shape{layer.kind().gates, strips, rows, kStrip}, matrices);
+    return next(name, Shape{rows, columns}, matrices);
+  };
+  for (CellOf<T>* cell = cells; cell < cells + layer.directions; ++cell) {
+    cell->kernel = matrix("kernel", layer.inputs);
+    cell->recurrent = matrix("recurrent_kernel", hidden);
+    cell->bias = next("bias", Shape{columns}, kOptional);
+    cell->candidate_bias =
+        next("candidate_bias", Shape{hidden}, layer.kind().adds_products ? kForbidden : kOptional);
+  }
+}
+
+template <class T>
+void ReadState(LayerBuffers& buffers, const Layer& layer, Presence presence, T*& h, T*& c) {
+  const Shape shape = {layer.directions, kBatch, layer.hidden};
+  h = buffers.Next("h", shape, presence);
+  c = buffers.Next("c", shape, layer.kind().has_c ? presence : kForbidden);
+}
+
+template <class T>
+void ReadResetState(LayerBuffers& buffers, const Layer& layer, T*& h, T*& c) {
+  const Shape shape = {layer.directions, layer.hidden};
+  h = buffers.Next("reset_h", shape, kOptional);
+  c = buffers.Next("reset_c", shape, layer.kind().has_c ? kOptional : kForbidden);
+}
+
+void* ReadOutput(LayerBuffers& buffers, const Layer& layer) {
+  const Shape shape = {layer.steps, kBatch, layer.directions * layer.hidden};
+  return buffers.Next<void>("y", shape, kOptional, buffers.x_type());
+}
+
+template <class T>
+void ReadTape(LayerBuffers& buffers, const Layer& layer, Presence presence, T* (&tape)[2],
+              int planes = kGatePlanes) {
+  const Shape shape = {layer.steps, kBatch, planes * layer.hidden};
+  tape[0] = buffers.Next("the tape", shape, presence, DataType::U32);
+  const bool second = tape[0] && layer.directions == 2;
+  tape[1] = buffers.Next("the tape", shape, second ? kRequired : kForbidden, DataType::U32);
+}
+
+Cell CellNamed(std::string_view name) {
+  for (const Cell cell : kCells) {
+    if (name == KindOf(cell).name) return cell;
+  }
+  throw std::invalid_argument("no cell is named " + std::string(name));
+}
+
+void SetDirections(int directions, bool reverse, Timeline& timeline) {
+  if (directions != 1 && (directions != 2 || reverse)) {
+    throw std::invalid_argument("directions must be 1, or 2 without reverse");
+  }
+  timeline.directions = directions;
+  timeline.reverse = reverse;
+}
+
+Layer ReadLayer(LayerBuffers& buffers, const Attributes& attributes) {
+  const auto [cell, rank, directions, reverse, packed] = attributes;
+  Layer layer;
+  SetDirections(directions, reverse, layer);
+  layer.cell = CellNamed(cell);
+  layer.packed = packed;
+  layer.steps = buffers.steps();
+  layer.rows = buffers.rows();
+  layer.inputs = buffers.inputs();
+  layer.hidden = buffers.hidden();
+  if (std::min({layer.steps, layer.rows, layer.inputs, layer.hidden}) < 1) {
+    throw std::invalid_argument("x and recurrent_kernel must not be empty");
+  }
+  const Weight x = buffers.NextWeight("x", {layer.steps, kBatch, layer.inputs}, kRequired);
+  layer.x = x.data;
+  layer.dtype = x.dtype;
+  const Shape flags = {layer.steps, kBatch};
+  layer.mask = buffers.Next<uint8_t>("mask", flags, kOptional, DataType::PRED);
+  layer.resets = buffers.Next<uint8_t>("resets", flags, kOptional, DataType::PRED);
+  ReadState(buffers, layer, kOptional, layer.h, layer.c);
+  ReadCells(layer, kRequired, layer.weights,
+            [&](auto... leaf) { return buffers.NextWeight(leaf...); });
+  ReadResetState(buffers, layer, layer.reset_h, layer.reset_c);
+  return layer;
+}
+
+void CallForward(LayerBuffers& buffers, const Layer& layer, const Threads& threads) {
+  buffers.ExpectEndOfOperands();
+  Outputs outputs;
+  outputs.y = ReadOutput(buffers, layer);
+  ReadState(buffers, layer, kRequired, outputs.h, outputs.c);
+  ReadTape(buffers, layer, kOptional, outputs.gates);
+  buffers.ExpectEndOfResults();
+  Forward(layer, outputs, threads);
+}
+
+void CallBackward(LayerBuffers& buffers, const Layer& layer, const Threads& threads) {
+  if (layer.packed) throw std::invalid_argument("the backward pass takes no packed weights");
+  Cotangents cotangents;
+  ReadTape(buffers, layer, kRequired, cotangents.gates);
+  cotangents.y = ReadOutput(buffers, layer);
+  ReadState(buffers, layer, kOptional, cotangents.h, cotangents.c);
+  buffers.ExpectEndOfOperands();
+  Gradients gradients;
+  gradients.x = buffers.Next("x's gradient", {layer.directions, layer.steps, kBatch, layer.inputs},
+                             kOptional);
+  ReadState(buffers, layer, kOptional, gradients.h, gradients.c);
+  ReadCells(layer, kOptional, gradients.weights,
+            [&](auto... leaf) { return buffers.Next(leaf...); });
+  ReadResetState(buffers, layer, gradients.reset_h, gradients.reset_c);
+  buffers.ExpectEndOfResults();
+  Backward(layer, cotangents, gradients, threads);
+}
+
+void CallReplay(LayerBuffers& buffers, const Layer& layer, const Threads& threads) {
+  const float* gates[2];
+  ReadTape(buffers, layer, kRequired, gates);
+  buffers.ExpectEndOfOperands();
+  float* states[2];
+  ReadTape(buffers, layer, kRequired, states, layer.kind().state_planes());
+  buffers.ExpectEndOfResults();
+  Replay(layer, gates, states, threads);
+}
+
+// Calls `run(threads)`, and turns what it throws into an error.
+template <class F>
+ffi::Error Guarded(ffi::ThreadPool pool, const F& run) {
+  try {
+    Threads threads;
+    const int chosen = GetSettings().threads;
+    threads.count = chosen ? chosen : static_cast<int>(std::max<int64_t>(pool.num_threads(), 1));
+    threads.spawn = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
+    run(threads);
+    return ffi::Error::Success();
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted, "jseq: out of memory for the kernel's workspace"};
+  } catch (const std::exception& error) {
+    return ffi::Error::InvalidArgument(std::string("jseq: ") + error.what());
+  }
+}
+
+template <void (*kCall)(LayerBuffers&, const Layer&, const Threads&)>
+ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  int32_t rank, int32_t directions, bool reverse, std::string_view cell,
+                  bool packed) {
+  return Guarded(pool, [&](const Threads& threads) {
+    LayerBuffers buffers(operands, results, rank, packed);
+    for (Index member = 0; member < buffers.members(); ++member) {
+      buffers.Rewind(member);
+      kCall(buffers, ReadLayer(buffers, {cell, rank, directions, reverse, packed}), threads);
+    }
+  });
+}
+
+using Words = ffi::Span<const int64_t>;
+
+// The operands are the mask and the resets, and then arrays of any shape, as are the results.
+ffi::Error HandleProgram(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                         ffi::RemainingRets results, int32_t rank, int32_t directions, bool reverse,
+                         int64_t steps, int64_t rows, bool unwind, Words first, Words second) {
+  return Guarded(pool, [&](const Threads& threads) {
+    constexpr Index kMost = Index{1} << 30;
+    if (std::min(steps, rows) < 1 || std::max(steps, rows) > kMost) {
+      throw std::invalid_argument("steps or rows is out of range");
+    }
+    Interpreted call;
+    SetDirections(directions, reverse, call);
+    call.steps = steps;
+    call.rows = rows;
+    call.unwind = unwind;
+    Buffers buffers(operands, results, rank);
+    for (Index member = 0; member < buffers.members(); ++member) {
+      buffers.Rewind(member);
+      call.mask = buffers.NextFlags(steps * rows);
+      call.resets = buffers.NextFlags(steps * rows);
+      const std::vector<Array> arrays = buffers.RemainingArrays();
+      for (int direction = 0; direction < directions; ++direction) {
+        const Words words = direction ? second : first;
+        call.programs[direction] = ReadProgram(words.begin(), words.size(), arrays, call);
+      }
+      Interpret(call, threads);
+    }
+  });
+}
+
+auto CommonBinding() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attr<int32_t>("rank")
+      .Attr<int32_t>("directions")
+      .Attr<bool>("reverse");
+}
+
+auto Binding() { return CommonBinding().Attr<std::string_view>("cell").Attr<bool>("packed"); }
+
+}  // namespace
+}  // namespace jseq
+
+JSEQ_EXPORT XLA_FFI_Error* jseq_forward(XLA_FFI_CallFrame* frame) {
+  static auto* handler = jseq::Binding().To(jseq::Handle<jseq::CallForward>).release();
+  return handler->Call(frame);
+}
+
+JSEQ_EXPORT XLA_FFI_Error* jseq_backward(XLA_FFI_CallFrame* frame) {
+  static auto* handler = jseq::Binding().To(jseq::Handle<jseq::CallBackward>).release();
+  return handler->Call(frame);
+}
+
+JSEQ_EXPORT XLA_FFI_Error* jseq_replay(XLA_FFI_CallFrame* frame) {
+  static auto* handler = jseq::Binding().To(jseq::Handle<jseq::CallReplay>).release();
+  return handler->Call(frame);
+}
+
+JSEQ_EXPORT XLA_FFI_Error* jseq_interpret(XLA_FFI_CallFrame* frame) {
+  static auto* handler = jseq::CommonBinding()
+                             .Attr<int64_t>("steps")
+                             .Attr<int64_t>("rows")
+                             .Attr<bool>("unwind")
+                             .Attr<jseq::Words>("first")
+                             .Attr<jseq::Words>("second")
+                             .To(jseq::HandleProgram)
+                             .release();
+  return handler->Call(frame);
+}
+
+JSEQ_EXPORT const char* jseq_operations() { return jseq::OperationNames(); }
+
+JSEQ_EXPORT const char* jseq_isa() { return jseq::GetSettings().routines->isa; }
+
+// Empty if the environment's settings are valid.
+JSEQ_EXPORT const char* jseq_settings_error() { return jseq::GetSettings().error.c_str(); }

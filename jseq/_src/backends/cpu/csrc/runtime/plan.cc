@@ -1,0 +1,159 @@
+// The constants here were chosen by timing on two x86 cores, with 512 KiB or 1 MiB of L2 each.
+#include "runtime/plan.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace jseq {
+namespace {
+
+// Costs are in multiply-adds, of which a core does 50 to 100 in a nanosecond.
+constexpr double kWakeCost = 500000;    // of waking a thread
+constexpr Index kMeetingCost = 40000;   // of a team's meeting, once in each step
+constexpr Index kComputeBoundRows = 4;  // with fewer rows, a product waits for its weights
+
+// Sizes are in floats. These are half of a small L2 cache, and a modest share of L3.
+constexpr Index kNearWeights = 64 << 10, kFarWeights = 256 << 10;
+// A lane's own copy of the weights is repaid by using it for this many slots.
+constexpr Index kSlotsWorthACopy = 192;
+// Weights that fill more of L3 than this push their own packed copy out of it.
+constexpr Index kCachedWeights = 2 << 20;
+constexpr Index kMostPassRows = 96;
+
+constexpr Index kElementCost = 4;  // of one of a program's operations on one number
+
+Load LoadOf(const Layer& layer, bool backward) {
+  const Index units = layer.kind().gates * layer.hidden;
+  Load load{layer};
+  load.step_weights = layer.hidden * units;
+  load.chunk_weights = layer.inputs * units;
+  load.summed_weights = backward ? load.step_weights + load.chunk_weights : 0;
+  load.slot_floats = 4 * layer.hidden;
+  load.strips = CeilDiv(layer.hidden, kStrip);
+  return load;
+}
+
+Index StepCost(const Load& load, Index rows) {
+  return std::max(rows, kComputeBoundRows - 1) * load.step_weights;
+}
+
+// Threads are woken one by one, so n of them pay off once the work is n squared wake-ups.
+Index UsefulThreads(const Load& load, int threads) {
+  const int products = load.summed_weights ? 2 : 1;
+  const double slots = std::max(load.steps * load.rows, kComputeBoundRows - 1);
+  const double cost = slots * (load.chunk_weights + kElementCost * load.row_elements) +
+                      static_cast<double>(load.steps) * StepCost(load, load.rows);
+  const double useful = std::sqrt(cost * load.directions * products / kWakeCost);
+  return static_cast<Index>(std::clamp<double>(useful, 1, threads));
+}
+
+// Directions and groups of rows need no meeting at each step, but every lane reads all the
+// weights. So a team gets the fewest members that keep their recurrent weights near enough, and
+// more only if the rows run out.
+Plan Split(const Load& load, Index threads) {
+  const Index available = std::max<Index>(threads / load.directions, 1);
+  const Index rows_each = load.rows / available;
+  const bool compute_bound =
+      rows_each >= kComputeBoundRows && rows_each * load.steps >= kSlotsWorthACopy;
+  const Index fewest_parts =
+      CeilDiv(std::max<Index>(load.step_weights, 1), compute_bound ? kFarWeights : kNearWeights);
+  const Index groups = std::clamp<Index>(available / fewest_parts, 1, load.rows);
+  const Index most_parts =
+      std::min(load.strips, StepCost(load, CeilDiv(load.rows, groups)) / kMeetingCost);
+  Plan plan{};
+  plan.row_groups = static_cast<int>(groups);
+  plan.parts = static_cast<int>(std::max<Index>(std::min(available / groups, most_parts), 1));
+  return plan;
+}
+
+// The least size that cuts `total` into as few pieces as `most` does.
+Index EvenPiece(Index total, Index most) { return CeilDiv(total, CeilDiv(total, most)); }
+
+void CutChunks(const Load& load, Index most_slots, Plan& plan) {
+  plan.pass_rows =
+      EvenPiece(CeilDiv(load.rows, plan.row_groups), std::min(most_slots, kMostPassRows));
+  plan.chunk_slots = EvenPiece(load.steps, most_slots / plan.pass_rows) * plan.pass_rows;
+}
+
+Index PartWeights(const Load& load, const Plan& plan) {
+  return std::max(load.chunk_weights + load.step_weights, load.summed_weights) / plan.parts;
+}
+
+// A chunk's sums should stay in L2, but each chunk reads the weights again, so large ones want
+// more slots. And a call that fits one chunk reads its input weights only once.
+Index ForwardSlots(const Load& load, const Plan& plan, Index all_slots) {
+  constexpr Index kFewest = 48, kMost = 192, kSums = 32 << 10, kWeightsPerSlot = 8 << 10;
+  if (all_slots <= kMost) return all_slots;
+  const Index near = kSums / CeilDiv(std::max(load.slot_floats, kStrip), plan.parts);
+  return std::clamp(std::max(near, PartWeights(load, plan) / kWeightsPerSlot), kFewest, kMost);
+}
+
+// Whether a packed copy of a matrix repays its writing, over this many products of `rows` rows.
+bool IsWorthKeeping(const Load& load, const Plan& plan, Index products, Index rows) {
+  Index break_even = rows == 1 ? 6 : 3;
+  if (load.has_tall_bands && rows <= kMostRowsWithTallBand) break_even = rows <= 6 ? 6 : 9;
+  if (PartWeights(load, plan) * plan.parts * load.directions > kCachedWeights) break_even *= 2;
+  // Whole rows of a matrix are read in place nearly as fast, for a few rows of the state.
+  if (plan.parts == 1 && rows <= kComputeBoundRows) break_even *= 2;
+  return products > break_even;
+}
+
+// Each chunk reads and writes the weights' gradients whole, so chunks are long.
+Index BackwardSlots(const Load& load, const Plan& plan) {
+  constexpr Index kFewest = 192, kMost = 512, kWeightsPerSlot = 1 << 10;
+  return std::clamp(PartWeights(load, plan) / kWeightsPerSlot, kFewest, kMost);
+}
+
+// `products` is how many steps multiply by the state.
+Plan PlanChunks(const Load& load, int threads, bool long_chunks, Index products) {
+  const Index useful = UsefulThreads(load, threads);
+  Plan plan = Split(load, useful);
+  const Index rows = CeilDiv(load.rows, plan.row_groups), slots = load.steps * rows;
+  CutChunks(load, long_chunks ? BackwardSlots(load, plan) : ForwardSlots(load, plan, slots), plan);
+  // A step too small to share may leave threads idle.
+  plan.inputs_ahead = plan.parts == 1 && useful >= 2 * load.directions * plan.row_groups &&
+                      slots > plan.chunk_slots;
+  plan.keep_input = IsWorthKeeping(load, plan, CeilDiv(slots, plan.chunk_slots), plan.chunk_slots);
+  plan.keep_recurrent =
+      IsWorthKeeping(load, plan, products * CeilDiv(rows, plan.pass_rows), plan.pass_rows);
+  // Widening them for each product pays only where it would wait for twice the bytes.
+  plan.keep_halves =
+      plan.pass_rows <= kComputeBoundRows &&
+      load.step_weights / plan.parts > kNearWeights * (plan.pass_rows - 1) + kNearWeights / 4;
+  return plan;
+}
+
+}  // namespace
+
+Range Share(Index total, Index count, Index index, Index grain) {
+  const Index grains = CeilDiv(total, grain);
+  const auto cut = [&](Index n) { return std::min(CeilDiv(grains * n, count) * grain, total); };
+  return {cut(index), cut(index + 1)};
+}
+
+Plan PlanForward(const Routines& routines, const Layer& layer, int threads) {
+  Load load = LoadOf(layer, false);
+  const Dtype dtype = layer.weights[0].recurrent.dtype;
+  load.has_tall_bands =
+      routines.has_tall_bands &&
+      (dtype == Dtype::kFloat32 || (routines.has_dots && dtype == Dtype::kBfloat16));
+  return PlanChunks(load, threads, false, layer.steps - (layer.h == nullptr));
+}
+
+Plan PlanBackward(const Layer& layer, int threads) {
+  Plan plan = PlanChunks(LoadOf(layer, true), threads, true, layer.steps);
+  plan.inputs_ahead = false;
+  return plan;
+}
+
+Plan PlanInterpreted(const Interpreted& call, int threads) {
+  const Load load = LoadOf(call);
+  return PlanChunks(load, threads, load.summed_weights > 0, call.steps);
+}
+
+int SummingThreads(Index floats, int threads) {
+  constexpr Index kWorthAThread = 1 << 18;
+  return static_cast<int>(std::clamp<Index>(floats / kWorthAThread, 1, threads));
+}
+
+}  // namespace jseq

@@ -1,0 +1,159 @@
+// The functions of a float that a program may call, beside the standard cells' two. Part of
+// kernel.cc. Each is within a few roundings of the truth, and treats infinities and NaN as IEEE
+// does.
+#pragma once
+
+#include "builtin/cells.h"
+
+namespace jseq::JSEQ_ISA {
+
+constexpr float kInfinity = __builtin_inff();
+constexpr uint32_t kSignBit = 0x80000000;
+
+template <class V>
+JSEQ_INLINE auto Bits(V x) {
+  return BitCast<Words<kWidthOf<V>>>(x);
+}
+
+template <class V>
+JSEQ_INLINE V Abs(V x) {
+  return BitCast<V>(Bits(x) & ~kSignBit);
+}
+
+template <class V>
+JSEQ_INLINE V WithSignOf(V x, V magnitude) {
+  return BitCast<V>(Bits(magnitude) | (Bits(x) & kSignBit));
+}
+
+template <class V>
+JSEQ_INLINE V Greater(V a, V b) {
+  return ((a > b) | (a != a)) ? a : b;
+}
+
+template <class V>
+JSEQ_INLINE V Lesser(V a, V b) {
+  return ((a < b) | (a != a)) ? a : b;
+}
+
+// The coefficients start with the constant.
+template <class V, class... Floats>
+JSEQ_INLINE V Polynomial(V x, float constant, Floats... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return Splat<V>(constant);
+  } else {
+    return Polynomial(x, higher...) * x + constant;
+  }
+}
+
+template <class V, class F>
+JSEQ_INLINE V LaneByLane(V a, V b, F function) {
+  float first[kWidthOf<V>], second[kWidthOf<V>];
+  Store(first, a);
+  Store(second, b);
+  for (int n = 0; n < kWidthOf<V>; ++n) first[n] = function(first[n], second[n]);
+  return Load<V>(first);
+}
+
+template <class V>
+JSEQ_INLINE V Sqrt(V x) {
+#if defined(__AVX512F__)
+  if constexpr (kWidthOf<V> == 16) return _mm512_maskz_sqrt_ps(kAll, x);
+#endif
+#if defined(__AVX2__)
+  if constexpr (kWidthOf<V> == 8) return _mm256_sqrt_ps(x);
+#endif
+#if defined(__x86_64__)
+  if constexpr (kWidthOf<V> == 4) return _mm_sqrt_ps(x);
+#endif
+  return LaneByLane(x, x, [](float a, float) { return __builtin_sqrtf(a); });
+}
+
+// To the nearest integer, and a tie to the even one.
+template <class V>
+JSEQ_INLINE V Round(V x) {
+  const V size = Abs(x);
+  return size < 0x1p23f ? WithSignOf(x, (size + 0x1p23f) - 0x1p23f) : x;
+}
+
+template <class V>
+JSEQ_INLINE V RoundToBfloat16(V x) {
+  const auto bits = Bits(x);
+  return x == x ? BitCast<V>((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000)
+                : Splat<V>(__builtin_nanf(""));
+}
+
+template <class V>
+JSEQ_INLINE V RoundToFloat16(V x) {
+  // Beside a number 2^13 times as large, only the bits that a float16 has remain.
+  const V size = Abs(x);
+  const V large = BitCast<V>(Bits(Clamp(size, 0x1p-14f, 0x1p16f)) & 0x7F800000) * 0x1p13f;
+  const V rounded = (size + large) - large;
+  return WithSignOf(x, rounded > 65504.f ? Splat<V>(kInfinity) : rounded);
+}
+
+// exp(x) = 2 half (1 + rest), with a power of two that is halved so that it cannot overflow.
+template <class V>
+struct Reduced {
+  V half, rest;
+
+  JSEQ_INLINE explicit Reduced(V x) {
+    constexpr float kRounder = 0x1.8p23f + 126;
+    // ln 2 in two parts, of which the first is short enough for its multiples to be exact.
+    constexpr float kLn2 = 0x1.62e4p-1f, kLn2Rest = 1.42860682e-6f;
+    x = Clamp(x, -87.5f, 89.f);
+    const V shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
+    const V r = (x - n * kLn2) - n * kLn2Rest;
+    half = BitCast<V>(Bits(shifted) << 23);
+    rest = r + r * r * Polynomial(r, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
+  }
+};
+
+template <class V>
+JSEQ_INLINE V Exp(V x) {
+  const Reduced<V> e(x);
+  return e.half * (2.f * e.rest + 2.f);
+}
+
+template <class V>
+JSEQ_INLINE V Expm1(V x) {
+  const Reduced<V> e(x);
+  return 2.f * (e.half * e.rest + (e.half - 0.5f));
+}
+
+template <class V>
+JSEQ_INLINE V Log(V x) {
+  // x = 2^n m, with m within a factor of root two of 1. Then log m = 2 atanh((m - 1) / (m + 1)).
+  constexpr uint32_t kOne = 0x3F800000, kRootHalf = 0x3F3504F3;
+  const auto moved = Bits(x) + (kOne - kRootHalf);
+  const V n = BitCast<V>(moved >> 23 | 0x4B000000) - (0x1p23f + 127);
+  const V m = BitCast<V>((moved & 0x7FFFFF) + kRootHalf), s = (m - 1.f) / (m + 1.f);
+  const V log = n * 0.693147181f + s * Polynomial(s * s, 2.f, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f);
+  const V undefined = x == 0.f ? Splat<V>(-kInfinity) : Splat<V>(__builtin_nanf(""));
+  return x > 0.f ? (x < kInfinity ? log : x) : undefined;
+}
+
+template <class V>
+JSEQ_INLINE V Log1p(V x) {
+  const V sum = x + 1.f, lost = (x - (sum - 1.f)) / sum;
+  return Log(sum) + (lost == lost ? lost : V{});
+}
+
+template <class V>
+JSEQ_INLINE V Erfc(V x) {
+  // A least-squares fit of erfc(z) exp(z^2) / t for z up to 10.5, good to 7e-8.
+  const V z = Abs(x), t = 1.f / (1.f + 0.5f * z);
+  const V fit =
+      Polynomial(t - 0.5f, 0.510791361f, 0.68716085f, 0.558939099f, 0.145750135f, -0.1718705f,
+                 -0.103155799f, 0.0954784825f, 0.0490832999f, -0.0602044128f);
+  const V tail = Exp(-z * z) * t * fit;
+  return x < 0.f ? 2.f - tail : tail;
+}
+
+template <class V>
+JSEQ_INLINE V Erf(V x) {
+  const V series = Polynomial(x * x, 1.f, -1 / 3.f, 1 / 10.f, -1 / 42.f, 1 / 216.f, -1 / 1320.f,
+                              1 / 9360.f, -1 / 75600.f);
+  return Abs(x) < 0.75f ? x * 1.12837917f * series : WithSignOf(x, 1.f - Erfc(Abs(x)));
+}
+
+}  // namespace jseq::JSEQ_ISA

@@ -1,0 +1,98 @@
+"""The kernel for NVIDIA GPUs as a back end."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jseq._src.backends.cuda import check, driver, gpu, passes
+from jseq._src.backends.cuda.errors import Unavailable
+from jseq._src.backends.cuda.gpu import Gpu
+from jseq._src.backends.cuda.kernel import Kernel, first_that_fits
+from jseq._src.backends.cuda.plan import Limits, Plan, Task, ranked
+from jseq._src.backends.interface import Backend, Job
+from jseq._src.core import dtypes
+from jseq._src.core.operands import Layer, Outputs
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cuda(Backend):
+    """Tests and benchmarks make others, with an emulated GPU or with a plan of their choice."""
+
+    platform: str = "cuda"
+    find_gpu: Callable[[], Gpu] = gpu.find
+    planner: Callable[[Task, Limits], list[Plan]] = ranked
+    # Until the kernel has passed on a real GPU, it runs only when named, and each compiled kernel
+    # is first checked against the scan.
+    proven: bool = False
+
+    def refuses(self, job: Job) -> str | None:
+        if not job.spec.named and not self.proven:
+            return "it has not yet passed on a real GPU"
+        if not job.spec.named and job.steps == 1:
+            return "the scan is faster"
+        if job.layer.reset_state is not None:
+            return "it resets only to zeros, and has no reset_state"
+        try:
+            self._compiled(job)
+        except Unavailable as reason:
+            return str(reason)
+        return None
+
+    def forward(self, job: Job, layer: Layer) -> Outputs:
+        return passes.forward(self._compiled(job), job, layer)
+
+    def backward(self, job: Job, layer: Layer, tape: Any, cotangents: Outputs) -> Layer:
+        return passes.backward(self._compiled(job), job, layer, tape, cotangents)
+
+    def _compiled(self, job: Job) -> passes.Compiled:
+        device, kind, directions = self.find_gpu(), job.spec.equations.kind, len(job.spec.reversed)
+        dtype = job.layer.x.dtype if job.layer.x.dtype in dtypes.HALF else np.dtype(np.float32)
+        terms, cells = (
+            _terms(job.spec.equations.precision, dtype),
+            directions * math.prod(job.members),
+        )
+        task = Task(kind.gates, job.hidden, terms, job.is_backward, job.rows, cells)
+        if not (plans := self.planner(task, device.limits)):
+            precision = " with precision='highest'" * (terms == 2)
+            raise Unavailable(
+                f"a layer of {job.hidden} units{precision} is too wide for the registers of the "
+                f"{device.limits.name}"
+            )
+        flagged = bool(jax.tree.leaves(job.layer.flags))
+        kernels = [Kernel(kind, plan, directions, dtype, flagged, job.is_taped) for plan in plans]
+        kernel, cubin = first_that_fits(kernels, device.compile)
+        compiled = passes.Compiled(device, kernel, cubin.image)
+        if fault := _fault_of(compiled, self.proven):
+            raise Unavailable(fault)
+        return compiled
+
+
+CUDA = Cuda()
+
+
+def _terms(precision: Any, dtype: np.dtype) -> int:
+    """One float16 term has the 11 bits of TF32, which is what XLA gives below "highest"."""
+    levels = precision if type(precision) is tuple else (precision,)
+    if not all(isinstance(level, lax.Precision) for level in levels):
+        raise Unavailable(f"it has the precisions 'default' and 'highest', but not {precision}")
+    return 2 if lax.Precision.HIGHEST in levels and dtype == np.float32 else 1
+
+
+@functools.cache
+def _fault_of(compiled: passes.Compiled, proven: bool) -> str | None:
+    try:
+        # A cubin that the driver rejects must give the scan now, and not an error when it is run.
+        ordinal = compiled.gpu.device.local_hardware_id
+        with driver.loaded(ordinal, compiled.image, compiled.kernel.plan.shared_bytes):
+            pass
+        if not proven:
+            check.check(compiled)
+    except Unavailable as reason:
+        return str(reason)
+    return None

@@ -1,0 +1,1 @@
+"""Back ends that are XLA's own operations, and so run on any device."""

@@ -1,0 +1,1 @@
+"""Cells, parameters and dtypes, which every other part shares."""

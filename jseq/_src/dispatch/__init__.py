@@ -1,0 +1,1 @@
+"""Carries a recurrence through JAX's transforms, and picks its back end."""

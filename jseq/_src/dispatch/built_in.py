@@ -1,0 +1,65 @@
+"""A layer of a built-in cell: the kernels' tuned code if it is standard, or else a traced step."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jseq._src.backends.interface import Spec
+from jseq._src.core.cells import Equations, State, Weights
+from jseq._src.core.dtypes import cast
+from jseq._src.core.operands import Layer
+from jseq._src.dispatch.primitives import run_layer
+from jseq._src.dispatch.user_step import run_steps, typed_alike
+from jseq._src.jax_utils import trace_cache
+from jseq._src.reference.built_in_layer import scan_layer, with_state
+
+
+def run_built_in(spec: Spec, layer: Layer) -> tuple[Array, State]:
+    if spec.backends and not _is_standard(spec.equations, layer):
+        return _run_variant(spec, layer)
+    run = functools.partial(run_layer, spec, layer)
+    if spec.backends and _has_sharded_units(layer):
+        run, _ = typed_alike(run, functools.partial(run_layer, spec._replace(backends=()), layer))
+    return run()
+
+
+def _has_sharded_units(layer: Layer) -> bool:
+    """If so the scan's results have too, and a caller's loop may depend on those types."""
+    arrays = jax.tree.leaves((layer.cells, layer.state, layer.reset_state))
+    return any(jax.typeof(a).sharding.spec[-1] for a in arrays)
+
+
+def _is_standard(equations: Equations, layer: Layer) -> bool:
+    extras = layer.cells[0].projection, layer.cells[0].peephole, layer.keep
+    return bool(
+        equations.kind.pull_back
+        and equations.reset_after
+        and equations.activation is jnp.tanh
+        and equations.gate_activation is jax.nn.sigmoid
+        and all(extra is None for extra in extras)
+    )
+
+
+# Compiled apart, so that layers of one shape are traced only once.
+@trace_cache.jit_on_options
+def _run_variant(spec: Spec, layer: Layer) -> tuple[Array, State]:
+    equations = spec.equations
+
+    def step(_: int, cell: Weights, keep: Any, x: Array, state: State) -> tuple[Array, State]:
+        state = equations.step(*cast((cell, x), np.float32), state, keep)
+        return state[0], state
+
+    def scan() -> tuple[Array, State]:
+        y, final = scan_layer(equations, spec.reversed, layer)
+        return cast(y, np.float32), final
+
+    # A user's activation may read anything, so only its trace can stand for it.
+    if not all(map(trace_cache.is_fixed, (equations.activation, equations.gate_activation))):
+        spec = spec._replace(equations=None)
+    full = with_state(equations, layer._replace(packed=None))
+    y, final = run_steps(spec, step, full, layer.x.shape[1:-1], scan)
+    return cast(y, layer.x.dtype), final

@@ -1,0 +1,266 @@
+"""Three JAX primitives around a whole layer, which put any back end under every transform.
+
+    forward(layer) -> outputs                         its JVP adds the tape, and `tangent`
+    tangent(layer, tape, tangents) -> tangents        linear; its transpose is `backward`
+    backward(layer, tape, cotangents) -> gradients
+
+The tape is only a cache: each primitive is a function of its other operands. So the derivatives
+of `tangent` and `backward` are those of the scan's definition, which gives every higher order.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from jseq._src.backends.ensemble import summed_to
+from jseq._src.backends.interface import (
+    EXPORTED,
+    Job,
+    Spec,
+    Wanted,
+    gradient_types,
+    output_types,
+    overlaid,
+    selected,
+)
+from jseq._src.backends.xla import autodiff
+from jseq._src.backends.xla.taped_scan import SCAN
+from jseq._src.core.cells import State
+from jseq._src.core.checks import Shape
+from jseq._src.core.operands import Layer, Outputs, Tape
+from jseq._src.dispatch import choose
+from jseq._src.dispatch.sharding import partition
+from jseq._src.dispatch.sharding.split import Pass, explicit_shardings, weights_in
+from jseq._src.jax_utils import sharded_types, trace_cache
+from jseq._src.reference.built_in_layer import scan_layer
+
+
+# Compiled apart, so that layers of one shape are traced and differentiated only once.
+@trace_cache.jit_on_options
+def run_layer(spec: Spec, layer: Layer) -> tuple[Any, State]:
+    if not spec.backends:
+        return scan_layer(spec.equations, spec.reversed, layer)
+    wanted = jax.tree.map(
+        lambda _: Wanted(), output_types(spec, layer, (), False)._replace(tape=None)
+    )
+    return _forward(spec, (), wanted, sharded_types.vary_together(layer))[:2]
+
+
+class _Call(NamedTuple):
+    """A primitive's one parameter."""
+
+    spec: Spec
+    members: Shape
+    wanted: Any  # the tree of results
+    operands: Any  # the structure of the operands, of which the first is the layer
+
+
+class _Operation:
+    """A primitive from trees of arrays to a tree of results."""
+
+    def __init__(self, name: str, run: Callable[..., Any], definition: Any = None) -> None:
+        self.run, self.definition = run, definition
+        self.primitive = primitive = Primitive(name)
+        primitive.multiple_results = True
+        primitive.def_impl(self._run_eagerly)
+        primitive.def_abstract_eval(self._abstract_results)
+        for platform in ("cpu", None):  # A program for several platforms gets a branch for each.
+            mlir.register_lowering(primitive, functools.partial(self._lower), platform)
+        batching.primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = self._jvp_of_definition
+        pe.dce_rules[primitive] = _drop_unused_results
+
+    def __call__(self, spec: Spec, members: Shape, wanted: Any, *operands: Any) -> Any:
+        leaves, structure = jax.tree.flatten(operands)
+        results = self.primitive.bind(*leaves, call=_Call(spec, members, wanted, structure))
+        return _shaped_like(wanted, results)
+
+    def _run_eagerly(self, *leaves: Array, call: Any) -> Any:
+        with jax.disable_jit(False):
+            return _compiled(self.primitive, call)(*leaves)
+
+    def _abstract_results(self, *avals: Any, call: _Call) -> list[Any]:
+        operands, rank = call.operands.unflatten(avals), len(call.members)
+        layer, wants = operands[0], jax.tree.leaves(call.wanted)
+        if isinstance(call.wanted, Layer):
+            models = _leaves(call.wanted, layer)
+            types = _leaves(call.wanted, gradient_types(call.spec, layer, call.members))
+        else:  # Outputs vary as x does.
+            models, taped = [layer.first_x] * len(wants), call.wanted.tape is not None
+            with sharded_types.no_explicit_mesh():  # A step's derivative may be traced here.
+                types = _leaves(call.wanted, output_types(call.spec, layer, call.members, taped))
+        shapes = [(*want.members, *a.shape[rank:]) for want, a in zip(wants, types, strict=True)]
+        shardings = explicit_shardings(operands, call.members, call.wanted, shapes)
+        return [
+            model.update(shape=shape, dtype=a.dtype, weak_type=False, sharding=sharding)
+            for model, shape, a, sharding in zip(models, shapes, types, shardings, strict=True)
+        ]
+
+    def _lower(self, context: Any, *leaves: Any, call: _Call) -> Any:
+        avals = [jax.core.ShapedArray(a.shape, a.dtype) for a in context.avals_in]
+        platforms = tuple(context.platforms or context.module_context.platforms)
+        layer = call.operands.unflatten(avals)[0]
+        job = Job(call.spec, layer, call.members, call.wanted, platforms)
+        work = Pass(job, self._results, call.operands, avals, context.avals_out)
+        reason = None
+        if context.module_context.lowering_parameters.for_export:
+            reason = EXPORTED
+        elif self is not _tangent and partition.is_needed(context):
+            with sharded_types.no_explicit_mesh():
+                backend = choose.pick(job)  # If it is the scan, XLA partitions that by itself.
+                if backend.platform and not (reason := partition.obstacle(context, job)):
+                    # A step's scan takes only the batch that it was traced with.
+                    spec = job.spec._replace(backends=(backend,)) if job.spec.steps else job.spec
+                    work = work._replace(job=job._replace(spec=spec))
+                    return partition.lower_shards(context, work, *leaves)
+        work = work._replace(job=job._replace(portable_because=reason))
+        return partition.lower_whole(context, work.whole, *leaves)
+
+    def _results(self, job: Job, operands: Sequence[Any]) -> list[Array]:
+        results, wants = _leaves(job.wanted, self.run(job, *operands)), jax.tree.leaves(job.wanted)
+        return [summed_to(a, want.members) for a, want in zip(results, wants, strict=True)]
+
+    def _jvp_of_definition(
+        self, primals: Sequence[Array], tangents: Sequence[Any], *, call: _Call
+    ) -> Any:
+        moving = [_unless_zero(tangent) for tangent in tangents]
+
+        def results(*leaves: Array) -> list[Array]:
+            layer, _, given = call.operands.unflatten(leaves)
+            return _leaves(call.wanted, self.definition(call, layer, given))
+
+        def function(part: list[Array | None]) -> list[Array]:
+            leaves = overlaid(list(primals), part)
+            avals = list(map(jax.typeof, leaves))
+            if not (mesh := sharded_types.explicit_mesh_of(avals)):
+                return results(*leaves)
+            shardings = [a.sharding for a in self._abstract_results(*avals, call=call)]
+            with jax.sharding.use_abstract_mesh(mesh):
+                options = {"axes": mesh.explicit_axes, "out_sharding": shardings}
+                return jax.sharding.auto_axes(results, **options)(*leaves)
+
+        return jax.jvp(function, (selected(moving, list(primals)),), (moving,))
+
+    def _batch(self, leaves: Sequence[Array], axes: Sequence[Any], *, call: _Call) -> Any:
+        """The mapped axis joins the batch if it only adds rows, and the ensemble otherwise."""
+        model, at = next(pair for pair in zip(leaves, axes, strict=True) if pair[1] is not None)
+        size = model.shape[at]
+        numbered = call.operands.unflatten(range(len(leaves)))
+        weights = set(weights_in(numbered))
+        # A tape that is not mapped would have to be copied, and so would wanted weights be summed.
+        only_rows = all(axes[n] is None for n in weights) and not weights_in([call.wanted])
+        if only_rows and all(axes[n] is not None for n in jax.tree.leaves(numbered[1:2])):
+            position = len(call.members) + 1  # after the axis of time, or of directions
+            mapped = [
+                a if n in weights else _among_rows(position, a, axis, jax.typeof(model), at)
+                for n, (a, axis) in enumerate(zip(leaves, axes, strict=True))
+            ]
+        else:
+            position = 0
+            mapped = [
+                jax.lax.broadcast(a, (1,)) if axis is None else jnp.moveaxis(a, axis, 0)
+                for a, axis in zip(leaves, axes, strict=True)
+            ]
+            wanted = jax.tree.map(lambda want: Wanted((size, *want.members)), call.wanted)
+            call = call._replace(members=(size, *call.members), wanted=wanted)
+        results = self.primitive.bind(*mapped, call=call)
+        return results, [position] * len(results)
+
+
+def _leaves(wanted: Any, tree: Any) -> list[Any]:
+    return jax.tree.leaves(selected(wanted, tree))
+
+
+def _shaped_like(tree: Any, leaves: Iterable[Any]) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def _unless_zero(tangent: Any) -> Any:
+    return None if isinstance(tangent, ad.Zero) else tangent
+
+
+@functools.lru_cache
+def _compiled(primitive: Primitive, call: Any) -> Any:
+    return jax.jit(functools.partial(primitive.bind, call=call))
+
+
+def _among_rows(position: int, array: Array, axis: int | None, model: Any, at: int) -> Array:
+    """An array that is not mapped is repeated, and sharded, like the axis `at` of `model`."""
+    if axis is None:
+        spec = jax.P(model.sharding.spec[at], *jax.typeof(array).sharding.spec)
+        sharding = model.sharding.update(spec=spec) if spec[0] else None
+        array, axis = jax.lax.broadcast(array, (model.shape[at],), out_sharding=sharding), 0
+    return jnp.moveaxis(array, axis, position)
+
+
+def _drop_unused_results(used: list[bool], *context: Any) -> Any:
+    equation = context[-1]  # What comes before it depends on JAX's version.
+    if not any(used):
+        return [False] * len(equation.invars), None
+    call = equation.params["call"]
+    wants = zip(jax.tree.leaves(call.wanted), used, strict=True)
+    wanted = _shaped_like(call.wanted, [want if kept else None for want, kept in wants])
+    results = list(itertools.compress(equation.outvars, used))
+    pruned = equation.replace(outvars=results, params={"call": call._replace(wanted=wanted)})
+    return [True] * len(equation.invars), pruned
+
+
+def _pushed_forward(job: Job, layer: Layer, tape: Any, tangents: Layer) -> Outputs:
+    if job.spec.steps:
+        return autodiff.tangent(job, layer, tangents)
+    return SCAN.tangent(job, layer, tape, tangents)
+
+
+_forward = _Operation("jseq_forward", lambda job, *arrays: choose.pick(job).forward(job, *arrays))
+_tangent = _Operation("jseq_tangent", _pushed_forward, autodiff.tangent)
+_backward = _Operation(
+    "jseq_backward",
+    lambda job, *arrays: choose.pick(job).backward(job, *arrays),
+    autodiff.gradients,
+)
+
+
+def _forward_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: _Call) -> Any:
+    spec, members, wanted, structure = call
+    (layer,), (moving,) = map(structure.unflatten, (primals, map(_unless_zero, tangents)))
+    tape = Wanted(members) if spec.steps else Tape(Wanted(members), Wanted(members))
+    outputs = _forward(spec, members, wanted._replace(tape=(tape,) * len(layer.cells)), layer)
+    results, pushed = _leaves(wanted, outputs), []
+    # Like the tape, packed matrices are only a cache: the plain ones carry the derivative.
+    layer, moving = layer._replace(packed=None), moving._replace(packed=None)
+    if jax.tree.leaves(smooth := wanted._replace(tape=None)) and jax.tree.leaves(moving):
+        pushed = jax.tree.leaves(_tangent(spec, members, smooth, layer, outputs.tape, moving))
+    zeros = [ad.Zero(jax.typeof(a).to_tangent_aval()) for a in results[len(pushed) :]]
+    return results, pushed + zeros
+
+
+def _tangent_transpose(cotangents: Sequence[Any], *leaves: Any, call: _Call) -> Any:
+    def want(tangent: Any) -> Wanted | None:
+        linear = ad.is_undefined_primal(tangent)
+        return Wanted(tangent.aval.shape[: len(call.members)]) if linear else None
+
+    given = _shaped_like(call.wanted, map(_unless_zero, cotangents))
+    if not jax.tree.leaves(given):
+        return [None] * len(leaves)
+    layer, tape, _ = call.operands.unflatten(leaves)
+    wants = list(map(want, leaves))
+    grads = _backward(
+        call.spec, call.members, call.operands.unflatten(wants)[2], layer, tape, given
+    )
+    found = iter(jax.tree.leaves(grads))
+    return [
+        want and sharded_types.resharded(next(found), leaf.aval.sharding)
+        for want, leaf in zip(wants, leaves, strict=True)
+    ]
+
+
+ad.primitive_jvps[_forward.primitive] = _forward_jvp
+ad.primitive_transposes[_tangent.primitive] = _tangent_transpose

@@ -1,0 +1,1 @@
+"""Runs a kernel on each device's shard."""

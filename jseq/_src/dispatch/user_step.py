@@ -1,0 +1,210 @@
+"""Runs a layer of any step on a kernel that interprets it, or else on the scan."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jseq._src.backends.interface import EXPORTED, Spec
+from jseq._src.core import dtypes
+from jseq._src.core.checks import Shape
+from jseq._src.core.operands import Layer
+from jseq._src.dispatch import choose
+from jseq._src.dispatch.primitives import run_layer
+from jseq._src.jax_utils import sharded_types, trace_cache
+from jseq._src.reference.directed import Tree, checked_result, first_step
+from jseq._src.rowir.graph import Unsupported
+from jseq._src.rowir.traced_step import Arguments, TracedStep, traced_step
+
+# (direction, its cell, keep, x, state) -> (y, state), for one time
+Step = Callable[[int, Tree, Tree, Tree, Tree], tuple[Tree, Tree]]
+
+
+def run_steps(
+    spec: Spec, step: Step, layer: Layer, batch: Shape, scan: Callable[[], tuple[Tree, Tree]]
+) -> tuple[Tree, Tree]:
+    """The layer's arrays are any trees that the step takes. `scan()` is the same on the scan."""
+    sizes = jax.tree.leaves(layer.x)[0].shape[: 1 + len(batch)]
+    if not spec.backends or 0 in sizes:
+        return scan()
+    try:
+        on_kernel = _traced_layer(spec, step, layer, batch)
+    except Unsupported as reason:
+        if spec.named:
+            raise choose.Refusal(str(reason)) from None
+        return scan()
+    if spec.named or not any(backend.platform for backend in spec.backends):
+        return on_kernel()
+    if sharded_types.explicit_mesh_of(map(jax.typeof, jax.tree.leaves(layer))):
+        on_kernel, scan = typed_alike(on_kernel, scan)
+    # The primitives are right anywhere, but their scan repeats the forward pass to get a gradient.
+    return lax.platform_dependent(cpu=on_kernel, default=scan)
+
+
+def typed_alike(on_kernel: Callable[[], Any], scan: Callable[[], Any]) -> tuple[Any, Any]:
+    """The two ways to run a layer, with the explicit shardings that the scan gives its results."""
+    try:
+        program, captured = trace_cache.traced(scan)
+    except Exception:  # JAX refuses a product of these shardings. The primitives take any.
+        return on_kernel, on_kernel
+    shardings = program.results.unflatten(var.aval.sharding for var in program.jaxpr.outvars)
+    return (
+        lambda: jax.tree.map(sharded_types.resharded, on_kernel(), shardings),
+        lambda: program(captured),
+    )
+
+
+class _Flat(NamedTuple):
+    """How a tree of arrays is held as a tuple of float32 arrays with one axis of features."""
+
+    structure: Any
+    leaves: tuple[tuple[Shape, np.dtype], ...]  # the axes of features, and the dtype
+
+    @classmethod
+    def of(cls, name: str, tree: Tree, rank: int) -> "_Flat":
+        leaves, structure = jax.tree.flatten(tree)
+        for leaf in leaves:
+            if leaf.dtype not in (np.float32, bool, *dtypes.HALF):
+                raise Unsupported(f"it has no {leaf.dtype}, which {name} has")
+            if 0 in leaf.shape:
+                raise Unsupported(f"{name} has an empty array")
+        return cls(structure, tuple((leaf.shape[rank:], leaf.dtype) for leaf in leaves))
+
+    def flattened(self, tree: Tree, dtype: Any = np.float32) -> tuple[Array, ...]:
+        def flat(a: Array, features: Shape) -> Array:
+            a = a.reshape(*a.shape[: a.ndim - len(features)], math.prod(features))
+            return a if a.dtype in (np.float32, dtype) else a.astype(np.float32)
+
+        leaves = self.structure.flatten_up_to(tree)
+        return tuple(
+            flat(a, features) for a, (features, _) in zip(leaves, self.leaves, strict=True)
+        )
+
+    def restored(self, arrays: Sequence[Array], directions: int = 1) -> Tree:
+        """The directions' parts of an array are joined along its last axis."""
+
+        def whole(a: Array, features: Shape, dtype: np.dtype) -> Array:
+            if directions > 1:
+                a = jnp.moveaxis(a.reshape(*a.shape[:-1], directions, *features), a.ndim - 1, -2)
+                a = a.reshape(*a.shape[:-2], -1)
+            else:
+                a = a.reshape(*a.shape[:-1], *features)
+            return a if a.dtype == dtype else a.astype(dtype)
+
+        leaves = (whole(a, *leaf) for a, leaf in zip(arrays, self.leaves, strict=True))
+        return self.structure.unflatten(leaves)
+
+
+def _traced_layer(spec: Spec, step: Step, layer: Layer, batch: Shape) -> Callable[[], Any]:
+    if any(sharded_types.is_symbolic(a.shape) for a in jax.tree.leaves(layer)):
+        raise Unsupported(EXPORTED)
+    if trace_cache.jit_is_disabled() and not spec.named:
+        raise Unsupported("the step is to be run on values")
+    parts = {"keep": layer.keep, "x": layer.x, "state": layer.state}
+    keep, x, state = forms = [_Flat.of(*part, 1 + len(batch)) for part in parts.items()]
+    fresh = layer.reset_state
+    if fresh is not None:
+        given = zip(state.structure.flatten_up_to(fresh), jax.tree.leaves(layer.state), strict=True)
+        zeros = [
+            jnp.zeros((len(b), *b.shape[1 + len(batch) :])) if a is None else a for a, b in given
+        ]
+        fresh = state.flattened(state.structure.unflatten(zeros))
+    flat = Layer(
+        layer.cells,
+        # The built-in scan reads the precision of its products off the dtype of x.
+        x.flattened(layer.x, layer.x.dtype if spec.equations else np.float32),
+        state.flattened(layer.state),
+        layer.flags,
+        keep.flattened(layer.keep),
+        reset_state=fresh,
+    )
+    flat = sharded_types.vary_together(flat)
+    directions = range(len(layer.cells))
+    with _without_shardings(flat):
+        steps, captured, ys = zip(
+            *(_trace(step, d, flat, forms, varying=False) for d in directions), strict=True
+        )
+    if sharded_types.explicit_mesh_of(map(jax.typeof, jax.tree.leaves(captured))):
+        raise Unsupported("on an explicit mesh, the step reads an array that is not in params")
+    if len(set(ys)) > 1:
+        raise Unsupported("the two directions' outputs differ in shape or dtype")
+    for one in steps:
+        if one.inference.refusal:
+            raise Unsupported(f"in the step, {one.inference.refusal}")
+    spec = spec._replace(steps=steps)
+    if sharded_types.varying_axes(jax.typeof(flat.x[0])) and not spec.equations:
+        if any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(captured)):
+            raise Unsupported("inside shard_map, the step reads an array that is not in params")
+        varying = tuple(_trace(step, d, flat, forms, varying=True)[0] for d in directions)
+        spec = spec._replace(varying_steps=varying)
+
+    def on_kernel() -> tuple[Tree, Tree]:
+        y, final = run_layer(
+            spec, flat._replace(cells=tuple(zip(captured, flat.cells, strict=True)))
+        )
+        return ys[0].restored(y, len(steps)), state.restored(final)
+
+    return on_kernel
+
+
+@contextlib.contextmanager
+def _without_shardings(flat: Layer) -> Iterator[None]:
+    """For tracing a step that is to run on any shard, and so must name no explicit mesh."""
+    mesh = sharded_types.explicit_mesh_of(map(jax.typeof, jax.tree.leaves(flat)))
+    mesh = mesh or jax.sharding.get_abstract_mesh()
+    if mesh.explicit_axes and mesh.manual_axes:
+        raise Unsupported("inside shard_map, a traced step needs all of the mesh's axes manual")
+    try:
+        with sharded_types.no_explicit_mesh():
+            yield
+    except Exception as error:  # A mistake of the user's will be raised again on the scan.
+        if isinstance(error, Unsupported) or not mesh.explicit_axes:
+            raise
+        raise Unsupported(f"without the explicit mesh, the step raises {error!r}") from error
+
+
+def _trace(
+    step: Step, direction: int, flat: Layer, forms: list[_Flat], varying: bool
+) -> tuple[TracedStep, tuple[Any, ...], _Flat]:
+    """A direction's step, the arrays that it reads, and the form of its `y`.
+
+    With `varying` its types say along which axes of a `shard_map` they vary. A kernel needs them
+    not to, and a derivative of the scan needs them to.
+    """
+    structure: Any
+    cell, structure = jax.tree.flatten(flat.cells[direction])
+    rank, found = flat.x[0].ndim - 2, []
+
+    def flat_step(cell: list[Array], *parts: Sequence[Array]) -> Any:
+        keep, x, state = (form.restored(part) for form, part in zip(forms, parts, strict=True))
+        y, new = checked_result(step(direction, structure.unflatten(cell), keep, x, state), state)
+        if any(leaf.ndim < rank for leaf in jax.tree.leaves(y)):
+            raise Unsupported("y has a number that belongs to no row")
+        found.append(_Flat.of("y", y, rank))
+        return list(found[0].flattened(y)), list(forms[2].flattened(new))
+
+    def bare_type(array: Any) -> Any:
+        aval = jax.typeof(array)
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+    def of_one_time(array: Array) -> Any:
+        weak = jax.typeof(array).weak_type
+        return jax.ShapeDtypeStruct(array.shape[1:], np.float32, weak_type=weak)
+
+    parts = flat.keep, flat.x, flat.state
+    rows = [list(map(of_one_time, part)) for part in parts]
+    if varying:
+        program, captured = trace_cache.traced(flat_step, cell, *jax.tree.map(first_step, parts))
+    else:
+        program, captured = trace_cache.traced(flat_step, list(map(bare_type, cell)), *rows)
+    if program.jaxpr.effects:
+        raise Unsupported("the step has a side effect, such as a callback or a mutable reference")
+    if any(sharded_types.is_symbolic(a.shape) for a in captured):
+        raise Unsupported(EXPORTED)
+    types = Arguments(list(map(bare_type, (*captured, *cell))), *rows)
+    return traced_step(program, types), tuple(captured), found[0]

@@ -1,0 +1,1 @@
+"""Tools for jaxprs and JAX's types that know nothing of recurrences."""

@@ -1,0 +1,1 @@
+"""The elementwise linear recurrence, as a primitive with a serial and a parallel form."""

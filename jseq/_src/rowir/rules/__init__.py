@@ -1,0 +1,1 @@
+"""How each of JAX's primitives becomes nodes of a row graph."""

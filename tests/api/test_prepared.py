@@ -1,0 +1,160 @@
+"""`prepare` changes where the weights lie, and nothing that a caller can see but the time."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from harness import (
+    FUSED_KINDS,
+    assert_close,
+    assert_same,
+    cotangents_for,
+    kernels_called,
+    problem,
+    random_flags,
+    sequence_function,
+)
+from implementations import MAIN_IMPLEMENTATIONS, on_every_isa
+
+import jseq
+
+# Each gate fills three strips but for two columns.
+HIDDEN = 46
+
+
+def packed_problem(kind="lstm", steps=4, batch=3, hidden=HIDDEN, **structure):
+    params, x, state = problem(kind, steps, batch, 5, hidden, **structure)
+    prepared = jseq.prepare(params)
+    assert prepared.packed
+    return params, prepared, x, state
+
+
+@pytest.mark.parametrize("implementation", on_every_isa(MAIN_IMPLEMENTATIONS))
+@pytest.mark.parametrize("kind", FUSED_KINDS)
+def test_values_are_the_oracles(kind, implementation):
+    params, prepared, x, state = packed_problem(kind, layers=2, bidirectional=True)
+    flags = random_flags(x)
+    outputs = jax.jit(sequence_function(kind, implementation))(prepared, x, state, **flags)
+    assert_close(outputs, oracle.run(kind, params, x, state, **flags))
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("batch, hidden", [(1, 256), (7, 300)])
+@pytest.mark.parametrize("kind", FUSED_KINDS)
+def test_threads_share_out_the_packed_units(kind, batch, hidden):
+    params, prepared, x, _ = packed_problem(kind, 12, batch, hidden, bias=batch > 1)
+    outputs = sequence_function(kind, "native")(prepared, x, reverse=True)
+    assert_close(outputs, oracle.run(kind, params, x, None, reverse=True))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("steps, batch", [(1, 1), (4, 3)])
+def test_the_kernel_reads_the_packed_matrices_where_they_lie(steps, batch):
+    _, *args = packed_problem(steps=steps, batch=batch)
+    assert kernels_called(sequence_function("lstm"), *args) == {"forward"}
+    program = jax.jit(jseq.lstm).lower(*args).compile().as_text()
+    assert "packed = true" in program
+    assert not re.search(rf"f32\[\d+,{4 * HIDDEN}\]", program)
+
+
+@pytest.mark.parametrize("implementation", MAIN_IMPLEMENTATIONS)
+def test_derivatives_pass_through(implementation):
+    params, _, x, state = packed_problem()
+    function = sequence_function("lstm", implementation)
+    cotangents = cotangents_for(oracle.run("lstm", params, x, state))
+
+    @jax.jit
+    def gradients(*args):
+        return jax.vjp(lambda p, *rest: function(jseq.prepare(p), *rest), *args)[1](cotangents)
+
+    assert_close(
+        gradients(params, x, state), oracle.gradients("lstm", params, x, state, cotangents)
+    )
+
+
+@pytest.mark.cpu
+def test_an_update_of_the_prepared_tree_is_that_of_the_parameters():
+    params, prepared, x, state = packed_problem("gru")
+
+    def descend(params):
+        function = sequence_function("gru", "native")
+        grads = jax.grad(lambda p: jnp.sum(function(p, x, state)[0] ** 2))(params)
+        return jax.tree.map(lambda leaf, grad: leaf - 0.01 * grad + 0.01, params, grads)
+
+    expected = oracle.run("gru", jax.device_get(jax.jit(descend)(params)), x, state)
+    assert_close(jseq.gru(jax.jit(descend)(prepared), x, state, implementation="native"), expected)
+
+
+@pytest.mark.cpu
+def test_an_ensemble_is_mapped():
+    members = [packed_problem(seed=seed) for seed in range(2)]
+    _, _, x, state = members[0]
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(m[1] for m in members))
+    y, _ = jax.vmap(sequence_function("lstm", "native"), (0, None, None))(stacked, x, state)
+    assert_close(y, np.stack([oracle.run("lstm", m[0], x, state)[0] for m in members]))
+    with pytest.raises(ValueError, match=r"params\['l0'\]\['kernel'\] must have shape"):
+        jseq.lstm(stacked, x)
+
+
+def test_an_exported_program_unpacks():
+    params, prepared, x, state = packed_problem()
+    exported = jax.export.export(jax.jit(lambda x: jseq.lstm(prepared, x, state)))(x)
+    assert_close(exported.call(x), oracle.run("lstm", params, x, state))
+
+
+def test_a_tree_that_was_cast_afterwards_runs_as_the_cast_parameters():
+    params, prepared, x, state = packed_problem()
+    params, prepared = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), (params, prepared))
+    widened = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), params)
+    assert_close(jseq.lstm(prepared, x, state), oracle.run("lstm", widened, x, state))
+
+
+def test_options_that_need_the_scan_still_work():
+    params, prepared, x, state = packed_problem()
+    options = {"recurrent_dropout": 0.5, "key": jax.random.key(0)}
+    assert_close(jseq.lstm(prepared, x, state, **options), jseq.lstm(params, x, state, **options))
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    "kind, steps, hidden, dtype",
+    [("lstm", 4, 46, jnp.bfloat16), ("gru", 4, 17, jnp.bfloat16), ("lstm", 4, 33, np.float16),
+     ("gru", 4, 17, np.float32), ("lstm", 100, 17, np.float32)],
+)  # fmt: skip
+def test_half_precision_and_odd_sizes_are_packed(kind, steps, hidden, dtype):
+    params, x, state = problem(kind, steps, 3, 6, hidden)
+    params, x = jax.tree.map(lambda leaf: leaf.astype(dtype), (params, x))
+    prepared, run = jseq.prepare(params), jax.jit(sequence_function(kind, "native"))
+    assert prepared.packed and {a.dtype for a in jax.tree.leaves(prepared)} == {x.dtype}
+    # A long call does better to unpack than to multiply by so much filling.
+    assert ("packed = true" in run.lower(prepared, x, state).as_text()) == (steps < 100)
+    tolerance = max(float(jnp.finfo(dtype).eps), 1e-5)
+    assert_close(run(prepared, x, state), oracle.run(kind, params, x, state), tolerance)
+
+
+@pytest.mark.parametrize("kind, structure", [("rnn", {}), ("lstm", {"projection": 3})])
+def test_cells_without_tuned_code_stay_as_they_are(kind, structure):
+    params, x, state = problem(kind, hidden=16, **structure)
+    prepared = jseq.prepare(params)
+    assert_same(jax.tree.leaves(prepared), jax.tree.leaves(params))
+    assert_close(getattr(jseq, kind)(prepared, x, state), oracle.run(kind, params, x, state))
+
+
+def test_preparing_leaves_the_parameters_alone_and_can_be_repeated():
+    params, prepared, _, state = packed_problem(layers=2)
+    assert_same(params, problem("lstm", 4, 3, 5, HIDDEN, layers=2)[0])
+    assert_same(jseq.prepare(prepared), prepared)
+    assert_same(jseq.zero_state(prepared, (3,)), jax.tree.map(np.zeros_like, state))
+
+
+def test_mistakes_are_named():
+    params, prepared, x, _ = packed_problem()
+    with pytest.raises(ValueError, match=r"Expected GRU .* prepared from those of jseq\.lstm"):
+        jseq.gru(prepared, x)
+    with pytest.raises(ValueError, match="lacks 'recurrent_kernel'"):
+        jseq.prepare({"l0": {"kernel": params["l0"]["kernel"]}})
+    with pytest.raises(TypeError, match="got a Prepared"):
+        jseq.unroll(jseq.lstm_step, prepared, x, jseq.zero_state(prepared, (3,)))

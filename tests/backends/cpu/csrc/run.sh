@@ -1,0 +1,72 @@
+#!/usr/bin/env bash
+# Tests the kernel's core with GCC, with Clang under three sanitizers, on NEON under QEMU, and on
+# AVX-512 under Bochs if this CPU lacks it and the C++ has changed. `run.sh BUILD...` runs only the
+# builds named, and `run.sh bochs` emulates in any case.
+set -euo pipefail
+cd "$(dirname "$0")/../../../.."
+
+# build NAME CMAKE_OPTION...
+build() {
+  local folder=build/core-$1
+  shift
+  cmake -S . -B "$folder" -DJSEQ_KERNEL_TESTS=ON --log-level=WARNING "$@" >/dev/null
+  MAKEFLAGS=--silent cmake --build "$folder" --parallel 3 >/dev/null
+  check=$folder/tests/backends/cpu/csrc/check_core
+}
+
+# sanitized NAME SANITIZERS RANDOM_CASES CMAKE_OPTION...
+sanitized() {
+  build "$1" -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None \
+    -DCMAKE_CXX_FLAGS="-O1 -gline-tables-only -DJSEQ_SANITIZED -fsanitize=$2 -fno-sanitize-recover=all" \
+    "${@:4}"
+  # Older sanitizers crash at start where addresses are randomised over many bits.
+  local fixed_addresses=(setarch "$(uname -m)" -R)
+  "${fixed_addresses[@]}" true 2>/dev/null || fixed_addresses=(env)
+  "${fixed_addresses[@]}" "$check" "$3" 0
+}
+
+build_static() { build "$1" -DCMAKE_CXX_COMPILER=g++ -DCMAKE_EXE_LINKER_FLAGS=-static; }
+
+emulated() {
+  bash tests/backends/cpu/csrc/emulate.sh "$check" 60 11 avx512
+  bash tests/backends/cpu/csrc/avx512.sh record
+}
+
+run_gcc() {
+  build_static gcc
+  "$check" 400 1
+  if bash tests/backends/cpu/csrc/avx512.sh present; then
+    bash tests/backends/cpu/csrc/avx512.sh record
+  elif bash tests/backends/cpu/csrc/avx512.sh due; then
+    emulated
+  else
+    echo "Not emulating AVX-512, which has passed on these sources"
+  fi
+}
+
+run_bochs() {
+  build_static bochs
+  emulated
+}
+
+run_clang() {
+  build clang -DCMAKE_CXX_COMPILER=clang++
+  "$check" 200 0
+}
+
+run_address() { sanitized address address,undefined 150 -DJSEQ_TEST_WIDEST=ON; }
+
+run_thread() { sanitized thread thread 100; }
+
+run_neon() {
+  build neon -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_SYSTEM_NAME=Linux \
+    -DCMAKE_SYSTEM_PROCESSOR=aarch64
+  qemu-aarch64 -L /usr/aarch64-linux-gnu "$check" 40 1
+}
+
+if [ $# = 1 ]; then
+  "run_$1" 2>&1 | sed "s/^/$1: /"
+else
+  if [ $# = 0 ]; then set -- gcc address neon thread clang; fi
+  printf '%s\n' "$@" | xargs -n 1 -P 2 bash tests/backends/cpu/csrc/run.sh
+fi
