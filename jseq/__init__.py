@@ -8,6 +8,8 @@ import importlib as _importlib
 import typing as _typing
 
 from jseq._src.api.cell_steps import gru_step, lstm_gates, lstm_step, rnn_step
+from jseq._src.api.explain import explain
+from jseq._src.api.fuse import fuse, scan
 from jseq._src.api.init import init_gru, init_lstm, init_rnn, init_stack, zero_state
 from jseq._src.api.linear import linear_recurrence
 from jseq._src.api.prepared import prepare
@@ -23,6 +25,8 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "explain",
+    "fuse",
     "gru",
     "gru_step",
     "init_gru",
@@ -37,6 +41,7 @@ __all__ = [
     "reverse_sequence",
     "rnn",
     "rnn_step",
+    "scan",
     "sequence_mask",
     "unroll",
     "zero_state",

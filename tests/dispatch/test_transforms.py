@@ -25,6 +25,10 @@ from implementations import BACKENDS, DEFINITION, IMPLEMENTATIONS, SCAN, marked
 from jax import lax
 
 import jseq
+from jseq._src.backends.costs import Way
+from jseq._src.backends.cpu.backend import INTERPRETER
+from jseq._src.backends.interface import Backend
+from jseq._src.backends.xla.step_scan import STEP_SCAN
 
 ARGUMENTS = (0, 1, 2)
 # Row 0 has a hole and a reset after it, row 1 left padding, row 2 right padding.
@@ -297,6 +301,74 @@ def test_alone(name, kind, implementation):
 )
 def test_of_a_traced_step(name, kind, implementation):
     check(name, kind, implementation, traced=True)
+
+
+class Forced(Backend):
+    """Each pass of a traced step on a back end of its own. The default mixes them in all ways."""
+
+    platform, for_traced_steps = "cpu", property(lambda self: self)
+
+    def __init__(self, forward, backward):
+        self.passes = forward, backward
+
+    def refuses(self, job):
+        return None
+
+    def forward(self, job, layer):
+        return self.passes[0].forward(job, layer)
+
+    def backward(self, job, *operands):
+        return self.passes[1].backward(job, *operands)
+
+
+BOTH = {"scan": STEP_SCAN, "kernel": INTERPRETER}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    "name, forward, backward",
+    [
+        ("checkpoint", "scan", "scan"),
+        *sampled(
+            list(product(TRANSFORMS, BOTH, ["scan"]))
+            + list(product(TRANSFORMS, ["scan"], ["kernel"])),
+            6,
+        ),
+    ],
+)
+def test_with_each_pass_on_each_back_end(name, forward, backward):
+    check(name, "gru", Forced(BOTH[forward], BOTH[backward]), traced=True)
+
+
+def as_a_scan(implementation, params, x, state):
+    """The GRU of `FLAGS` as someone would write it for `lax.scan`."""
+
+    def step(h, now):
+        x, real, reset = now
+        new = jseq.gru_step(params["l0"], x, jnp.where((reset & real)[:, None], 0, h))[0]
+        return jnp.where(real[:, None], new, h), jnp.where(real[:, None], new, 0)
+
+    scan = (
+        lax.scan if implementation == "plain" else partial(jseq.scan, implementation=implementation)
+    )
+    h, y = scan(step, state[0], (x, *FLAGS.values()))
+    return y, h[None]
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name, way", sampled(list(product(TRANSFORMS, Way)), 14))
+def test_around_fuse(name, way):
+    case = case_for("gru")
+    transformed, expected = TRANSFORMS[name](partial(as_a_scan, way), case)
+    assert_close(jax.jit(transformed)(*case.args), expected)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", sampled(TRANSFORMS, 4))
+def test_inside_fuse(name):
+    case = case_for("gru")
+    transformed, expected = TRANSFORMS[name](partial(as_a_scan, "plain"), case)
+    assert_close(jax.jit(jseq.fuse(transformed))(*case.args), expected)
 
 
 @pytest.mark.parametrize("name", sampled(TRANSFORMS, 5))

@@ -12,7 +12,7 @@ import pytest
 from harness import assert_close, compilations, problem
 
 import jseq
-from jseq._src.jax_utils import trace_cache
+from jseq._src.jax_utils import jaxprs, trace_cache
 
 ARGS = PARAMS, X, STATE = problem("rnn", 3)
 MODULE = types.ModuleType("settings")
@@ -140,7 +140,7 @@ def test_a_callback_is_no_reason_to_compile_and_reaches_its_own_list():
 def test_jaxs_own_activations_with_options_are_not_traced_again(monkeypatch):
     for slope in (0.1, 0.3):
         through("rnn", partial(jax.nn.leaky_relu, negative_slope=slope))()
-    monkeypatch.delattr(trace_cache, "traced")
+    monkeypatch.delattr(jaxprs, "traced")
     for slope in (0.1, 0.3):
         y = through("rnn", partial(jax.nn.leaky_relu, negative_slope=slope))()
         leaky = partial(lambda slope, a: np.maximum(a, slope * a), slope)

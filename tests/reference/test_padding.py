@@ -1,5 +1,7 @@
 """Law 2 for cells that are finite on their real steps, and perhaps nowhere else."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -115,6 +117,80 @@ def test_inputs_of_any_dtype_and_a_step_that_reads_a_reference(dtype):
 
     y, _ = jseq.unroll(step, {"l0": {}}, jnp.ones((2, 2), dtype), (), lengths=[1, 0])
     assert y.tolist() == [[2, 0], [0, 0]]
+
+
+def with_rule(rule):
+    """The identity on its first operand, with `rule(a, gain, cotangent)` as its derivative."""
+    function = jax.custom_vjp(lambda a, gain: a)
+    function.defvjp(lambda *operands: (operands[0], operands), lambda saved, g: rule(*saved, g))
+    return function
+
+
+def unit(g):
+    return g / jnp.linalg.norm(g, axis=-1, keepdims=True)
+
+
+PENALISED = with_rule(lambda a, gain, g: (g + 0.1 * a, None))
+NORMALISED = with_rule(lambda a, gain, g: (unit(g), None))
+SUMMING = with_rule(lambda a, gain, g: (g, (unit(g) + 0.1 * a).sum(0)))
+# Of (cell, sums, the row's own constant), which is NaN in a row that has no real step.
+HAZARDS = {
+    "a penalty in a rule": lambda cell, a, own: PENALISED(a, cell["bias"]),
+    "a rule that is not finite at zero": lambda cell, a, own: NORMALISED(a, cell["bias"]),
+    "a rule that sums over rows": lambda cell, a, own: SUMMING(a, cell["bias"]),
+    "a constant for each row": lambda cell, a, own: a * own,
+    "such a constant by a matrix": lambda cell, a, own: a + own @ cell["recurrent_kernel"],
+    "rows merged with another axis": lambda cell, a, own: (
+        (a * own).reshape(-1, 2) @ cell["kernel"][:2, :2]
+    ).reshape(a.shape),
+    "an inner loop": lambda cell, a, own: jax.lax.fori_loop(
+        0, 2, jax.checkpoint(lambda _, b: jnp.tanh((b + own) @ cell["recurrent_kernel"])), a
+    ),
+}
+
+
+@pytest.mark.parametrize("implementation", ["xla", "native"])
+@pytest.mark.parametrize("hazard", HAZARDS)
+def test_a_masked_step_reaches_no_gradient(hazard, implementation):
+    if implementation == "native" and hazard.startswith(("rows merged", "a rule that sums")):
+        implementation = None  # The kernel refuses these.
+    params, x, state = problem("rnn", T)
+    mask = MASKS["left and holes"] & [True, False, True]
+    own = np.where(mask.any(0)[:, None], normal(np.random.default_rng(1), 3, 6), np.float32("nan"))
+
+    def step(own, cell, x, h):
+        sums = x @ cell["kernel"] + h @ cell["recurrent_kernel"]
+        return (jnp.tanh(HAZARDS[hazard](cell, sums, own)),) * 2
+
+    def actual(params, own):
+        options = {"mask": mask, "implementation": implementation}
+        return loss_of(jseq.unroll(functools.partial(step, own), params, x, state, **options))
+
+    def expected(params, own):
+        return sum(
+            by_rows(
+                functools.partial(step, own[n : n + 1]),
+                params["l0"],
+                x[:, [n]],
+                state[:, [n]],
+                mask[:, [n]],
+                False,
+            )
+            for n in range(3)
+        )
+
+    assert_close(*(jax.jit(jax.grad(f, (0, 1)))(params, own) for f in (actual, expected)))
+
+
+def test_an_activation_of_jaxs_that_is_not_finite_at_zero():
+    params, x, state = jax.tree.map(lambda a: 1 + abs(a), problem("rnn", T, bias=False))
+    params["l0"]["recurrent_kernel"] *= 0.01
+
+    def gradient(x, **flags):
+        run = functools.partial(jseq.rnn, activation=jax.nn.log1mexp, implementation="xla", **flags)
+        return jax.grad(lambda params: run(params, x, state)[0].sum())(params)
+
+    assert_close(gradient(x, lengths=[2] * 3), gradient(x[:2]))
 
 
 def test_a_state_that_is_finite_only_after_its_reset():

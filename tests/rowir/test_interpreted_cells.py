@@ -26,9 +26,9 @@ from harness import (
 from jax import lax
 
 import jseq
-from jseq._src.backends.cpu.backend import CPU
+from jseq._src.backends.cpu.backend import INTERPRETER
 from jseq._src.backends.interface import Backend
-from jseq._src.backends.xla.autodiff import SCAN_OF_STEPS
+from jseq._src.backends.xla.step_scan import STEP_SCAN
 
 pytestmark = pytest.mark.cpu
 T, B, INPUTS, H = 5, 3, 4, 6
@@ -169,6 +169,16 @@ SUPPORTED = {
     "an outer product": lambda a, cell, h: (a[:, :, None] * h[:, None]).mean(1) + a,
     "rows last": lambda a, cell, h: (cell["recurrent_kernel"] @ a.T).T,
     "sorted parameters": lambda a, cell, h: a + jnp.sort(cell["bias"]),
+    "a running sum": lambda a, cell, h: jnp.cumsum(a, -1) / H,
+    "integers": lambda a, cell, h: a + ((30 * a).astype(np.int8) * 9 // 7 % 3).astype(np.float32),
+    "booleans by a matrix": lambda a, cell, h: a + (h > 0) @ cell["recurrent_kernel"],
+    "an index that is computed": lambda a, cell, h: a + cell["recurrent_kernel"][h.argmax(-1)],
+    "a scatter": lambda a, cell, h: jax.vmap(lambda a, n: a.at[n].add(1).at[n - 2].set(a[n]))(
+        a, h.argmin(-1)
+    ),
+    "a depthwise product": lambda a, cell, h: jnp.einsum(
+        "bkf,kf->bf", jnp.stack([a, h, a * h, a], 1), cell["kernel"]
+    ),
     "interleaved": lambda a, cell, h: jnp.stack([a[:, ::2], h[:, 1::2]], -1).reshape(B, H),
 }
 
@@ -189,8 +199,7 @@ UNSUPPORTED = {
     "reshape mixes the rows": lambda a, cell, h: a.reshape(H, B).T,
     "add mixes the rows": lambda a, cell, h: jnp.tile(a[:, :B] + a[:, :B].T, 2),
     "sort is not among": lambda a, cell, h: jnp.sort(a),
-    "cumsum is not among": lambda a, cell, h: jnp.cumsum(a, -1),
-    "computes with integers": lambda a, cell, h: a + (3 * a).astype(int),
+    "computes in uint32": lambda a, cell, h: a + (3 * a * a).astype(np.uint32),
     "side effect": lambda a, cell, h: (jax.debug.callback(lambda _: None, a), a)[1],
 }
 
@@ -200,8 +209,7 @@ def test_any_other_step_runs_on_the_scan(reason):
     step, args = rnn_with(UNSUPPORTED[reason]), problem("rnn", T, B, INPUTS, H)
     with pytest.raises(NotImplementedError, match=reason):
         unrolled(step, "native")(*args)
-    default, scan = (jax.jit(unrolled(step, one)).lower(*args).as_text() for one in (None, "xla"))
-    assert default == scan
+    assert_close(*(jax.jit(unrolled(step, one))(*args) for one in (None, "xla")))
 
 
 @pytest.mark.parametrize(
@@ -233,8 +241,8 @@ def test_an_unused_result_with_no_finite_slope_spoils_no_gradient():
 
 def test_the_kernel_reads_a_tape_that_the_scan_wrote():
     class Mixed(Backend):
-        platform, interprets = "cpu", True
-        forward, backward = SCAN_OF_STEPS.forward, CPU.backward
+        platform, for_traced_steps = "cpu", property(lambda self: self)
+        forward, backward = STEP_SCAN.forward, INTERPRETER.backward
 
         def refuses(self, job):
             return None
@@ -265,6 +273,12 @@ def test_half_precision_is_rounded_where_the_step_says(dtype):
 FUNCTIONS = [
     *(jnp.exp, jnp.expm1, jnp.log, jnp.log1p, jnp.tanh, lax.logistic, jnp.sqrt, lax.rsqrt),
     *(lax.erf, lax.erfc, jnp.sin, jnp.cos, jnp.floor, jnp.ceil, jnp.round, jnp.sign, jnp.abs),
+    *(
+        jnp.arctan,
+        lambda a: 1 / jnp.ceil(a),
+        lambda a: 1 / jnp.floor(a),
+        lambda a: 1 / jnp.round(a),
+    ),
     *(jnp.isfinite, jax.nn.softplus, lambda a: jnp.maximum(a, 0.5), lambda a: jnp.minimum(0.5, a)),
 ]
 

@@ -105,13 +105,15 @@ def test_export_of_a_step_that_reads_an_array_of_any_size():
     "function, reason",
     [
         (lambda a: a @ a, "makes 1073741824 numbers"),
-        (lambda a: a * a[:, 0, None], "rearranges more than"),
-        (lambda a: a + a.reshape(B, -1, 2).sum(1)[:, :1, None], "reduces more than"),
+        (lambda a: a[:, ::-1, ::-1] * a, "shuffles more than"),
     ],
 )
 def test_a_step_whose_program_would_be_huge_is_refused_at_once(function, reason):
     x = jax.ShapeDtypeStruct((T, B, 1024, 1024), np.float32)
     with pytest.raises(NotImplementedError, match=reason):
         kernels_called(
-            unrolled(lambda cell, x, state: (function(x), state), "native"), {"l0": {}}, x, ()
+            unrolled(lambda cell, x, state: (function(x + state),) * 2, "native"),
+            {"l0": {}},
+            x,
+            x.update(shape=(1, *x.shape[1:])),
         )

@@ -72,7 +72,7 @@ class Recurrent(FlaxLayer):
         state: Any = super().__getstate__()
         return state | {name: picklable(state[name]) for name in _ACTIVATIONS if name in state}
 
-    def zero_state(self, batch_shape: int | Sequence[int] = ()) -> Any:
+    def zero_state(self, batch_shape: int | Sequence[int] = (), *, out_sharding: Any = None) -> Any:
         """Zeros `[L*D, *batch, H]` for each array of the state. It reads only the options."""
         sizes: dict[str, Any] = {
             name: checks.integer(name, size, minimum=1)
@@ -81,7 +81,9 @@ class Recurrent(FlaxLayer):
         }
         layout = Layout(self._kind, input_size=0, directions=1 + self.bidirectional, **sizes)
         dtype = checks.float_dtype("dtype", self.param_dtype if self.dtype is None else self.dtype)
-        return init.zeros_for(layout, batch_shape, arithmetic_dtype(np.zeros((), dtype)))
+        return init.zeros_for(
+            layout, batch_shape, arithmetic_dtype(np.zeros((), dtype)), out_sharding
+        )
 
     def _params_and_options(self) -> tuple[Params, dict[str, Any]]:
         names = [name for name in self._run_options if name not in _THE_CALLERS]

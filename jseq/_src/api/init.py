@@ -262,12 +262,19 @@ def _plus(drawn: Any, offset: Array) -> Any:
     return jax.tree.map(lambda array: offset + array, drawn)
 
 
-def zero_state(params: Params | Prepared | FlaxLayer, batch_shape: int | Sequence[int] = ()) -> Any:
+def zero_state(
+    params: Params | Prepared | FlaxLayer,
+    batch_shape: int | Sequence[int] = (),
+    *,
+    out_sharding: Any = None,
+) -> Any:
     """The state that `lstm`, `gru` or `rnn` starts from when it is given none.
 
     Args:
         params: the parameters of an LSTM, a GRU or an RNN, or one of jseq's Flax layers.
         batch_shape: the batch axes of `x`.
+        out_sharding: that of each array, as in `jnp.zeros`. A loop over a batch that is explicitly
+            sharded needs its carry to start so: `jax.P(None, "batch")`.
 
     Returns:
         `(h, c)` for an LSTM and `h` otherwise: zeros `[L*D, *batch, H]`, in float32 or wider.
@@ -280,13 +287,19 @@ def zero_state(params: Params | Prepared | FlaxLayer, batch_shape: int | Sequenc
         (2, 5, 12)
     """
     if isinstance(params, FlaxLayer):
-        return params.zero_state(batch_shape)
+        return params.zero_state(batch_shape, out_sharding=out_sharding)
     layout, cells = read_params(params)
-    return zeros_for(layout, batch_shape, arithmetic_dtype(cells))
+    return zeros_for(layout, batch_shape, arithmetic_dtype(cells), out_sharding)
 
 
-def zeros_for(layout: Layout, batch_shape: int | Sequence[int], dtype: DTypeLike) -> Any:
+def zeros_for(
+    layout: Layout, batch_shape: int | Sequence[int], dtype: DTypeLike, out_sharding: Any
+) -> Any:
     sizes = batch_shape if isinstance(batch_shape, Sequence) else (batch_shape,)
     batch = [checks.integer("batch_shape", size, minimum=0) for size in sizes]
     cells, widths = layout.num_layers * layout.directions, layout.state_widths.values()
-    return public_state(tuple(jnp.zeros((cells, *batch, width), dtype) for width in widths))
+    return public_state(
+        tuple(
+            jnp.zeros((cells, *batch, width), dtype, out_sharding=out_sharding) for width in widths
+        )
+    )

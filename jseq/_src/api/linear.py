@@ -13,6 +13,7 @@ from jseq._src.api.stack import Timing, checked_timing
 from jseq._src.core import checks
 from jseq._src.core.dtypes import cast, common_dtype
 from jseq._src.core.operands import Flags
+from jseq._src.jax_utils import sharded_types
 from jseq._src.linear.chain import Chain, Decay, Order, zeroed
 from jseq._src.linear.primitive import recomputed, solve
 from jseq._src.reference.directed import carried_steps
@@ -36,7 +37,7 @@ def linear_recurrence(
     the CPU and parallel in time on accelerators. A gradient saves only `a` and `h`.
 
     Args:
-        a: with the shape of `b`, or `[H]` for every step and row.
+        a: `[H]` for every step and row, or of the rank of `b`, to which it broadcasts.
         b: `[T, *batch, H]`, or `[*batch, T, H]` with `batch_first`. `batch` is any number of axes.
         state: `[*batch, H]`, the `h` before the first step. None means `reset_state`.
         reset_state: `[H]`, the `h` that an episode starts from. None means zeros.
@@ -61,10 +62,11 @@ def linear_recurrence(
         raise ValueError(f"b must be {axes}, got shape {b.shape}. For one unit, pass b[:, None].")
     *batch, width = b.shape
     steps = batch.pop(-1 if batch_first else 0)
-    if a.shape not in (b.shape, (width,)):
+    sizes = zip(a.shape[::-1], b.shape[::-1], strict=False)
+    if a.ndim not in (0, 1, b.ndim) or any(size not in (1, full) for size, full in sizes):
         raise ValueError(
-            f"a must have the shape of b, {axes} = {b.shape}, or be [H] = {(width,)}, got shape "
-            f"{a.shape}. Use jnp.broadcast_to for any other."
+            f"a must be [H] = {(width,)}, or have the rank of b and broadcast to it, {axes} = "
+            f"{b.shape}, got shape {a.shape}."
         )
     if state is not None:
         state = _state("state", state, (*batch, width), "[*batch, H]")
@@ -108,6 +110,12 @@ def _run(
     y_dtype, dtype = dtype_of(a, b), dtype_of(a, b, state, reset_state, np.float32(0))
     final_dtype = dtype if state is None else dtype_of(state)
 
+    # A parameter may be stored split over an axis that splits the rows.
+    rows = sharded_types.entries_of(b)[:-1]
+    if a.shape != b.shape:
+        a = sharded_types.gathered_over(rows, a)
+    if reset_state is not None:
+        reset_state = sharded_types.gathered_over(rows, reset_state)
     a, b = (jnp.moveaxis(array, time_axis, 0) for array in (lax.broadcast_to_rank(a, b.ndim), b))
     b, state, reset_state = cast((b, state, reset_state), dtype)
     if state is None:
@@ -121,7 +129,8 @@ def _run(
         decay = _decay(a, timing.flags(b.shape[0], time_axis), reverse)
         h = solve(Chain(decay, _inputs(decay, b, reset_state), state[None]), Order(reverse))
         y, final = recomputed(zeroed)(decay.held, h), h[0 if reverse else -1]
-    return cast(jnp.moveaxis(y, 0, time_axis), y_dtype), cast(final, final_dtype)
+    y, final = timing.spoiling_bad_rows((y, final[None]), time_axis)
+    return cast(jnp.moveaxis(y, 0, time_axis), y_dtype), cast(final[0], final_dtype)
 
 
 def _decay(a: Array, flags: Flags, reverse: bool) -> Decay:

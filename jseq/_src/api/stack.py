@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from jseq._src.api.sequence import saturated, sequence_mask
-from jseq._src.backends.interface import Spec
+from jseq._src.backends.specs import CellSpec
 from jseq._src.core import checks, packing
 from jseq._src.core.cells import State, Weights, public_state
 from jseq._src.core.checks import Shape
@@ -19,7 +20,7 @@ from jseq._src.core.dtypes import arithmetic_dtype, cast, cast_like, common_dtyp
 from jseq._src.core.operands import Flags, Layer
 from jseq._src.core.params import Params, cell_name
 from jseq._src.dispatch.built_in import run_built_in
-from jseq._src.jax_utils import sharded_types, trace_cache
+from jseq._src.jax_utils import jaxprs, sharded_types, trace_cache
 from jseq._src.reference.directed import Tree
 
 # (layer, its cells, x, state, flags, reset_state) -> (y, final state), with its rows of each state
@@ -43,11 +44,32 @@ class Timing(NamedTuple):
     resets: Any
 
     def flags(self, steps: int, time_axis: int) -> Flags:
-        mask, resets = jax.tree.map(lambda a: jnp.moveaxis(a, time_axis, 0), self[1:])
+        mask, resets = jax.tree.map(lambda a: jnp.moveaxis(a.astype(bool), time_axis, 0), self[1:])
         if self.lengths is not None:
             within = jnp.moveaxis(sequence_mask(self.lengths, steps), -1, 0)
             mask = within if mask is None else mask & within
         return Flags(mask, resets)
+
+    def spoiling_bad_rows(self, tree: Tree, time_axis: int) -> Tree:
+        """Arrays `[n, *batch, ...]`, with NaN in each row that has a negative or non-finite flag.
+
+        An additive attention mask has such numbers, and would otherwise mean its own opposite.
+        """
+        numbers = [a for a in jax.tree.leaves(self[1:]) if a.dtype != bool]
+        if not numbers:
+            return tree
+        good = functools.reduce(
+            operator.and_, (((a >= 0) & jnp.isfinite(a)).all(time_axis) for a in numbers)
+        )
+
+        def spoiled(a: Array) -> Array:  # A factor reaches the gradients too.
+            factor = jnp.where(good, jnp.ones((), a.dtype), np.nan)
+            return a * lax.expand_dims(factor, [0, *range(1 + good.ndim, a.ndim)])
+
+        def has_rows(a: Array) -> bool:
+            return jaxprs.is_differentiable(a) and a.ndim > good.ndim
+
+        return jax.tree.map(lambda a: spoiled(a) if has_rows(a) else a, tree)
 
 
 def checked_stack(num_layers: int, directions: int, batch_first: Any, reverse: Any) -> Stack:
@@ -100,13 +122,14 @@ def run_stack(
         first, fresh = jax.tree.map(rows, (state, reset_state))
         x, final = run(layer, cells, x, first, flags, fresh)
         finals.append(final)
-    y = jax.tree.map(lambda a: jnp.moveaxis(a, 0, time_axis), x)
-    return y, jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *finals)
+    final = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *finals)
+    y, final = timing.spoiling_bad_rows((x, final), time_axis)
+    return jax.tree.map(lambda a: jnp.moveaxis(a, 0, time_axis), y), final
 
 
 @trace_cache.jit_on_options
 def run_cells(
-    options: tuple[Spec, Stack],
+    options: tuple[CellSpec, Stack],
     params: Params,
     x: Array,
     state: State | None,

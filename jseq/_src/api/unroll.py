@@ -9,17 +9,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from jseq._src.api.stack import Stack, Timing, checked_stack, checked_timing, run_stack
-from jseq._src.backends.interface import Spec
+from jseq._src.backends.interface import Backend
+from jseq._src.backends.specs import StepSpec
 from jseq._src.core import checks
 from jseq._src.core.dropout import Dropout, checked_dropout
 from jseq._src.core.dtypes import arithmetic_dtype, cast, cast_like
-from jseq._src.core.operands import Flags, Layer
+from jseq._src.core.operands import Flags, StepLayer
 from jseq._src.core.params import read_stack
 from jseq._src.dispatch import choose
 from jseq._src.dispatch.choose import Implementation
-from jseq._src.dispatch.user_step import run_steps
-from jseq._src.jax_utils import sharded_types, trace_cache
-from jseq._src.reference.directed import Tree, of_direction, run_directions
+from jseq._src.jax_utils import sharded_types, trace_cache, user_code
+from jseq._src.loops.unrolled import run_steps
+from jseq._src.reference.directed import Tree, checked_result, of_direction, run_directions
 from jseq._src.reference.own_step import scan_step
 
 CellStep = Callable[[Any, Any, Any], tuple[Any, Any]]
@@ -80,8 +81,8 @@ def unroll(
     arrays, settings = _split_params(params)
     dropping = checked_dropout(stack.num_layers, key, dropout)
     given = arrays, x, state, reset_state, timing
-    spec = choose.spec_for(choose.backends_named(implementation), None, stack.reversed, given)
-    return _unroll((step, spec, stack, settings), *given, dropping)
+    backends = choose.able_to_take(choose.backends_named(implementation), given)
+    return _unroll((step, backends, stack, settings), *given, dropping)
 
 
 def _split_params(params: Mapping[str, Any]) -> tuple[list[Any], tuple[Any, tuple[Any, ...]]]:
@@ -211,7 +212,7 @@ def _check_output(stack: Stack, y: Tree, rows: int) -> None:
 
 @trace_cache.jit_on_options
 def _unroll(
-    options: tuple[CellStep, Spec, Stack, Any],
+    options: tuple[CellStep, tuple[Backend, ...], Stack, Any],
     arrays: list[Any],
     x: Tree,
     state: Tree,
@@ -219,7 +220,7 @@ def _unroll(
     timing: Timing,
     dropout: Dropout,
 ) -> tuple[Tree, Tree]:
-    step, spec, stack, settings = options
+    step, backends, stack, settings = options
     first_x = jax.tree.leaves(x)[0]
     arrays = jax.tree.map(functools.partial(_gathered, first_x, stack.batch_first), arrays)
     # Under shard_map, each shard then has a gradient of its own until the last.
@@ -230,22 +231,24 @@ def _unroll(
         _: int, cells: tuple[_Cell, ...], x: Tree, state: Tree, flags: Flags, fresh: Tree
     ) -> Any:
         def checked_step(direction: int, arrays: list[Any], _: Any, x_t: Tree, state: Tree) -> Any:
-            result = step(cells[direction].holding(arrays), x_t, state)
-            if isinstance(result, tuple | list) and result:
-                _check_output(stack, result[0], jax.tree.leaves(x_t)[0].shape[0])
-            return result
+            def run(x_t: Tree, state: Tree) -> tuple[Tree, Tree]:
+                cell = cells[direction].holding(arrays)
+                with user_code.unchanged(lambda: cell, "its cell"):
+                    result = step(cell, x_t, state)
+                if isinstance(result, tuple | list) and result:
+                    _check_output(stack, result[0], jax.tree.leaves(x_t)[0].shape[0])
+                return checked_result(result, state)
+
+            return user_code.isolated(run)(x_t, state)
 
         def scan(direction: int, state: Tree) -> tuple[Tree, Tree]:
             bound = functools.partial(checked_step, direction, cells[direction].arrays, None)
             reverse = stack.reversed[direction]
             return scan_step(bound, x, state, flags, reverse, of_direction(fresh, direction))
 
-        layer = Layer(
-            tuple(tuple(cell.arrays) for cell in cells), x, state, flags, reset_state=fresh
-        )
-        batch = jax.tree.leaves(x)[0].shape[1:2]
+        layer = StepLayer(tuple(tuple(cell.arrays) for cell in cells), x, state, flags, (), fresh)
         on_scan = functools.partial(run_directions, scan, len(cells), state)
-        return run_steps(spec, checked_step, layer, batch, on_scan)
+        return run_steps(StepSpec((), stack.reversed, backends), checked_step, layer, on_scan)
 
     first, fresh = jax.tree.map(_widened, (state, reset_state))
     if first is not None and fresh is not None:

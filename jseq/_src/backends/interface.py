@@ -3,36 +3,43 @@
 import abc
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
-import numpy as np
 
-from jseq._src.core.cells import GATE_PLANES
 from jseq._src.core.checks import Shape
-from jseq._src.core.operands import Layer, Outputs, Tape
-from jseq._src.rowir.traced_step import TracedStep
+from jseq._src.core.operands import Outputs
 
 EXPORTED = "a program made by jax.export must run without jseq"
 
 
-class Spec(NamedTuple):
-    """What is static about a layer."""
-
-    equations: Any  # the `Equations`, or None if they are not all that a traced step computes
-    # For each direction, whether it runs from the last step to the first.
-    reversed: tuple[bool, ...]
-    # Those that may run it, in order. With none it is the scan's definition, outside any primitive.
-    backends: tuple["Backend", ...]
-    # For each direction, unless the cell is the standard LSTM or GRU. A cell's parameters are then
-    # the arrays that its step reads and those that it is given, and `x`, `keep` and `y` are tuples.
-    steps: tuple[TracedStep, ...] = ()
-    varying_steps: tuple[TracedStep, ...] = ()  # the same, with the types of a `shard_map`
+class Spec(Protocol):
+    """What is static about a layer. specs.py has the two kinds."""
 
     @property
-    def named(self) -> bool:
-        """Whether the caller asked for a kernel, and so wants an error rather than the scan."""
-        return all(backend.platform for backend in self.backends)
+    def reversed(self) -> tuple[bool, ...]:
+        """For each direction, whether it runs from the last step to the first."""
+
+    @property
+    def backends(self) -> tuple["Backend", ...]:
+        """Those that may run it, in order. With none it is the definition, outside any primitive."""
+
+    def on_scan(self, layer: Any) -> tuple[Any, Any]:
+        """The definition's `y` and final state."""
+
+    def output_types(self, layer: Any, members: Shape, taped: bool = True) -> Outputs:
+        """The shapes and dtypes of a forward pass's results. A tape may take time to work out."""
+
+    def whole_tape(self, members: Shape) -> Any:
+        """A `Wanted` for each array of the tape."""
+
+    def is_tied_to_its_batch(self, differentiated: bool) -> bool:
+        """Whether it runs only on as many rows as it was traced with, and so not on a shard."""
+
+
+def are_named(backends: tuple["Backend", ...]) -> bool:
+    """Whether the caller asked for a kernel, and so wants an error rather than the scan."""
+    return all(backend.platform for backend in backends)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,17 +57,21 @@ class Job(NamedTuple):
     not join the batch. Such an axis has size 1 where the members share the array.
     """
 
-    spec: Spec
-    layer: Layer  # its shapes and dtypes
+    spec: Any  # a `Spec` of the kind that the back end runs
+    layer: Any  # its shapes and dtypes
     members: Shape
-    wanted: Any  # `Outputs` of a forward pass, or the gradients of a backward pass as a `Layer`
+    wanted: Any  # `Outputs` of a forward pass, or the gradients of a backward pass as operands
     platforms: tuple[str, ...]
     # Why the program can hold nothing but XLA's own operations, if that is so.
     portable_because: str | None = None
 
     @property
+    def is_named(self) -> bool:
+        return are_named(self.spec.backends)
+
+    @property
     def is_backward(self) -> bool:
-        return isinstance(self.wanted, Layer)
+        return not isinstance(self.wanted, Outputs)
 
     @property
     def is_taped(self) -> bool:
@@ -84,7 +95,7 @@ class Job(NamedTuple):
 
 
 class Backend(abc.ABC):
-    """A way to run the standard LSTM and GRU, and perhaps any traced step.
+    """A way to run one kind of layer: the standard LSTM and GRU, or traced steps.
 
     All write and read one tape, so the two passes need not run on the same back end. Each pass
     returns at least what `job.wanted` asks for, in any float dtype, and a gradient may still have
@@ -93,47 +104,24 @@ class Backend(abc.ABC):
 
     # JAX's name for the platform of a kernel. None is the scan's, which runs on all.
     platform: str | None
-    interprets = False  # whether it runs traced steps
+
+    @property
+    def for_traced_steps(self) -> "Backend | None":
+        """Its counterpart, if it runs the standard cells and has one."""
+        return None
 
     @abc.abstractmethod
     def refuses(self, job: Job) -> str | None:
         """Why it cannot do the job or, unless it is named, would be slower than the scan."""
 
     @abc.abstractmethod
-    def forward(self, job: Job, layer: Layer) -> Outputs: ...
+    def forward(self, job: Job, layer: Any) -> Outputs: ...
 
     @abc.abstractmethod
-    def backward(self, job: Job, layer: Layer, tape: Any, cotangents: Outputs) -> Layer: ...
+    def backward(self, job: Job, layer: Any, tape: Any, cotangents: Outputs) -> Any: ...
 
 
-def output_types(spec: Spec, layer: Layer, members: Shape, taped: bool = True) -> Outputs:
-    """The shapes and dtypes of a forward pass's results. A step's tape takes time to work out."""
-    (steps, *batch, _), directions = layer.first_x.shape[len(members) :], len(spec.reversed)
-
-    def array(*shape: int, dtype: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((*members, *shape), dtype)
-
-    if spec.steps:
-        return Outputs(
-            tuple(
-                array(steps, *batch, directions * n, dtype=np.float32)
-                for n in spec.steps[0].y_widths
-            ),
-            tuple(array(*leaf.shape[len(members) :], dtype=np.float32) for leaf in layer.state),
-            tuple(array(steps, *batch, step.tape_width, dtype=np.uint32) for step in spec.steps)
-            if taped
-            else None,
-        )
-    hidden, kind = layer.cells[0].recurrent_kernel.shape[-2], spec.equations.kind
-    planes = GATE_PLANES, len(kind.state)
-    return Outputs(
-        array(steps, *batch, directions * hidden, dtype=layer.x.dtype),
-        (array(directions, *batch, hidden, dtype=np.float32),) * len(kind.state),
-        (Tape(*(array(steps, *batch, n * hidden, dtype=np.uint32) for n in planes)),) * directions,
-    )
-
-
-def gradient_types(spec: Spec, layer: Layer, members: Shape) -> Layer:
+def gradient_types(layer: Any, members: Shape) -> Any:
     """The shapes and dtypes of every member's gradients."""
     return jax.tree.map(
         lambda a: jax.ShapeDtypeStruct((*members, *a.shape[len(members) :]), a.dtype), layer

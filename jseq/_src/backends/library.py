@@ -2,14 +2,19 @@
 
 import ctypes
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jaxlib.xla_client
+import numpy as np
 
 _PATH = Path(__file__).with_name("libjseq.so")
+
+
+# Handlers have fixed positions, with this in those that a call does not use.
+ABSENT = np.zeros(0, np.float32)
 
 
 class Library(NamedTuple):
@@ -48,6 +53,19 @@ def _ask_xla(handler: Any) -> None:
     )
     if register:
         register("jseq_probe", jax.ffi.pycapsule(handler), "Host", api_version=1)
+
+
+def pair(items: Iterable[Any]) -> list[Any]:
+    """The two positions of a handler for the directions, or for `h` and `c`. None is absent."""
+    return [*items, None, None][:2]
+
+
+def ffi_call(
+    target: str, operands: Iterable[Any], results: Iterable[Any], **attributes: Any
+) -> Any:
+    """None is an absent operand or result."""
+    types, arrays = ([ABSENT if a is None else a for a in part] for part in (results, operands))
+    return jax.ffi.ffi_call(target, types)(*arrays, **attributes)
 
 
 def text(function: str) -> str:

@@ -11,6 +11,8 @@ from jax import Array, lax
 
 from jseq._src.core import checks, dtypes
 from jseq._src.jax_utils.activations import by_value, same_function
+from jseq._src.jax_utils.trace_cache import is_fixed
+from jseq._src.jax_utils.user_code import isolated
 
 Activation = Callable[[Array], Array]
 # (h, c) for an LSTM, and (h,) otherwise.
@@ -68,9 +70,10 @@ class Equations(NamedTuple):
     half: np.dtype | None = None
 
     def recognised(self, shape: tuple[int, ...], dtype: np.dtype) -> "Equations":
-        """With the standard activations themselves in place of any that compute the same."""
+        """With the standard activations in place of any that compute the same, and others isolated."""
 
         def standard(given: Activation, usual: Activation) -> Activation:
+            given = given if is_fixed(given) else isolated(given)
             same = given is usual or same_function(given, usual, jax.ShapeDtypeStruct(shape, dtype))
             return usual if same else given
 

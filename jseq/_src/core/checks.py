@@ -230,7 +230,7 @@ def lengths_within(value: Any, batch: Shape, steps: int) -> Any:
 
 
 def step_flags(name: str, value: Any, steps: int, batch: Shape, batch_first: bool) -> jax.Array:
-    """`mask` or `resets`."""
+    """`mask` or `resets`: booleans, or traced numbers, whose values cannot be checked yet."""
     value = _array_or_list(name, value, bool)
     if value.dtype != bool:
         value = _zeros_and_ones(name, value)
@@ -248,6 +248,8 @@ def _zeros_and_ones(name: str, value: Any) -> Any:
     if not (jnp.issubdtype(value.dtype, jnp.integer) or is_float(value)):
         raise TypeError(f"{name} must be boolean, or 0s and 1s, got {describe(value)}.")
     known = known_values(value)
-    if known is not None and (others := known[(known != 0) & (known != 1)]).size:
+    if known is None:
+        return value
+    if (others := known[(known != 0) & (known != 1)]).size:
         raise ValueError(f"{name} must be boolean, or 0s and 1s, but it holds {others[0]}.")
     return value != 0

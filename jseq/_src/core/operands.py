@@ -13,7 +13,7 @@ class Flags(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """What goes into a layer. Its tangents and gradients are such trees too."""
+    """What goes into a layer of built-in cells. Its tangents and gradients are such trees too."""
 
     cells: tuple[Any, ...]  # the `Weights` of each direction
     x: Any  # [T, *batch, I], in the dtype that y will have
@@ -25,8 +25,40 @@ class Layer(NamedTuple):
 
     @property
     def first_x(self) -> Any:
-        """`x`, or where a traced step takes several, the first."""
-        return self.x[0] if isinstance(self.x, tuple) else self.x
+        return self.x
+
+    @property
+    def weights(self) -> Any:
+        """The arrays that have no rows."""
+        return self.cells, self.packed, self.reset_state
+
+    def without_caches(self) -> "Layer":
+        return self._replace(packed=None)
+
+
+class StepLayer(NamedTuple):
+    """The same for a traced step. Behind the primitives, each tree but `cells` is a flat tuple."""
+
+    cells: tuple[Any, ...]  # for each direction, the arrays that its step reads or is given
+    x: Any  # each [T, *batch, width]
+    state: Any  # each [D, *batch, width]
+    flags: Flags = Flags()
+    keep: Any = ()  # each [D, *batch, width], the same at every step
+    reset_state: Any = None  # each [D, width]
+
+    @property
+    def first_x(self) -> Any:
+        return self.x[0]
+
+    @property
+    def weights(self) -> Any:
+        return self.cells, self.reset_state
+
+    def without_caches(self) -> "StepLayer":
+        return self
+
+
+Operands = Layer | StepLayer
 
 
 class Tape(NamedTuple):

@@ -71,7 +71,9 @@ class FlaxLayer:
     """What the functions ask of a Flax layer, so that they need not import Flax."""
 
     @abc.abstractmethod
-    def zero_state(self, batch_shape: int | Sequence[int] = ()) -> Any: ...
+    def zero_state(
+        self, batch_shape: int | Sequence[int] = (), *, out_sharding: Any = None
+    ) -> Any: ...
 
     @abc.abstractmethod
     def _params_and_options(self) -> tuple[Params, dict[str, Any]]:

@@ -8,17 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jseq._src.backends.interface import Spec
+from jseq._src.backends.interface import are_named
+from jseq._src.backends.specs import CellSpec, StepSpec
 from jseq._src.core.cells import Equations, State, Weights
 from jseq._src.core.dtypes import cast
-from jseq._src.core.operands import Layer
+from jseq._src.core.operands import Layer, StepLayer
+from jseq._src.dispatch.choose import Refusal
+from jseq._src.dispatch.notes import Note
 from jseq._src.dispatch.primitives import run_layer
-from jseq._src.dispatch.user_step import run_steps, typed_alike
+from jseq._src.dispatch.user_step import on_cpu_only, read_layer, typed_alike
 from jseq._src.jax_utils import trace_cache
 from jseq._src.reference.built_in_layer import scan_layer, with_state
+from jseq._src.rowir.obstacles import Unsupported
 
 
-def run_built_in(spec: Spec, layer: Layer) -> tuple[Array, State]:
+def run_built_in(spec: CellSpec, layer: Layer) -> tuple[Array, State]:
     if spec.backends and not _is_standard(spec.equations, layer):
         return _run_variant(spec, layer)
     run = functools.partial(run_layer, spec, layer)
@@ -46,7 +50,7 @@ def _is_standard(equations: Equations, layer: Layer) -> bool:
 
 # Compiled apart, so that layers of one shape are traced only once.
 @trace_cache.jit_on_options
-def _run_variant(spec: Spec, layer: Layer) -> tuple[Array, State]:
+def _run_variant(spec: CellSpec, layer: Layer) -> tuple[Array, State]:
     equations = spec.equations
 
     def step(_: int, cell: Weights, keep: Any, x: Array, state: State) -> tuple[Array, State]:
@@ -58,8 +62,21 @@ def _run_variant(spec: Spec, layer: Layer) -> tuple[Array, State]:
         return cast(y, np.float32), final
 
     # A user's activation may read anything, so only its trace can stand for it.
-    if not all(map(trace_cache.is_fixed, (equations.activation, equations.gate_activation))):
-        spec = spec._replace(equations=None)
-    full = with_state(equations, layer._replace(packed=None))
-    y, final = run_steps(spec, step, full, layer.x.shape[1:-1], scan)
+    is_known = all(map(trace_cache.is_fixed, (equations.activation, equations.gate_activation)))
+    steps = StepSpec((), spec.reversed, spec.backends, equations=equations if is_known else None)
+    cells, x, state, flags, keep, _, reset_state = with_state(equations, layer)
+    operands = StepLayer(cells, x, state, flags, keep, reset_state)
+    try:
+        on_kernel = None if 0 in x.shape else read_layer(steps, step, operands, x.ndim - 2)
+    except Unsupported as reason:
+        if are_named(spec.backends):
+            raise Refusal(str(reason)) from None
+        with Note(obstacles=reason.obstacles).scope():
+            y, final = scan()
+    else:
+        y, final = (
+            on_cpu_only(steps, operands, functools.partial(on_kernel, operands), scan)
+            if on_kernel
+            else scan()
+        )
     return cast(y, layer.x.dtype), final

@@ -7,8 +7,9 @@ import numpy as np
 
 from jseq._src.backends.cpu.backend import CPU
 from jseq._src.backends.cuda.backend import CUDA
-from jseq._src.backends.interface import Backend, Job, Spec
-from jseq._src.backends.xla.autodiff import SCAN_OF_STEPS
+from jseq._src.backends.interface import Backend, Job, are_named
+from jseq._src.backends.specs import CellSpec, StepSpec
+from jseq._src.backends.xla.step_scan import STEP_SCAN
 from jseq._src.backends.xla.taped_scan import SCAN
 from jseq._src.core import checks
 from jseq._src.core.cells import Equations
@@ -19,7 +20,7 @@ Implementation = Literal["xla", "native"] | None
 
 BACKENDS = (CUDA, CPU, SCAN)
 _NAMED = {None: BACKENDS, "native": BACKENDS[:-1], "xla": ()}
-ONLY_STANDARD = "the GPU kernel has only the standard LSTM and GRU"
+_SCANS = {CellSpec: SCAN, StepSpec: STEP_SCAN}
 
 
 class Refusal(NotImplementedError):
@@ -34,20 +35,29 @@ class Refusal(NotImplementedError):
 
 def pick(job: Job) -> Backend:
     """The first back end that takes the job, in a program that is being lowered."""
-    scan = SCAN_OF_STEPS if job.spec.steps else SCAN
-    if 0 in (*job.members, *job.layer.first_x.shape):  # There is nothing for a kernel to do.
-        return scan
-    reason = f"there is no kernel for {' or '.join(job.platforms)}, only for CPUs and NVIDIA GPUs"
+    backend, reason = verdict(job)
+    if backend is None:
+        raise Refusal(reason)
+    return backend
+
+
+def verdict(job: Job) -> tuple[Backend | None, str]:
+    """That back end, if there is one, and why it is not a kernel."""
+    if 0 in (*job.members, *job.layer.first_x.shape):
+        return scan_for(job), "there is nothing for a kernel to do"
+    reason = f"no kernel runs this layer on {' or '.join(job.platforms)}"
     for backend in job.spec.backends:
         if backend.platform is None:
-            return scan
+            return backend, reason
         if backend.platform in job.platforms:
-            lacks = job.spec.steps and not backend.interprets and ONLY_STANDARD
-            refusal = job.portable_because or lacks or backend.refuses(job)
-            if not refusal:
-                return backend
+            if not (refusal := job.portable_because or backend.refuses(job)):
+                return backend, ""
             reason = refusal
-    raise Refusal(reason)
+    return None, reason
+
+
+def scan_for(job: Job) -> Any:
+    return _SCANS[type(job.spec)]
 
 
 def backends_named(implementation: Any) -> tuple[Backend, ...]:
@@ -61,31 +71,29 @@ def backends_named(implementation: Any) -> tuple[Backend, ...]:
 
 def spec_for(
     backends: tuple[Backend, ...],
-    equations: Equations | None,
+    equations: Equations,
     reversed: tuple[bool, ...],
     arrays: tuple[Any, ...],
-) -> Spec:
-    """The spec of a call's layers. What the primitives cannot carry is left to the definition.
-
-    `arrays` are the parameters, `x`, the two states, and any others.
-    """
-    spec = Spec(equations, reversed, backends)
-    if not backends:
-        return spec
-    too_wide = equations and arithmetic_dtype(arrays[:4]) != np.float32
-    if reason := "it has no float64" if too_wide else _with_pending_sums(arrays):
-        if spec.named:
-            raise Refusal(reason)
-        return spec._replace(backends=())
-    if equations is None:
-        return spec
-    # The products are traced at lowering, when the caller's default may no longer be in force.
-    precision = equations.precision or jax.default_matmul_precision.value or "default"
-    return spec._replace(equations=equations._replace(precision=checks.precision(precision)))
+) -> CellSpec:
+    """That of a call's layers. `arrays` are the parameters, `x`, the two states, and any others."""
+    if arithmetic_dtype(arrays[:4]) != np.float32:
+        backends = _none_of(backends, "it has no float64")
+    if backends := able_to_take(backends, arrays):
+        # The products are traced at lowering, when the caller's default may no longer be in force.
+        precision = equations.precision or jax.default_matmul_precision.value or "default"
+        equations = equations._replace(precision=checks.precision(precision))
+    return CellSpec(equations, reversed, backends)
 
 
-def _with_pending_sums(arrays: Any) -> str | None:
+def able_to_take(backends: tuple[Backend, ...], arrays: Any) -> tuple[Backend, ...]:
+    """`backends`, or none if the primitives cannot carry the arrays."""
     leaves = [a for a in jax.tree.leaves(arrays) if isinstance(a, jax.Array)]
     if any(map(sharded_types.has_pending_sums, leaves)):
-        return "it takes no array whose sharding is reduced or unreduced"
-    return None
+        return _none_of(backends, "it takes no array whose sharding is reduced or unreduced")
+    return backends
+
+
+def _none_of(backends: tuple[Backend, ...], reason: str) -> tuple[()]:
+    if backends and are_named(backends):
+        raise Refusal(reason)
+    return ()

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -26,30 +27,32 @@ from jseq._src.backends.interface import (
     Job,
     Spec,
     Wanted,
+    are_named,
     gradient_types,
-    output_types,
     overlaid,
     selected,
 )
+from jseq._src.backends.specs import StepSpec
 from jseq._src.backends.xla import autodiff
-from jseq._src.backends.xla.taped_scan import SCAN
 from jseq._src.core.cells import State
 from jseq._src.core.checks import Shape
-from jseq._src.core.operands import Layer, Outputs, Tape
-from jseq._src.dispatch import choose
+from jseq._src.core.operands import Operands
+from jseq._src.dispatch import choose, mapped_steps, notes
+from jseq._src.dispatch.notes import AS_ASKED, Note
 from jseq._src.dispatch.sharding import partition
 from jseq._src.dispatch.sharding.split import Pass, explicit_shardings, weights_in
-from jseq._src.jax_utils import sharded_types, trace_cache
-from jseq._src.reference.built_in_layer import scan_layer
+from jseq._src.jax_utils import jaxprs, sharded_types, trace_cache
 
 
 # Compiled apart, so that layers of one shape are traced and differentiated only once.
 @trace_cache.jit_on_options
-def run_layer(spec: Spec, layer: Layer) -> tuple[Any, State]:
+def run_layer(spec: Spec, layer: Operands) -> tuple[Any, State]:
     if not spec.backends:
-        return scan_layer(spec.equations, spec.reversed, layer)
+        is_wide = any(a.dtype == np.float64 for a in jax.tree.leaves(layer))
+        with Note("the kernel has no float64" if is_wide else AS_ASKED, is_settled=True).scope():
+            return spec.on_scan(layer)
     wanted = jax.tree.map(
-        lambda _: Wanted(), output_types(spec, layer, (), False)._replace(tape=None)
+        lambda _: Wanted(), spec.output_types(layer, (), False)._replace(tape=None)
     )
     return _forward(spec, (), wanted, sharded_types.vary_together(layer))[:2]
 
@@ -90,13 +93,13 @@ class _Operation:
     def _abstract_results(self, *avals: Any, call: _Call) -> list[Any]:
         operands, rank = call.operands.unflatten(avals), len(call.members)
         layer, wants = operands[0], jax.tree.leaves(call.wanted)
-        if isinstance(call.wanted, Layer):
+        if isinstance(call.wanted, Operands):
             models = _leaves(call.wanted, layer)
-            types = _leaves(call.wanted, gradient_types(call.spec, layer, call.members))
+            types = _leaves(call.wanted, gradient_types(layer, call.members))
         else:  # Outputs vary as x does.
             models, taped = [layer.first_x] * len(wants), call.wanted.tape is not None
             with sharded_types.no_explicit_mesh():  # A step's derivative may be traced here.
-                types = _leaves(call.wanted, output_types(call.spec, layer, call.members, taped))
+                types = _leaves(call.wanted, call.spec.output_types(layer, call.members, taped))
         shapes = [(*want.members, *a.shape[rank:]) for want, a in zip(wants, types, strict=True)]
         shardings = explicit_shardings(operands, call.members, call.wanted, shapes)
         return [
@@ -117,10 +120,12 @@ class _Operation:
             with sharded_types.no_explicit_mesh():
                 backend = choose.pick(job)  # If it is the scan, XLA partitions that by itself.
                 if backend.platform and not (reason := partition.obstacle(context, job)):
-                    # A step's scan takes only the batch that it was traced with.
-                    spec = job.spec._replace(backends=(backend,)) if job.spec.steps else job.spec
+                    # Every shard runs it. A step's scan takes only the batch that it was traced with.
+                    spec = job.spec._replace(backends=(backend,))
                     work = work._replace(job=job._replace(spec=spec))
                     return partition.lower_shards(context, work, *leaves)
+        if self is not _tangent:
+            notes.record(job.spec, notes.Target(platforms, reason))
         work = work._replace(job=job._replace(portable_because=reason))
         return partition.lower_whole(context, work.whole, *leaves)
 
@@ -213,14 +218,47 @@ def _drop_unused_results(used: list[bool], *context: Any) -> Any:
     return [True] * len(equation.invars), pruned
 
 
-def _pushed_forward(job: Job, layer: Layer, tape: Any, tangents: Layer) -> Outputs:
-    if job.spec.steps:
-        return autodiff.tangent(job, layer, tangents)
-    return SCAN.tangent(job, layer, tape, tangents)
+class _Forward(_Operation):
+    def _batch(self, leaves: Sequence[Array], axes: Sequence[Any], *, call: _Call) -> Any:
+        """Before it is differentiated, a traced step may do better, or need to do otherwise."""
+        spec, (layer,), (mapped,) = call.spec, *map(call.operands.unflatten, (leaves, axes))
+        if not isinstance(spec, StepSpec) or jax.tree.leaves(call.wanted.tape):
+            return super()._batch(leaves, axes, call=call)
+        if mapped_steps.has_shared_rule(spec, layer, mapped):
+            if are_named(spec.backends):
+                raise choose.Refusal(
+                    "under vmap, a custom_vjp has only operands that are not mapped"
+                )
+
+            def definition(*leaves: Array) -> list[Array]:
+                return _leaves(
+                    call.wanted, autodiff.outputs(call, *call.operands.unflatten(leaves))
+                )
+
+            results = jax.vmap(definition, tuple(axes))(*leaves)
+            return results, [0] * len(results)
+        if call.members or not (wider := mapped_steps.with_more_rows(spec, layer, mapped)):
+            return super()._batch(leaves, axes, call=call)
+        model, at = next(pair for pair in zip(leaves, axes, strict=True) if pair[1] is not None)
+        weights = set(weights_in(call.operands.unflatten(range(len(leaves)))))
+        moved = [
+            _among_rows(1, a, axis, jax.typeof(model), at)
+            if n not in weights
+            else a
+            if axis is None
+            else jnp.moveaxis(a, axis, 0)
+            for n, (a, axis) in enumerate(zip(leaves, axes, strict=True))
+        ]
+        results = self.primitive.bind(*moved, call=call._replace(spec=wider))
+        return results, [1] * len(results)
 
 
-_forward = _Operation("jseq_forward", lambda job, *arrays: choose.pick(job).forward(job, *arrays))
-_tangent = _Operation("jseq_tangent", _pushed_forward, autodiff.tangent)
+_forward = _Forward("jseq_forward", lambda job, *arrays: choose.pick(job).forward(job, *arrays))
+_tangent = _Operation(
+    "jseq_tangent",
+    lambda job, *arrays: choose.scan_for(job).tangent(job, *arrays),
+    autodiff.tangent,
+)
 _backward = _Operation(
     "jseq_backward",
     lambda job, *arrays: choose.pick(job).backward(job, *arrays),
@@ -231,15 +269,20 @@ _backward = _Operation(
 def _forward_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: _Call) -> Any:
     spec, members, wanted, structure = call
     (layer,), (moving,) = map(structure.unflatten, (primals, map(_unless_zero, tangents)))
-    tape = Wanted(members) if spec.steps else Tape(Wanted(members), Wanted(members))
-    outputs = _forward(spec, members, wanted._replace(tape=(tape,) * len(layer.cells)), layer)
-    results, pushed = _leaves(wanted, outputs), []
+    outputs = _forward(spec, members, wanted._replace(tape=spec.whole_tape(members)), layer)
     # Like the tape, packed matrices are only a cache: the plain ones carry the derivative.
-    layer, moving = layer._replace(packed=None), moving._replace(packed=None)
-    if jax.tree.leaves(smooth := wanted._replace(tape=None)) and jax.tree.leaves(moving):
-        pushed = jax.tree.leaves(_tangent(spec, members, smooth, layer, outputs.tape, moving))
-    zeros = [ad.Zero(jax.typeof(a).to_tangent_aval()) for a in results[len(pushed) :]]
-    return results, pushed + zeros
+    layer, moving = layer.without_caches(), moving.without_caches()
+    smooth = jax.tree.map(
+        lambda want, a: want if jaxprs.is_differentiable(a) else None,
+        wanted,
+        selected(wanted, outputs),
+    )._replace(tape=None)
+    pushed = jax.tree.map(
+        lambda a: ad.Zero(jax.typeof(a).to_tangent_aval()), selected(wanted, outputs)
+    )
+    if jax.tree.leaves(smooth) and jax.tree.leaves(moving):
+        pushed = overlaid(pushed, _tangent(spec, members, smooth, layer, outputs.tape, moving))
+    return _leaves(wanted, outputs), jax.tree.structure(wanted).flatten_up_to(pushed)
 
 
 def _tangent_transpose(cotangents: Sequence[Any], *leaves: Any, call: _Call) -> Any:

@@ -1,4 +1,4 @@
-"""Runs a layer of any step on a kernel that interprets it, or else on the scan."""
+"""Reads any step for the row compiler, and runs a layer of it behind the primitives."""
 
 import contextlib
 import math
@@ -10,46 +10,39 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jseq._src.backends.interface import EXPORTED, Spec
-from jseq._src.core import dtypes
+from jseq._src.backends.interface import EXPORTED, are_named
+from jseq._src.backends.specs import StepSpec
 from jseq._src.core.checks import Shape
-from jseq._src.core.operands import Layer
-from jseq._src.dispatch import choose
+from jseq._src.core.operands import StepLayer
+from jseq._src.dispatch.notes import Note
 from jseq._src.dispatch.primitives import run_layer
-from jseq._src.jax_utils import sharded_types, trace_cache
+from jseq._src.jax_utils import jaxprs, sharded_types, trace_cache
+from jseq._src.reference import padding
 from jseq._src.reference.directed import Tree, checked_result, first_step
-from jseq._src.rowir.graph import Unsupported
+from jseq._src.rowir.from_jaxpr import DTYPES
+from jseq._src.rowir.obstacles import Unsupported
+from jseq._src.rowir.operations import held_as
 from jseq._src.rowir.traced_step import Arguments, TracedStep, traced_step
 
 # (direction, its cell, keep, x, state) -> (y, state), for one time
 Step = Callable[[int, Tree, Tree, Tree, Tree], tuple[Tree, Tree]]
+Run = Callable[[], tuple[Tree, Tree]]
 
 
-def run_steps(
-    spec: Spec, step: Step, layer: Layer, batch: Shape, scan: Callable[[], tuple[Tree, Tree]]
-) -> tuple[Tree, Tree]:
-    """The layer's arrays are any trees that the step takes. `scan()` is the same on the scan."""
-    sizes = jax.tree.leaves(layer.x)[0].shape[: 1 + len(batch)]
-    if not spec.backends or 0 in sizes:
-        return scan()
-    try:
-        on_kernel = _traced_layer(spec, step, layer, batch)
-    except Unsupported as reason:
-        if spec.named:
-            raise choose.Refusal(str(reason)) from None
-        return scan()
-    if spec.named or not any(backend.platform for backend in spec.backends):
+def on_cpu_only(spec: StepSpec, layer: StepLayer, on_kernel: Run, scan: Run) -> tuple[Tree, Tree]:
+    """The primitives are right anywhere, but their scan repeats the forward pass for a gradient."""
+    if are_named(spec.backends) or not any(backend.platform for backend in spec.backends):
         return on_kernel()
     if sharded_types.explicit_mesh_of(map(jax.typeof, jax.tree.leaves(layer))):
         on_kernel, scan = typed_alike(on_kernel, scan)
-    # The primitives are right anywhere, but their scan repeats the forward pass to get a gradient.
-    return lax.platform_dependent(cpu=on_kernel, default=scan)
+    elsewhere = Note("a step of your own has a kernel only on a CPU", is_settled=True).scope()
+    return lax.platform_dependent(cpu=on_kernel, default=elsewhere(scan))
 
 
 def typed_alike(on_kernel: Callable[[], Any], scan: Callable[[], Any]) -> tuple[Any, Any]:
     """The two ways to run a layer, with the explicit shardings that the scan gives its results."""
     try:
-        program, captured = trace_cache.traced(scan)
+        program, captured = jaxprs.traced(scan)
     except Exception:  # JAX refuses a product of these shardings. The primitives take any.
         return on_kernel, on_kernel
     shardings = program.results.unflatten(var.aval.sharding for var in program.jaxpr.outvars)
@@ -60,7 +53,7 @@ def typed_alike(on_kernel: Callable[[], Any], scan: Callable[[], Any]) -> tuple[
 
 
 class _Flat(NamedTuple):
-    """How a tree of arrays is held as a tuple of float32 arrays with one axis of features."""
+    """How a tree of arrays is held as a tuple of 32-bit arrays with one axis of features."""
 
     structure: Any
     leaves: tuple[tuple[Shape, np.dtype], ...]  # the axes of features, and the dtype
@@ -69,16 +62,22 @@ class _Flat(NamedTuple):
     def of(cls, name: str, tree: Tree, rank: int) -> "_Flat":
         leaves, structure = jax.tree.flatten(tree)
         for leaf in leaves:
-            if leaf.dtype not in (np.float32, bool, *dtypes.HALF):
+            if leaf.dtype not in DTYPES:
                 raise Unsupported(f"it has no {leaf.dtype}, which {name} has")
             if 0 in leaf.shape:
                 raise Unsupported(f"{name} has an empty array")
         return cls(structure, tuple((leaf.shape[rank:], leaf.dtype) for leaf in leaves))
 
-    def flattened(self, tree: Tree, dtype: Any = np.float32) -> tuple[Array, ...]:
+    def flattened(self, tree: Tree, also: Any = None) -> tuple[Array, ...]:
+        """`also` is a narrower dtype that may stay."""
+
         def flat(a: Array, features: Shape) -> Array:
             a = a.reshape(*a.shape[: a.ndim - len(features)], math.prod(features))
-            return a if a.dtype in (np.float32, dtype) else a.astype(np.float32)
+            return (
+                a
+                if a.dtype == held_as(a.dtype) or (also is not None and a.dtype == also)
+                else a.astype(held_as(a.dtype))
+            )
 
         leaves = self.structure.flatten_up_to(tree)
         return tuple(
@@ -100,31 +99,43 @@ class _Flat(NamedTuple):
         return self.structure.unflatten(leaves)
 
 
-def _traced_layer(spec: Spec, step: Step, layer: Layer, batch: Shape) -> Callable[[], Any]:
+class ReadLayer(NamedTuple):
+    """A layer whose steps the row compiler has read. Calling it runs it on operands of its types."""
+
+    spec: StepSpec
+    forms: list[_Flat]  # of keep, x and the state
+    y: _Flat
+    captured: tuple[tuple[Any, ...], ...]  # the arrays that each direction's step reads
+
+    def __call__(self, layer: StepLayer) -> tuple[Tree, Tree]:
+        flat = _flattened(self.spec, layer, self.forms)
+        cells = tuple(
+            map(self._cell, self.spec.steps, self.captured, flat.cells, [flat.flags.mask] * 2)
+        )
+        y, final = run_layer(self.spec, flat._replace(cells=cells))
+        return self.y.restored(y, len(cells)), self.forms[2].restored(final)
+
+    @staticmethod
+    def _cell(step: TracedStep, captured: Any, cell: Tree, mask: Array | None) -> Tree:
+        """XLA computes with a row's constants even if the kernel never runs that row."""
+        leaves, structure = jax.tree.flatten((captured, cell))
+        if mask is not None and step.is_tied_to_its_batch(differentiated=False):
+            leaves = padding.without_unused(mask.any(0), step.program, leaves)
+        return jax.tree.unflatten(structure, leaves)
+
+
+def read_layer(spec: StepSpec, step: Step, layer: StepLayer, rank: int) -> ReadLayer:
+    """The layer's arrays are any trees that the step takes, with `rank` axes of rows.
+
+    `spec` has no steps yet, and the back ends of the standard cells.
+    """
     if any(sharded_types.is_symbolic(a.shape) for a in jax.tree.leaves(layer)):
         raise Unsupported(EXPORTED)
-    if trace_cache.jit_is_disabled() and not spec.named:
-        raise Unsupported("the step is to be run on values")
+    if trace_cache.jit_is_disabled() and not are_named(spec.backends):
+        raise Unsupported("jit is disabled, so the step is to run on values")
     parts = {"keep": layer.keep, "x": layer.x, "state": layer.state}
-    keep, x, state = forms = [_Flat.of(*part, 1 + len(batch)) for part in parts.items()]
-    fresh = layer.reset_state
-    if fresh is not None:
-        given = zip(state.structure.flatten_up_to(fresh), jax.tree.leaves(layer.state), strict=True)
-        zeros = [
-            jnp.zeros((len(b), *b.shape[1 + len(batch) :])) if a is None else a for a, b in given
-        ]
-        fresh = state.flattened(state.structure.unflatten(zeros))
-    flat = Layer(
-        layer.cells,
-        # The built-in scan reads the precision of its products off the dtype of x.
-        x.flattened(layer.x, layer.x.dtype if spec.equations else np.float32),
-        state.flattened(layer.state),
-        layer.flags,
-        keep.flattened(layer.keep),
-        reset_state=fresh,
-    )
-    flat = sharded_types.vary_together(flat)
-    directions = range(len(layer.cells))
+    forms = [_Flat.of(*part, 1 + rank) for part in parts.items()]
+    flat, directions = _flattened(spec, layer, forms), range(len(layer.cells))
     with _without_shardings(flat):
         steps, captured, ys = zip(
             *(_trace(step, d, flat, forms, varying=False) for d in directions), strict=True
@@ -133,27 +144,44 @@ def _traced_layer(spec: Spec, step: Step, layer: Layer, batch: Shape) -> Callabl
         raise Unsupported("on an explicit mesh, the step reads an array that is not in params")
     if len(set(ys)) > 1:
         raise Unsupported("the two directions' outputs differ in shape or dtype")
-    for one in steps:
-        if one.inference.refusal:
-            raise Unsupported(f"in the step, {one.inference.refusal}")
-    spec = spec._replace(steps=steps)
+    if obstacles := [one for traced in steps for one in traced.inference.obstacles]:
+        raise Unsupported(*dict.fromkeys(obstacles))
+    backends = tuple(filter(None, (backend.for_traced_steps for backend in spec.backends)))
+    if not backends:
+        raise Unsupported("the GPU kernel has only the standard LSTM and GRU")
+    spec = spec._replace(steps=steps, backends=backends)
     if sharded_types.varying_axes(jax.typeof(flat.x[0])) and not spec.equations:
         if any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(captured)):
             raise Unsupported("inside shard_map, the step reads an array that is not in params")
         varying = tuple(_trace(step, d, flat, forms, varying=True)[0] for d in directions)
         spec = spec._replace(varying_steps=varying)
+    return ReadLayer(spec, forms, ys[0], captured)
 
-    def on_kernel() -> tuple[Tree, Tree]:
-        y, final = run_layer(
-            spec, flat._replace(cells=tuple(zip(captured, flat.cells, strict=True)))
-        )
-        return ys[0].restored(y, len(steps)), state.restored(final)
 
-    return on_kernel
+def _flattened(spec: StepSpec, layer: StepLayer, forms: list[_Flat]) -> StepLayer:
+    (keep, x, state), fresh = forms, layer.reset_state
+    if fresh is not None:
+        given = zip(state.structure.flatten_up_to(fresh), state.leaves, strict=True)
+        zeros = [
+            jnp.zeros((len(layer.cells), *shape), dtype) if a is None else a
+            for a, (shape, dtype) in given
+        ]
+        fresh = state.flattened(state.structure.unflatten(zeros))
+    # The built-in scan reads the precision of its products off the dtype of x.
+    xs = x.flattened(layer.x, layer.x.dtype if spec.equations else None)
+    flat = StepLayer(
+        layer.cells,
+        xs,
+        state.flattened(layer.state),
+        layer.flags,
+        keep.flattened(layer.keep),
+        fresh,
+    )
+    return sharded_types.vary_together(flat)
 
 
 @contextlib.contextmanager
-def _without_shardings(flat: Layer) -> Iterator[None]:
+def _without_shardings(flat: StepLayer) -> Iterator[None]:
     """For tracing a step that is to run on any shard, and so must name no explicit mesh."""
     mesh = sharded_types.explicit_mesh_of(map(jax.typeof, jax.tree.leaves(flat)))
     mesh = mesh or jax.sharding.get_abstract_mesh()
@@ -169,7 +197,7 @@ def _without_shardings(flat: Layer) -> Iterator[None]:
 
 
 def _trace(
-    step: Step, direction: int, flat: Layer, forms: list[_Flat], varying: bool
+    step: Step, direction: int, flat: StepLayer, forms: list[_Flat], varying: bool
 ) -> tuple[TracedStep, tuple[Any, ...], _Flat]:
     """A direction's step, the arrays that it reads, and the form of its `y`.
 
@@ -194,14 +222,14 @@ def _trace(
 
     def of_one_time(array: Array) -> Any:
         weak = jax.typeof(array).weak_type
-        return jax.ShapeDtypeStruct(array.shape[1:], np.float32, weak_type=weak)
+        return jax.ShapeDtypeStruct(array.shape[1:], held_as(array.dtype), weak_type=weak)
 
     parts = flat.keep, flat.x, flat.state
     rows = [list(map(of_one_time, part)) for part in parts]
     if varying:
-        program, captured = trace_cache.traced(flat_step, cell, *jax.tree.map(first_step, parts))
+        program, captured = jaxprs.traced_flat(flat_step, cell, *jax.tree.map(first_step, parts))
     else:
-        program, captured = trace_cache.traced(flat_step, list(map(bare_type, cell)), *rows)
+        program, captured = jaxprs.traced_flat(flat_step, list(map(bare_type, cell)), *rows)
     if program.jaxpr.effects:
         raise Unsupported("the step has a side effect, such as a callback or a mutable reference")
     if any(sharded_types.is_symbolic(a.shape) for a in captured):

@@ -75,6 +75,11 @@ def gathered_over(entries: Iterable[Any], array: jax.Array) -> jax.Array:
     return resharded(array, sharding.update(spec=jax.P(*spec)))
 
 
+def is_sharded(aval: Any) -> bool:
+    """Whether its type says anything of a mesh."""
+    return bool(varying_axes(aval) or aval.sharding.mesh.explicit_axes)
+
+
 def has_pending_sums(array: jax.Array) -> bool:
     spec = jax.typeof(array).sharding.spec
     return bool(spec.reduced or spec.unreduced)

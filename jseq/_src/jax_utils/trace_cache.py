@@ -6,20 +6,19 @@ program is reused when the trace is the same. The arrays that it reads become ar
 
 import dataclasses
 import functools
-import hashlib
 import inspect
-import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
-from jseq._src.jax_utils import activations
+from jseq._src.jax_utils import jaxprs
+from jseq._src.jax_utils.fingerprints import fingerprint, has_users_rule, module_of, value_of
+from jseq._src.jax_utils.jaxprs import Traced
 
 _KEPT_PROGRAMS = 64
+JAX_MODULES = (jax.nn, jax.numpy, jax.lax)
 
 
 def jit_on_options(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,12 +30,10 @@ def jit_on_options(function: Callable[..., Any]) -> Callable[..., Any]:
         if all(map(is_fixed, filter(callable, jax.tree.leaves(options, is_leaf=callable)))):
             return cached(options, *arrays)
         fresh = inlined(functools.partial(function, options))
-        # Within a program that is being traced, nothing is compiled here.
-        staged = isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
-        if staged or jit_is_disabled():
+        if is_staging() or jit_is_disabled():
             return fresh(*arrays)
-        run, captured = traced(fresh, *arrays)
-        return run.compiled_for(captured, arrays)(captured, *arrays)
+        program, captured = jaxprs.traced(fresh, *arrays)
+        return compiled(program, captured, arrays)(captured, *arrays)
 
     return call
 
@@ -57,55 +54,45 @@ def is_fixed(function: Any) -> bool:
     """Whether it is JAX's own or jseq's own, and so reads nothing that can change."""
     if dataclasses.is_dataclass(function):  # An activation that holds only numbers.
         return type(function).__module__.startswith("jseq.")
-    own = inspect.isfunction(function) and _module_of(function).startswith("jseq.")
-    return (own and not function.__closure__) or activations.is_jaxs_own(function)
+    own = inspect.isfunction(function) and module_of(function).startswith("jseq.")
+    return (own and not function.__closure__) or is_jaxs_own(function)
 
 
-def _module_of(function: Any) -> str:
-    return function.__globals__.get("__name__", "")
+def comes_from_jax(f: Any) -> bool:
+    return hasattr(f, "__name__") and str(getattr(f, "__module__", "")).startswith("jax.")
 
 
-def traced(function: Callable[..., Any], *arguments: Any) -> tuple["Traced", list[Any]]:
-    """`function` as it is now, for arguments of these types, and the arrays that it reads."""
-    # JAX caches traces by the function's identity, hence a new function.
-    closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arguments)
-    # The arrays become its first arguments, so that a kept program does not keep them too.
-    old, info = closed.jaxpr, closed.jaxpr.debug_info.with_unknown_names()
-    jaxpr = core.Jaxpr((), (*old.constvars, *old.invars), old.outvars, old.eqns, old.effects, info)
-    return Traced(jaxpr, jax.tree.structure(shapes)), list(closed.consts)
+def is_jaxs_own(f: Any) -> bool:
+    """Whether `f` is itself a public function of JAX's, which reads nothing that can change."""
+    return comes_from_jax(f) and any(vars(m).get(f.__name__) is f for m in JAX_MODULES)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Traced:
-    """A function of the arrays that it read, and of its own arguments."""
+def is_staging() -> bool:
+    """Whether a program is being traced, within which nothing needs compiling."""
+    return isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
 
-    jaxpr: Any
-    results: Any  # their structure
 
-    def __call__(self, captured: list[Any], *arguments: Any) -> Any:
-        values = jax.core.eval_jaxpr(self.jaxpr, (), *captured, *jax.tree.leaves(arguments))
-        return jax.tree.unflatten(self.results, values)
+def compiled(program: Traced, captured: Sequence[Any], arguments: Any) -> Callable[..., Any]:
+    """`program` under a `jit` that equal programs share."""
+    key: tuple[Hashable, ...] = program.results, fingerprint(program.jaxpr)
+    leaves = jax.tree.leaves((captured, arguments))
+    if any(isinstance(a, jax.core.Tracer) for a in leaves) and has_users_rule(program.jaxpr):
+        # A derivative rule is code that this trace has not run.
+        try:
+            both_ways = functools.partial(_pulled_back, program)
+            pull_back, reads = jaxprs.traced(both_ways, captured, *arguments)
+            key += fingerprint(pull_back.jaxpr), value_of(reads)
+        except (TypeError, ValueError, NotImplementedError):
+            return program  # It has no reverse derivative, or a rule reads a tracer.
+    return _compiled(_Keyed(key, program))
 
-    def compiled_for(self, captured: list[Any], arguments: Any) -> Callable[..., Any]:
-        key: tuple[Hashable, ...] = self.results, fingerprint(self.jaxpr)
-        leaves = jax.tree.leaves((captured, arguments))
-        if any(isinstance(a, jax.core.Tracer) for a in leaves) and has_users_rule(self.jaxpr):
-            # A derivative rule is code that this trace has not run.
-            try:
-                pull_back, reads = traced(self._pull_back, captured, *arguments)
-                key += fingerprint(pull_back.jaxpr), value_of(reads)
-            except (TypeError, ValueError, NotImplementedError):
-                # It has no reverse derivative, or a rule reads a tracer.
-                return jax.jit(self.__call__)
-        return _compiled(_Keyed(key, self))
 
-    def _pull_back(self, *arguments: Any) -> Any:
-        def floats(*arguments: Any) -> list[Any]:
-            results = jax.tree.leaves(self(*arguments))
-            return [a for a in results if jnp.issubdtype(a.dtype, jnp.inexact)]
+def _pulled_back(program: Traced, *arguments: Any) -> Any:
+    def floats(*arguments: Any) -> list[Any]:
+        return list(filter(jaxprs.is_differentiable, jax.tree.leaves(program(*arguments))))
 
-        results, pull_back = jax.vjp(floats, *arguments)
-        return [a for a in jax.tree.leaves(pull_back(results)) if a.dtype != jax.dtypes.float0]
+    results, pull_back = jax.vjp(floats, *arguments)
+    return [a for a in jax.tree.leaves(pull_back(results)) if a.dtype != jax.dtypes.float0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,69 +104,3 @@ class _Keyed:
 @functools.lru_cache(_KEPT_PROGRAMS)
 def _compiled(keyed: _Keyed) -> Callable[..., Any]:
     return jax.jit(keyed.program.__call__)
-
-
-def _has_rule(equation: Any) -> bool:
-    return equation.primitive.name in ("custom_jvp_call", "custom_vjp_call") or _is_own(equation)
-
-
-def _is_own(equation: Any) -> bool:
-    """Whether it calls one of jseq's functions with a rule of their own."""
-    if equation.primitive.name not in ("custom_jvp_call", "custom_vmap_call"):
-        return False
-    (called,) = core.jaxprs_in_params(equation.params)
-    return str(called.debug_info.func_filename).startswith(
-        os.path.dirname(os.path.dirname(__file__))
-    )
-
-
-def has_users_rule(jaxpr: Any) -> bool:
-    """Whether it has a derivative rule that is not jseq's, which a fingerprint does not show."""
-    return any(
-        (_has_rule(equation) and not _is_own(equation))
-        or any(map(has_users_rule, core.jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
-
-
-def fingerprint(jaxpr: Any) -> Hashable:
-    """Equal for programs with the same operations, types and constants."""
-    numbers = {var: n for n, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
-
-    def name(atom: Any) -> Hashable:
-        return (atom.aval, value_of(atom.val)) if isinstance(atom, core.Literal) else numbers[atom]
-
-    lines: list[Any] = [tuple(var.aval for var in numbers)]
-    for equation in jaxpr.eqns:
-        # A rule is a new function in every trace.
-        settings = {
-            key: value
-            for key, value in equation.params.items()
-            if not _has_rule(equation) or isinstance(value, core.Jaxpr | core.ClosedJaxpr | int)
-        }
-        operands = tuple(map(name, equation.invars))
-        lines.append((equation.primitive, operands, value_of(settings), equation.ctx))
-        for var in equation.outvars:
-            numbers[var] = len(numbers)
-    return *lines, tuple(map(name, jaxpr.outvars))
-
-
-def value_of(value: Any) -> Hashable:
-    """Equal for equal settings or constants. A tracer raises TypeError."""
-    if isinstance(value, core.ClosedJaxpr):
-        return fingerprint(value.jaxpr), value_of(list(value.consts))
-    if isinstance(value, core.Jaxpr):
-        return fingerprint(value)
-    if isinstance(value, dict):
-        return tuple((key, value_of(part)) for key, part in value.items())
-    if isinstance(value, tuple | list):
-        return tuple(map(value_of, value))
-    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return value.dtype, value_of(jax.random.key_data(value))
-    if hasattr(type(value), "__array__") or isinstance(value, float | complex):
-        array = np.asarray(value)  # By its bits, which tell 0.0 from -0.0.
-        return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
-    if inspect.isfunction(value) and _module_of(value).startswith("jax.") and value.__closure__:
-        # JAX wraps a user's callback anew in every trace.
-        return value.__code__, value_of([cell.cell_contents for cell in value.__closure__])
-    return value if isinstance(value, Hashable) else object()

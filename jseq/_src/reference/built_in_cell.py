@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jseq._src.core.cells import Activation, Equations, Planes, State, Weights, plus_bias
+from jseq._src.core.cells import Equations, Planes, State, Weights, plus_bias
 from jseq._src.core.operands import Flags
-from jseq._src.jax_utils import sharded_types, trace_cache
-from jseq._src.reference import padding
+from jseq._src.jax_utils import jaxprs, sharded_types, trace_cache
 from jseq._src.reference.directed import directed_scan
 from jseq._src.reference.plan import Plan
 
@@ -34,25 +33,17 @@ def scan_cell(
     reset_state: State | None = None,
 ) -> tuple[Array, State]:
     """Runs one cell over `x [T, *batch, I]`. All floats are in the dtype of the arithmetic."""
-    activations, spare = loop.equations[1:3], None
     cell, x, state, flags, keep = sharded_types.vary_together((cell, x, state, flags, keep))
-    if not all(map(_is_finite_everywhere, activations)):
-        x, spare = padding.with_a_real_step(x, state, flags, loop.reverse, reset_state)
-        cell = padding.unless_all_masked(cell, flags.mask)
-    if loop.plan.hoist_gradient and not all(map(trace_cache.is_fixed, activations)):
+    if loop.plan.hoist_gradient and not all(map(trace_cache.is_fixed, loop.equations[1:3])):
         loop = _with_frozen_activations(loop, x, state, flags)
     scan = _scan_with_hoisted_gradient if loop.plan.hoist_gradient else _plain_scan
-    return scan(loop, cell, x, state, flags, keep, spare, reset_state)
-
-
-def _is_finite_everywhere(activation: Activation) -> bool:
-    return activation is vars(jax.nn).get(getattr(activation, "__name__", ""))
+    return scan(loop, cell, x, state, flags, keep, reset_state)
 
 
 def _with_frozen_activations(loop: Loop, x: Array, state: State, flags: Flags) -> Loop:
     """A custom derivative runs at some later time, and cannot see the arrays that they read."""
     units = state[-1] + _zeros_sharded_like_rows(x, state, flags).sum(0)
-    (first, reads), (second, more) = (trace_cache.traced(f, units) for f in loop.equations[1:3])
+    (first, reads), (second, more) = (jaxprs.traced(f, units) for f in loop.equations[1:3])
     if reads or more or trace_cache.jit_is_disabled():
         return loop._replace(plan=loop.plan._replace(hoist_gradient=False))
     activation, gate_activation = functools.partial(first, []), functools.partial(second, [])
@@ -68,7 +59,6 @@ def recording_scan(
     state: State,
     flags: Flags,
     keep: Array | None = None,
-    spare: State | None = None,
     reset_state: State | None = None,
 ) -> tuple[tuple[Array, Any], State]:
     """`scan_cell`, which also stacks `record(planes)` of every step beside `y`."""
@@ -96,7 +86,7 @@ def recording_scan(
         return (state[0], record(planes)), state
 
     steps = equations.dot(x, cell.kernel) if where == "before" else x
-    return _run(loop, step, steps, state, flags, spare=spare, reset_state=reset_state)
+    return _run(loop, step, steps, state, flags, reset_state)
 
 
 def _plain_scan(loop: Loop, *operands: Any) -> tuple[Array, State]:
@@ -104,9 +94,11 @@ def _plain_scan(loop: Loop, *operands: Any) -> tuple[Array, State]:
     return y, state
 
 
-def _run(loop: Loop, step: Any, x: Any, state: State, flags: Flags, **states: Any) -> Any:
-    unroll = loop.plan.unroll
-    return directed_scan(step, x, state, flags, reverse=loop.reverse, unroll=unroll, **states)
+def _run(loop: Loop, step: Any, x: Any, state: State, flags: Flags, reset_state: Any) -> Any:
+    # No other activation is known to be finite on padding.
+    guarded = loop.equations[1:3] != (jnp.tanh, jax.nn.sigmoid)
+    options = {"reverse": loop.reverse, "unroll": loop.plan.unroll, "reset_state": reset_state}
+    return directed_scan(step, x, state, flags, guarded=guarded, **options)
 
 
 _scan_with_hoisted_gradient = jax.custom_jvp(_plain_scan, nondiff_argnums=(0,))
@@ -119,8 +111,8 @@ def _hoisted_jvp(loop: Loop, primals: Any, tangents: Any) -> Any:
     Transposed, that makes the gradient of M one large product instead of a sum over the steps.
     """
     equations = loop.equations
-    cell, x, state, flags, keep, spare, reset_state = primals
-    d_cell, d_x, d_state, _, d_keep, _, d_reset_state = tangents
+    cell, x, state, flags, keep, reset_state = primals
+    d_cell, d_x, d_state, _, d_keep, d_reset_state = tangents
     matrices, d_matrices = equations.operands(tuple(map(equations.matrices, (cell, d_cell))))
     rows = _zeros_sharded_like_rows(x, state, flags)
     from_input, d_from_input = jax.jvp(
@@ -147,10 +139,7 @@ def _hoisted_jvp(loop: Loop, primals: Any, tangents: Any) -> Any:
             state, _ = equations.update(cell, now[0], state, times, keep)
             return (state[0], factors), state
 
-        steps = from_input, inlets
-        (y, factors), state = _run(
-            loop, step, steps, state, flags, spare=spare, reset_state=reset_state
-        )
+        (y, factors), state = _run(loop, step, (from_input, inlets), state, flags, reset_state)
         return (y, state), factors
 
     outputs, linear, factors = jax.linearize(

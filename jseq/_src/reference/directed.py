@@ -15,6 +15,7 @@ from jseq._src.core import checks
 from jseq._src.core.dtypes import cast_like
 from jseq._src.core.operands import Flags
 from jseq._src.jax_utils import sharded_types, trace_cache
+from jseq._src.reference import padding
 from jseq._src.reference.plan import Plan
 
 Tree = Any
@@ -63,23 +64,26 @@ def directed_scan(
     *,
     reverse: bool,
     unroll: int = 1,
-    spare: Tree = None,
+    guarded: bool = False,
     reset_state: Tree = None,
 ) -> tuple[Tree, Tree]:
-    """Runs `step(x_t, state) -> (y_t, state)` over `x`, whose padding must be harmless.
+    """Runs `step(x_t, state) -> (y_t, state)` over `x`.
 
-    A masked step is given the state `spare`, or zeros, so that what is held reaches no gradient.
+    Unless it is `guarded`, a masked step must be finite on what `x` holds there and a zero state.
     `reset_state` is as in `cleared`: the state's tree and dtypes, without the batch axes.
     """
 
+    def checked(x_t: Tree, state: Tree) -> tuple[Tree, Tree]:
+        return checked_result(step(x_t, state), state)
+
     def body(carry: Tree, x_t: Tree, real: Array | None, carried: Array | None) -> Any:
         before, fresh = carry
-        seen = cleared(before, carried, fresh)
-        if spare is not None:
-            seen = _held(real, seen, spare)
-        elif fresh is not None:
-            seen = cleared(seen, real)
-        y_t, after = checked_result(step(x_t, seen), before)
+        if guarded and real is not None:
+            seen = before if flags.resets is None else cleared(before, carried, fresh)
+            y_t, after = padding.in_real_rows(checked, real, x_t, seen)
+        else:
+            seen = cleared(before, carried, fresh)
+            y_t, after = checked(x_t, seen if fresh is None else cleared(seen, real))
         after = _held(real, after, before)
         return (after, _for_each_row(fresh, after)), without_padding(y_t, real)
 

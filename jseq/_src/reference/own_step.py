@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend import core
 
 from jseq._src.core.operands import Flags
-from jseq._src.jax_utils import trace_cache
+from jseq._src.jax_utils import jaxprs, trace_cache
 from jseq._src.reference import padding
 from jseq._src.reference.directed import Step, Tree, checked_result, directed_scan, first_step
 
@@ -43,9 +43,7 @@ def _old_style_keys(step: Step, x: Tree, state: Tree) -> Tree:
     if not any(leaf.dtype == np.uint32 for leaf in leaves):
         return None
     key_shape = jax.eval_shape(jax.random.PRNGKey, 0).shape
-    program, captured = trace_cache.traced(
-        lambda s, x: step(x, s), state, jax.tree.map(first_step, x)
-    )
+    program, captured = jaxprs.traced(lambda s, x: step(x, s), state, jax.tree.map(first_step, x))
     jaxpr = program.jaxpr
     found = [
         leaf.ndim > 1 and leaf.shape[-1:] == key_shape and _becomes_a_key(jaxpr, {variable})
@@ -77,13 +75,12 @@ def _scan(
     step: Step, x: Tree, state: Tree, flags: Flags, reverse: bool, reset_state: Tree
 ) -> tuple[Tree, Tree]:
     def scan(x: Tree, state: Tree, flags: Flags, reset_state: Tree) -> tuple[Tree, Tree]:
-        clean, spare = padding.with_a_real_step(x, state, flags, reverse, reset_state)
         return directed_scan(
-            step, clean, state, flags, reverse=reverse, spare=spare, reset_state=reset_state
+            step, x, state, flags, reverse=reverse, guarded=True, reset_state=reset_state
         )
 
     arrays = x, state, flags, reset_state
     if flags.mask is None or trace_cache.jit_is_disabled():
         return scan(*arrays)
-    program, captured = trace_cache.traced(scan, *arrays)
+    program, captured = jaxprs.traced(scan, *arrays)
     return program(padding.unless_all_masked(captured, flags.mask), *arrays)

@@ -1,72 +1,53 @@
-"""What a masked step is given in place of its input and its state.
+"""Keeps a masked step out of every gradient, whatever the cell computes there.
 
-Its results are thrown away, but a zero cotangent times NaN would still poison a gradient. So it
-must be given something at which the cell is finite, and for a cell that jseq does not know, only a
-real step is sure to be that.
+Its results are thrown away, but that is not enough: a zero cotangent times NaN would still poison a
+gradient, and a `custom_vjp` may make anything of a zero. Within a row that does no harm, since the
+row's inputs are selected away too. So the step is traced, and wherever a row's value meets an array
+that all rows share, the masked rows are selected away on both sides of the operation.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jseq._src.core import checks
-from jseq._src.core.operands import Flags
-from jseq._src.jax_utils import sharded_types
-from jseq._src.reference.directed import Tree, carried_steps, cleared, where
+from jseq._src.jax_utils import axes, jaxprs, sharded_types, trace_cache
+
+Tree = Any
+# For each of the batch's axes that is longer than 1, where it is in an array, or else None.
+Rows = tuple[int | None, ...]
 
 
-def with_a_real_step(
-    x: Tree, state: Tree, flags: Flags, reverse: bool, reset_state: Tree = None
-) -> tuple[Tree, Tree]:
-    """`x` with its padding overwritten, and the state to give a masked step.
+def in_real_rows(function: Callable[..., Tree], real: Array, *arguments: Tree) -> Tree:
+    """`function(*arguments)`, of arrays `[*batch, ...]`, with no gradient from the other rows.
 
-    Masked steps repeat their row's first real step, and a row with none repeats another row's. If
-    there is none at all, they get ones and the state as it is. Any PRNG key will do, so those stay.
+    What the results hold in those rows is arbitrary.
     """
-    mask = flags.mask
-    if mask is None or 0 in mask.shape:
-        return x, None
-    first, found = _first(mask, 0, reverse), mask.any(0)
-    carried = (first & jnp.asarray(carried_steps(flags, reverse))).any(0) | ~found
-    spare_x = _but_keys(lambda a: where(found, _picked(a, first, 0)[0], jnp.ones_like(a[0])), x)
-    spare = _but_keys(lax.stop_gradient, (spare_x, cleared(state, carried, reset_state)))
-    for axis in range(found.ndim):
-        spare = _but_keys(functools.partial(_lent, found, axis), spare)
-        found = found | found.any(axis, keepdims=True)
-    spare_x, spare_state = _but_keys(functools.partial(_lent_under_vmap, mask.any()), spare)
-    return _but_keys(lambda a, b: where(mask, a, b[None]), x, spare_x), spare_state
+    if trace_cache.jit_is_disabled() and not _is_traced(arguments):
+        return function(*arguments)
+    arguments, real = sharded_types.vary_together((arguments, real))
+    program, captured = jaxprs.traced_flat(function, *arguments)
+    leaves, guard = jax.tree.leaves(arguments), _Guard(real)
+    varying = [False] * len(captured) + [True] * len(leaves)
+    results = guard.run(program.jaxpr, captured + leaves, guard.leading(program.jaxpr), varying)
+    return program.results.unflatten(results)
 
 
-def _but_keys(function: Callable[..., Array], *trees: Tree) -> Tree:
-    return jax.tree.map(lambda a, *rest: a if checks.is_key(a) else function(a, *rest), *trees)
-
-
-def _lent(found: Array, axis: int, a: Array) -> Array:
-    """Rows that have nothing get that of the first row along the axis that has, if one does."""
-    lent = _picked(a, _first(found, axis, reverse=False), axis)
-    return where(found | ~found.any(axis, keepdims=True), a, lent)
-
-
-@jax.custom_batching.custom_vmap
-def _lent_under_vmap(found: Array, a: Array) -> Array:
-    """A mapped axis holds rows too, whose shared parameters get one gradient."""
-    return a
-
-
-@_lent_under_vmap.def_vmap
-def _lend_to_members(size: int, mapped: list[bool], found: Array, a: Array) -> tuple[Array, bool]:
-    if mapped[0] and size:
-        a = _lent(found, 0, a if mapped[1] else lax.broadcast(a, (size,)))
-    return _lent_under_vmap(found.any(), a), mapped[1] or bool(mapped[0] and size)
+def without_unused(real: Array, program: jaxprs.Traced, arrays: Sequence[Any]) -> list[Any]:
+    """A step's first operands, with ones in the rows that have no real step, if they have rows."""
+    guard = _Guard(real)
+    rows, _ = guard.traced_back(program.jaxpr, guard.leading(program.jaxpr))
+    return [
+        guard.select(a, rows(var)) if guard.batch and None not in rows(var) else a
+        for var, a in zip(program.jaxpr.invars, arrays, strict=False)
+    ]
 
 
 def unless_all_masked(tree: Tree, mask: Array | None) -> Tree:
-    """`tree`, which gets no gradient if there is no real step to repeat.
+    """`tree`, which gets no gradient if no step that uses it is real.
 
     Under `shard_map` this holds only for the leaves that vary as the mask does.
     """
@@ -75,51 +56,220 @@ def unless_all_masked(tree: Tree, mask: Array | None) -> Tree:
 
     def gate(a: Any) -> Any:
         aval = jax.typeof(a)
-        if not (isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(a.dtype, jnp.inexact)):
+        if not (isinstance(aval, jax.core.ShapedArray) and jaxprs.is_differentiable(aval)):
             return a
-        if not (axes := sharded_types.varying_axes(aval)) >= sharded_types.varying_axes(
-            jax.typeof(mask)
-        ):
+        varying = sharded_types.varying_axes(aval)
+        if not varying >= sharded_types.varying_axes(jax.typeof(mask)):
             return a
-        return _gated(
-            a, _for_all_who_share(lax.stop_gradient(a), sharded_types.vary(mask.any(), axes))
-        )
+        is_used = sharded_types.vary(mask.any(), varying)
+        return _ones_unless(_for_all_who_share(lax.stop_gradient(a), is_used), a)
 
     return jax.tree.map(gate, tree)
 
 
+def _is_traced(tree: Tree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def _ones_unless(condition: Array, a: Array, filler: int = 1) -> Array:
+    """More functions are finite at one than at zero."""
+    return jnp.where(condition, a, jnp.full_like(a, filler))
+
+
+class _Guard:
+    """Evaluates jaxprs for one time step, whose `real [*batch]` says which rows exist."""
+
+    def __init__(self, real: Array) -> None:
+        self.batch = [axis for axis, size in enumerate(real.shape) if size != 1]
+        self.rank, self.real = real.ndim, real.reshape([real.shape[n] for n in self.batch])
+
+    def leading(self, jaxpr: Any) -> list[Rows]:
+        """The rows of results that start with the batch's axes."""
+        return [
+            tuple(n if a.aval.ndim >= self.rank else None for n in self.batch)
+            for a in jaxpr.outvars
+        ]
+
+    def traced_back(self, jaxpr: Any, results: Sequence[Rows]) -> tuple[Callable[[Any], Rows], Any]:
+        """The rows of any variable, and for each equation its link along each axis of the batch."""
+        found = [
+            axes.traced_back(jaxpr, [one[n] for one in results]) for n in range(len(self.batch))
+        ]
+
+        def rows(atom: Any) -> Rows:
+            return tuple(None if jaxprs.is_literal(atom) else one.get(atom) for one, _ in found)
+
+        return rows, {id(e): [links[n] for _, links in found] for n, e in enumerate(jaxpr.eqns)}
+
+    def can_select(self, aval: Any) -> bool:
+        """Any key will do for a masked row. Under `shard_map`, a select must not change a type."""
+        if not isinstance(aval, jax.core.ShapedArray) or jnp.issubdtype(
+            aval.dtype, jax.dtypes.extended
+        ):
+            return False
+        return sharded_types.varying_axes(aval) >= sharded_types.varying_axes(jax.typeof(self.real))
+
+    def select(self, a: Any, rows: Sequence[Any], filler: int = 1) -> Any:
+        aval = jax.typeof(a)
+        if None in rows or not self.can_select(aval):
+            return a
+        if len(set(rows)) < len(rows):  # A reshape has merged the batch's axes.
+            return a
+        real = self.real
+        for n, axis in enumerate(rows):  # A reshape may have merged an axis with those after it.
+            if aval.shape[axis] != real.shape[n]:
+                real = jnp.repeat(real, aval.shape[axis] // real.shape[n], n)
+        real = real.transpose(sorted(range(len(rows)), key=rows.__getitem__))
+        others = [axis for axis in range(aval.ndim) if axis not in rows]
+        selected = _ones_unless(lax.expand_dims(real, others), a, filler)
+        return sharded_types.resharded(selected, aval.sharding)
+
+    def run(
+        self, jaxpr: Any, arguments: list[Any], results: Sequence[Rows], varying: list[bool]
+    ) -> list[Any]:
+        """`varying` says which arguments come from the step's input and state."""
+        rows, links = self.traced_back(jaxpr, results)
+        sources = (var for var, flag in zip(jaxpr.invars, varying, strict=True) if flag)
+        dependent = jaxprs.computed_from(jaxpr, sources)
+
+        def is_shared(atom: Any) -> bool:
+            if jaxprs.is_literal(atom) or not jaxprs.is_differentiable(atom.aval):
+                return False
+            if not self.can_select(atom.aval):
+                return True
+            # With no axis to go by, as under `vmap`, only the data can belong to a row.
+            return None in rows(atom) if self.batch else atom not in dependent
+
+        def apply(equation: Any, operands: list[Any]) -> Sequence[Any]:
+            name, own = equation.primitive.name, links[id(equation)]
+            shared = list(map(is_shared, equation.invars))
+            if name == "custom_vjp_call":  # It may give a gradient where no step is real.
+                operands = [
+                    unless_all_masked(a, self.real) if s else a
+                    for a, s in zip(operands, shared, strict=True)
+                ]
+            is_of_rows = (
+                None not in own if self.batch else not dependent.isdisjoint(equation.outvars)
+            )
+            if not (any(shared) and is_of_rows):
+                return jaxprs.bind(equation, operands)
+            places = [
+                tuple(link[n] for link in own) for n in range(len(shared) + len(equation.outvars))
+            ]
+            given, made = jaxprs.cut(places, len(shared))
+            flags = [
+                bool(self.batch) or (not jaxprs.is_literal(a) and a in dependent)
+                for a in equation.invars
+            ]
+            if name not in ("add", "sub", "concatenate"):  # Their slopes do not depend on the rows.
+                operands = [
+                    self.select(a, at) if flag and jaxprs.is_differentiable(jax.typeof(a)) else a
+                    for a, at, flag in zip(operands, given, flags, strict=True)
+                ]
+            results = self._inside(equation, operands, given, made, flags)
+            return list(map(self.select, results, made))
+
+        arguments = [
+            self.select(a, rows(v)) if self.batch or v in dependent else a
+            for v, a in zip(jaxpr.invars, arguments, strict=True)
+        ]
+        return jaxprs.evaluated(jaxpr, arguments, apply)
+
+    def _inside(
+        self,
+        equation: Any,
+        operands: list[Any],
+        given: list[Rows],
+        made: list[Rows],
+        varying: list[bool],
+    ) -> Sequence[Any]:
+        """An equation that may itself have rows meet shared arrays, in its body or in its rule."""
+        name, settings = equation.primitive.name, equation.params
+
+        def guarded(body: Any, results: list[Rows], varying: list[bool]) -> Callable[..., Any]:
+            def run(*arguments: Any) -> list[Any]:
+                program, captured = jaxprs.traced_flat(
+                    functools.partial(jaxprs.evaluated, body), arguments
+                )
+                return self.run(
+                    program.jaxpr,
+                    [*captured, *arguments],
+                    results,
+                    [False] * len(captured) + varying,
+                )
+
+            return run
+
+        if name in jaxprs.CHECKPOINTS:
+            options = {key: settings[key] for key in ("prevent_cse", "policy")}
+            return jax.checkpoint(guarded(settings["jaxpr"], made, varying), **options)(*operands)
+        if name == "cond" and not settings.get("branches_platforms"):
+            branches = [guarded(branch, made, varying[1:]) for branch in settings["branches"]]
+            return lax.switch(operands[0], branches, *operands[1:])
+        if name == "scan":
+            count, carried = jaxprs.scan_counts(settings)
+            constants, first, xs = jaxprs.cut(operands, count, carried)
+            stacked = [tuple(None if n is None else n - 1 for n in rows) for rows in made[carried:]]
+            flags = [flag or count <= n < count + carried for n, flag in enumerate(varying)]
+            step = guarded(settings["jaxpr"], made[:carried] + stacked, flags)
+            options = {key: settings[key] for key in ("length", "reverse", "unroll")}
+            last, ys = lax.scan(
+                lambda c, x: jaxprs.cut(step(*constants, *c, *x), carried), first, xs, **options
+            )
+            return [*last, *ys]
+        if name == "custom_vjp_call" and self.batch:
+            return _with_masked_sums(equation, given, self.real, operands)
+        return jaxprs.bind(equation, operands)
+
+
+def _with_masked_sums(equation: Any, given: list[Rows], real: Array, operands: list[Any]) -> Any:
+    """A `custom_vjp` call, whose rule leaves the masked rows out of its sums over the batch."""
+
+    def call(operands: list[Any]) -> Any:
+        return jaxprs.bind(equation, operands)
+
+    def backward(saved: Any, cotangents: Any) -> Any:
+        guard, operands = _Guard(saved[0]), saved[1]
+        program, captured = jaxprs.traced_flat(
+            lambda a, d: jax.vjp(call, a)[1](d)[0], operands, cotangents
+        )
+        dimensions = axes.Dimensions(program.jaxpr.eqns)
+        inputs = zip(program.jaxpr.invars[len(captured) :], given, strict=False)
+        of_rows = [(var, rows) for var, rows in inputs if None not in rows]
+        for var, rows in of_rows:
+            for first, axis in zip(of_rows[0][1], rows, strict=True):
+                dimensions.join((of_rows[0][0], first), (var, axis))
+        batch = [dimensions.of(var, axis) for var, rows in of_rows[:1] for axis in rows]
+
+        def apply(equation: Any, values: list[Any]) -> Sequence[Any]:
+            def rows(atom: Any) -> Rows:
+                return tuple(dimensions.axis_in(atom, one) for one in batch) or (None,)
+
+            if equation.primitive.name in ("reduce_sum", "dot_general") and None in rows(
+                equation.outvars[0]
+            ):
+                values = [
+                    guard.select(a, rows(v), 0)
+                    for a, v in zip(values, equation.invars, strict=True)
+                ]
+            return jaxprs.bind(equation, values)
+
+        return None, program(captured, operands, cotangents, apply=apply)
+
+    masked = jax.custom_vjp(lambda _, operands: call(operands))
+    masked.defvjp(lambda real, operands: (call(operands), (real, operands)), backward)
+    return masked(real, operands)
+
+
 @jax.custom_batching.custom_vmap
 def _for_all_who_share(value: Array, flag: Array) -> Array:
-    """`flag`, or whether any member of a `vmap` that shares `value` has it."""
+    """`flag`, or whether it holds in any element of a `vmap` that shares `value`."""
     return flag
 
 
 @_for_all_who_share.def_vmap
-def _any_member(size: int, mapped: list[bool], value: Array, flag: Array) -> tuple[Array, bool]:
+def _any_element(size: int, mapped: list[bool], value: Array, flag: Array) -> tuple[Array, bool]:
     if mapped[1] and not mapped[0]:
-        # Inner members that have values of their own come after this axis.
+        # Inner elements that have values of their own come after this axis.
         return _for_all_who_share(value, flag.any(0)), False
     return _for_all_who_share(value, flag), mapped[1]
-
-
-@jax.custom_jvp
-def _gated(value: Array, is_open: Array) -> Array:
-    return value
-
-
-@_gated.defjvp
-def _gated_jvp(primals: Any, tangents: Any) -> Any:
-    return primals[0], jnp.where(primals[1], tangents[0], jnp.zeros_like(tangents[0]))
-
-
-def _first(flags: Array, axis: int, reverse: bool) -> Array:
-    """Keeps only the first True along an axis, or with `reverse` the last."""
-    places = lax.broadcasted_iota(np.int32, flags.shape, axis) * (1 if reverse else -1)
-    ranks = jnp.where(flags, places, np.iinfo(np.int32).min)
-    return flags & (ranks == ranks.max(axis, keepdims=True))
-
-
-def _picked(a: Array, chosen: Array, axis: int) -> Array:
-    """The one chosen entry along an axis. A sum needs no gathering of a sharded batch."""
-    wide = a.astype(np.float32) if a.dtype.itemsize == 1 else a  # The narrowest have no sum.
-    return where(chosen, wide, jnp.zeros_like(wide)).sum(axis, keepdims=True).astype(a.dtype)

@@ -1,69 +1,29 @@
-"""A step as a graph of operations on the vectors of one row.
+"""Builds a step's graph of operations on the vectors of one row.
 
 An array of the step is known by the *ids* of its elements: which node holds each, and where. So
-slices, joins, transposes and broadcasts only rearrange ids, and cost nothing when the step runs.
+slices, joins, transposes and broadcasts only rearrange ids. An operation on ids is cut into *pieces*,
+each a range of one node. Where those would be many, the elements are first moved together.
 """
 
-import dataclasses
+import functools
 import itertools
-from collections.abc import Container, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
+from jseq._src.rowir import strides
+from jseq._src.rowir.nodes import Node, Ref
+from jseq._src.rowir.obstacles import Unsupported
+from jseq._src.rowir.operations import FLOAT, INT, Op
+from jseq._src.rowir.values import Supplied, constant
+
 Ids = np.ndarray
 MOST_WIDTH = 1 << 24
-# An operation on more pieces than this gathers them first.
-MOST_PIECES = 64
+# With more pieces than the first, a nest of loops is tried. With more than the second, a gather.
+FEW_PIECES, MOST_PIECES = 4, 64
 # A program has a word for each number that it gathers, and an instruction for each slice it adds.
 _MOST_GATHERED, _MOST_SLICES = 1 << 16, 1 << 10
-
-
-class Unsupported(Exception):
-    """What a graph cannot express. The argument goes on from the operation's name."""
-
-
-@dataclasses.dataclass(eq=False, slots=True)
-class Node:
-    """A vector of floats. Without operands it comes from outside, and `detail` says from where."""
-
-    operation: str
-    width: int
-    operands: tuple["Ref", ...] = ()
-    detail: Any = None
-    uniform: bool = False  # It is one number, which stands for any width.
-    index: int = 0  # greater than those of its operands
-    carried: bool = False  # It depends on the state.
-    linear: bool = False  # It depends on a cotangent.
-
-    @property
-    def whole(self) -> "Ref":
-        return Ref(self, 0, self.width)
-
-
-class Ref(NamedTuple):
-    """A range of a node's elements."""
-
-    node: Node
-    offset: int
-    width: int
-
-    @property
-    def is_whole(self) -> bool:
-        return self.width == self.node.width
-
-    @property
-    def span(self) -> slice:
-        return slice(self.offset, self.offset + (1 if self.node.uniform else self.width))
-
-
-class Matrix(NamedTuple):
-    """The `detail` of a product: element (k, j) is `array[offset + k * down + j * along]`."""
-
-    array: Any
-    offset: int
-    down: int
-    along: int
+_ALONG_A_ROW = {Op.add: Op.sum, Op.max: Op.greatest, Op.min: Op.least}
 
 
 class Graph:
@@ -75,7 +35,7 @@ class Graph:
 
     def node(
         self,
-        operation: str,
+        op: Op,
         width: int,
         operands: Sequence[Ref] = (),
         detail: Hashable = None,
@@ -83,22 +43,42 @@ class Graph:
         uniform: bool = False,
         carried: bool = False,
         linear: bool = False,
+        dtype: np.dtype = FLOAT,
     ) -> Node:
-        key = operation, width, tuple(operands), detail
-        if key not in self._made:
+        """`dtype` is that of a source. The table gives the others'."""
+        if operands:
+            dtype = op.result_type(*(ref.node.dtype for ref in operands))
+        key = op, width, tuple(operands), detail
+        if (key, dtype) not in self._made:
             if not width:
                 raise Unsupported("has an empty operand")
             check_width(width)
             carried |= any(ref.node.carried for ref in operands)
-            linear |= any(ref.node.linear for ref in operands)
-            self._made[key] = Node(*key, uniform, len(self.nodes), carried, linear)
-            self.nodes.append(self._made[key])
-        return self._made[key]
+            linear |= dtype == FLOAT and any(ref.node.linear for ref in operands)
+            self.nodes.append(Node(*key, uniform, len(self.nodes), carried, linear, dtype))
+            self._made[key, dtype] = self.nodes[-1]
+        return self._made[key, dtype]
 
-    def number(self, value: float) -> Ids:
+    def number(self, value: float, dtype: np.dtype = FLOAT) -> Ids:
+        if dtype == INT and not -(2**31) <= value < 2**31:
+            raise Unsupported(f"has the constant {value:.0f}, which needs more than 32 bits")
         with np.errstate(over="ignore"):
-            bits = np.float32(value).tobytes()
-        return ids_of(self.node("number", 1, detail=bits, uniform=True).whole).reshape(())
+            bits = np.asarray(value).astype(dtype).tobytes()
+        node = self.node(Op.number, 1, detail=bits, uniform=True, dtype=dtype)
+        return ids_of(node.whole).reshape(())
+
+    def integers(self, values: np.ndarray) -> Ids:
+        if values.min() == values.max():
+            return np.broadcast_to(self.number(values.flat[0], INT), values.shape)
+        values = values.astype(INT)
+        detail = Supplied(values.tobytes(), constant(values.ravel()))
+        node = self.node(Op.vector, values.size, detail=detail, dtype=INT)
+        return ids_of(node.whole).reshape(values.shape)
+
+    def dtype_of(self, ids: Ids) -> np.dtype:
+        if not ids.size:
+            raise Unsupported("has an empty operand")
+        return self.nodes[ids.flat[0] // MOST_WIDTH].dtype
 
     def pieces(self, ids: Ids) -> list[Ref]:
         """The ranges that hold the elements, in row-major order."""
@@ -112,30 +92,116 @@ class Graph:
     def join(self, pieces: Sequence[Ref]) -> Ref:
         if len(pieces) == 1 and not pieces[0].node.uniform:
             return pieces[0]
-        return self.node("join", sum(ref.width for ref in pieces), pieces).whole
+        return self.node(Op.join, sum(ref.width for ref in pieces), pieces).whole
 
-    def each(self, operation: str, *operands: Ids) -> Ids:
-        """An operation applied element by element, with NumPy's broadcasting."""
-        operands = np.broadcast_arrays(*operands)
-        check_width(operands[0].size)
-        parts = [ids_of(self._apply(operation, refs)) for refs in self._side_by_side(operands)]
-        return np.concatenate(parts).reshape(operands[0].shape)
+    def each(self, op: Op, *operands: Ids | float) -> Ids:
+        """An operation applied element by element, with NumPy's broadcasting. It takes numbers."""
+        letters = op.value.types
+        like = next(
+            (a for a, n in zip(operands, letters, strict=False) if n == "*" and _is_ids(a)), None
+        )
+        types = {
+            "f": FLOAT,
+            "i": INT,
+            "*": FLOAT if like is None else self.dtype_of(np.asarray(like)),
+        }
+        arrays = np.broadcast_arrays(
+            *(
+                a if _is_ids(a) else self.number(float(a), types[n])
+                for a, n in zip(operands, letters, strict=False)
+            )
+        )
+        check_width(arrays[0].size)
+        if op is Op.mul and any(_piece_count(a.ravel()) > FEW_PIECES for a in arrays):
+            outer = self._strided(Op.contract, *(a.reshape(-1, 1) for a in arrays))
+            if outer is not None:
+                return outer.reshape(arrays[0].shape)
+        parts = [ids_of(self._apply(op, refs)) for refs in self._side_by_side(arrays)]
+        return np.concatenate(parts).reshape(arrays[0].shape)
 
-    def reduced(self, operation: str, pairwise: str, ids: Ids) -> Ids:
-        """`operation` along the last axis of a matrix. `pairwise` is the same for two numbers."""
+    def reduced(self, op: Op, ids: Ids) -> Ids:
+        """Along the last axis of a matrix, by an operation on two numbers."""
         groups, size = ids.shape
-        if groups > MOST_PIECES < size:
-            raise Unsupported(f"reduces more than {MOST_PIECES} groups of more than as many")
-        # Along a leading axis, whole slices are combined.
-        if size == 1 or groups > MOST_PIECES or (groups > 1 and ids[0, 1] != ids[0, 0] + 1):
-            if size > _MOST_SLICES:
-                raise Unsupported(f"reduces more than {_MOST_SLICES} slices")
-            terms = list(ids.T)
-            while len(terms) > 1:
-                terms = [*terms[2:], self.each(pairwise, *terms[:2])]
-            return terms[0]
-        nodes = [self.node(operation, 1, [self.joined(row)], uniform=True) for row in ids]
-        return np.concatenate([ids_of(node.whole) for node in nodes])
+        by_groups = op in _ALONG_A_ROW and (groups == 1 or size == 1 or ids[0, 1] == ids[0, 0] + 1)
+        if size > 1 and (groups if by_groups else size) > FEW_PIECES:
+            if op is Op.add and (sums := self._strided_sums(ids)) is not None:
+                return sums
+            if op is Op.max and by_groups:
+                return self.strided(Op.fold_max, ids)
+        if by_groups and size > 1 and groups <= MOST_PIECES:
+            nodes = [
+                self.node(_ALONG_A_ROW[op], 1, [self.joined(row)], uniform=True) for row in ids
+            ]
+            return np.concatenate([ids_of(node.whole) for node in nodes])
+        if size > _MOST_SLICES:
+            raise Unsupported(
+                f"reduces an axis of {size} that the kernel would take slice by slice"
+            )
+        terms = list(ids.T)
+        while len(terms) > 1:
+            terms = [*terms[2:], self.each(op, *terms[:2])]
+        return terms[0]
+
+    def contracted(self, left: Ids, right: Ids) -> Ids:
+        """The sums of products along the last axis, with NumPy's broadcasting."""
+        shape = np.broadcast_shapes(left.shape, right.shape)
+        check_width(int(np.prod(shape)))
+        if shape[-1] > 1 and np.prod(shape[:-1]) > 1:
+            for arranged in (lambda a: a, self.dense):
+                factors = (
+                    np.broadcast_to(arranged(a), shape).reshape(-1, shape[-1])
+                    for a in (left, right)
+                )
+                if (sums := self._strided(Op.contract, *factors)) is not None:
+                    return sums.reshape(shape[:-1])
+        terms = self.each(Op.mul, left, right)
+        return self.reduced(Op.add, terms.reshape(-1, shape[-1])).reshape(shape[:-1])
+
+    def strided(self, op: Op, ids: Ids) -> Ids:
+        """A reduction of one operand along the last axis of a matrix."""
+        found = self._strided(op, ids)
+        return found if found is not None else np.asarray(self._strided(op, self.dense(ids)))
+
+    def dense(self, ids: Ids) -> Ids:
+        """The same values, in one node and in row-major order."""
+        return ids_of(self.joined(ids)).reshape(ids.shape)
+
+    def _strided_sums(self, ids: Ids) -> Ids | None:
+        factors = self._factors_of(ids)
+        sums = self._strided(Op.contract, *factors) if factors else None
+        ones = np.broadcast_to(self.number(1), ids.shape)
+        return sums if sums is not None else self._strided(Op.contract, ids, ones)
+
+    def _factors_of(self, ids: Ids) -> list[Ids]:
+        """The two factors of each element, if they are all products that one node makes."""
+        node, offsets = self.nodes[ids.flat[0] // MOST_WIDTH], ids % MOST_WIDTH
+        if node.uniform or not _is_in_one_node(ids):
+            return []
+        if node.op is Op.mul:
+            return [ids_of(ref)[offsets] for ref in node.operands]
+        if node.op is Op.contract and node.detail[-1].size == 1:
+            reads = (strides.visited(node.detail, n)[:, 0] for n in (0, 1))
+            return [ids_of(ref)[at][offsets] for ref, at in zip(node.operands, reads, strict=True)]
+        return []
+
+    def _strided(self, op: Op, *operands: Ids) -> Ids | None:
+        """For operands `[results, terms]`, unless no nest of loops visits them so."""
+        held = list(map(self._in_one_node, operands))
+        if any(a is None for a in held) or not (nest := strides.nest_for(held)):  # type: ignore[arg-type]
+            return None
+        starts = (divmod(int(np.asarray(a).flat[0]), MOST_WIDTH) for a in held)
+        refs = [Ref(self.nodes[k], at, strides.extent(nest, n)) for n, (k, at) in enumerate(starts)]
+        return ids_of(self.node(op, strides.results_of(nest), refs, nest).whole)
+
+    def _in_one_node(self, ids: Ids) -> Ids | None:
+        if _is_in_one_node(ids):
+            return ids
+        distinct, first, places = np.unique(ids, return_index=True, return_inverse=True)
+        order = np.argsort(first)
+        if _piece_count(distinct := distinct[order]) > MOST_PIECES:
+            return None
+        joined = self.join([self._ref(distinct, *span) for span in _spans(_cuts(distinct))])
+        return ids_of(joined)[np.argsort(order)][places].reshape(ids.shape)
 
     def _side_by_side(self, operands: Sequence[Ids]) -> list[list[Ref]]:
         flat = [self._in_few_pieces(ids.ravel()) for ids in operands]
@@ -146,39 +212,47 @@ class Graph:
         """The same values, moved together if that saves instructions."""
         if not ids.size:
             raise Unsupported("has an empty operand")
-        cuts = _cuts(ids)
-        count = np.count_nonzero(cuts) + 1
-        if count == 1:
+        if (count := _piece_count(ids)) == 1:
             return ids
+        if count > FEW_PIECES and (count > MOST_PIECES or _is_in_one_node(ids)):
+            # Products are as cheap to make again in another order as to move.
+            column = ids[:, None]
+            factors = self._factors_of(column)
+            moved = self._strided(Op.contract, *factors) if factors else None
+            if moved is not None or (moved := self._strided(Op.spread, column)) is not None:
+                return moved
         if count <= MOST_PIECES and (count <= 8 or ids.size >= 4 * count):
-            pieces = [self._ref(ids, *span) for span in _spans(cuts)]
+            pieces = [self._ref(ids, *span) for span in _spans(_cuts(ids))]
             return ids_of(self.join(pieces)) if _can_be_made_in_place(pieces) else ids
         if ids.size > _MOST_GATHERED:
-            raise Unsupported(f"rearranges more than {_MOST_GATHERED} numbers for each row")
+            raise Unsupported(f"shuffles more than {_MOST_GATHERED} numbers in each row")
         numbers, places = np.unique(ids // MOST_WIDTH, return_inverse=True)
         sources = [self.nodes[number].whole for number in numbers]
         starts = np.cumsum([0, *(ref.width for ref in sources)])
-        indices = (starts[places] + ids % MOST_WIDTH).tobytes()
-        return ids_of(self.node("gather", ids.size, [self.join(sources)], indices).whole)
+        positions = self.joined(self.integers(starts[places] + ids % MOST_WIDTH))
+        return ids_of(self.node(Op.take, ids.size, [self.join(sources), positions]).whole)
 
     def _ref(self, ids: Ids, begin: int, end: int) -> Ref:
         number, offset = divmod(int(ids[begin]), MOST_WIDTH)
         node = self.nodes[number]
         if end - begin > 1 and ids[begin] == ids[begin + 1] and not node.uniform:
-            node, offset = self.node("sum", 1, [Ref(node, offset, 1)], uniform=True), 0
+            node, offset = self.node(Op.splat, 1, [Ref(node, offset, 1)], uniform=True), 0
         return Ref(node, offset, end - begin)
 
-    def _apply(self, operation: str, operands: Sequence[Ref]) -> Ref:
+    def _apply(self, op: Op, operands: Sequence[Ref]) -> Ref:
         width = operands[0].width
-        if operation in ("add", "mul"):  # They commute, so either order makes the same node.
+        if op.value.identity is not None:  # It commutes, so either order makes the same node.
             operands = sorted(operands, key=lambda ref: (ref.node.index, ref.offset))
             for one, other in (operands, operands[::-1]):
-                if number_in(one.node) == {"add": 0, "mul": 1}[operation]:
+                if one.node.number == op.value.identity:
                     return other
         if all(ref.node.uniform for ref in operands):
             operands = [ref.node.whole for ref in operands]
-            return Ref(self.node(operation, 1, operands, uniform=True), 0, width)
-        return self.node(operation, width, operands).whole
+            return Ref(self.node(op, 1, operands, uniform=True), 0, width)
+        return self.node(op, width, operands).whole
+
+    def folded(self, op: Op, terms: Iterable[Ids]) -> Ids:
+        return functools.reduce(functools.partial(self.each, op), terms)
 
 
 def check_width(width: int) -> None:
@@ -191,18 +265,12 @@ def ids_of(ref: Ref) -> Ids:
     return np.full(ref.width, first) if ref.node.uniform else np.arange(first, first + ref.width)
 
 
-def number_in(node: Node) -> float | None:
-    return float(np.frombuffer(node.detail, np.float32)[0]) if node.operation == "number" else None
+def _is_ids(operand: object) -> bool:
+    return isinstance(operand, np.ndarray | np.int64)
 
 
-def ancestors(refs: Iterable[Ref], known: Container[Node] = ()) -> list[Node]:
-    """The nodes of `refs` and all that they are made of, short of those `known`, operands first."""
-    found, waiting = set(), [ref.node for ref in refs]
-    while waiting:
-        if (node := waiting.pop()) not in found and node not in known:
-            found.add(node)
-            waiting += [ref.node for ref in node.operands]
-    return sorted(found, key=lambda node: node.index)
+def _is_in_one_node(ids: Ids) -> bool:
+    return bool(ids.min() // MOST_WIDTH == ids.max() // MOST_WIDTH)
 
 
 def _cuts(ids: Ids) -> np.ndarray:
@@ -213,6 +281,10 @@ def _cuts(ids: Ids) -> np.ndarray:
     counts[1:] &= ~repeats[:-1]
     counts[:-1] &= ~repeats[1:]
     return ~(repeats | counts)
+
+
+def _piece_count(ids: Ids) -> int:
+    return int(np.count_nonzero(_cuts(ids))) + 1
 
 
 def _spans(cuts: np.ndarray) -> Iterable[tuple[int, int]]:

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jseq._src.rowir.graph import Node, Ref, ancestors
+from jseq._src.rowir.nodes import Node, Ref, ancestors
+from jseq._src.rowir.operations import Op
 
 # A derivative compares these with their operands, so both must come from the same arithmetic.
-_NEVER_TAPED = ("max", "min", "greatest", "least")
+_NEVER_TAPED = (Op.max, Op.min, Op.greatest, Op.least, Op.fold_max)
 
 
 def chosen_for(needed: list[Ref]) -> list[Ref]:
@@ -21,18 +22,24 @@ def chosen_for(needed: list[Ref]) -> list[Ref]:
     uses = _Uses(nodes)
     uses.add(needed, 1)
     for node in nodes:
-        if node.linear or node in uses.taped or node.operation in _NEVER_TAPED:
+        if node.linear or node in uses.taped or node.op in _NEVER_TAPED:
             continue
         if node.operands and (size := np.count_nonzero(uses.counts[node])):
             saved = -uses.add(node.operands, -1)
-            # A sum along a row is one number, and takes a whole pass to repeat.
-            if saved >= size or (node.operation == "sum" and node.operands[0].width > 1):
+            if saved >= size or _is_reduction(node):
                 uses.taped.add(node)
             else:
                 uses.add(node.operands, 1)
     tape = [ref for node in nodes if node in uses.taped for ref in _ranges(node, uses.counts[node])]
     # Single numbers go last, where they leave the others aligned.
     return sorted(tape, key=lambda ref: ref.width == 1)
+
+
+def _is_reduction(node: Node) -> bool:
+    """Such a value is small, and takes a whole pass to repeat."""
+    return node.op in (Op.sum, Op.fold_argmax) or (
+        node.op is Op.contract and node.detail[-1].size > 1
+    )
 
 
 class _Uses:
@@ -43,8 +50,7 @@ class _Uses:
         self.taped = {
             node
             for node in nodes
-            if not node.linear
-            and (node.operation == "product" or (node.operation == "input" and node.carried))
+            if not node.linear and (node.op is Op.product or (node.op is Op.input and node.carried))
         }
 
     def add(self, refs: Iterable[Ref], change: int) -> int:

@@ -6,22 +6,26 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax.extend import core
+import numpy as np
 
 from jseq._src.core.checks import Shape
-from jseq._src.jax_utils import trace_cache
+from jseq._src.jax_utils import fingerprints, jaxprs
+from jseq._src.jax_utils.jaxprs import Traced, is_differentiable
 from jseq._src.rowir import tape as tapes
 from jseq._src.rowir.from_jaxpr import Reader
-from jseq._src.rowir.graph import Ref, Unsupported
-from jseq._src.rowir.values import Outer, Outside, Refused, given_in
+from jseq._src.rowir.nodes import Node, Ref, ancestors
+from jseq._src.rowir.obstacles import Obstacle, Unsupported
+from jseq._src.rowir.operations import Op, held_as
+from jseq._src.rowir.printer import graph_text
+from jseq._src.rowir.values import Outside, Refused, Total, given_in
 
 Pieces = tuple[Ref, ...]
 _KEPT_STEPS = 64
+_REVERSE_RULES = ("custom_vjp_call", "custom_transpose_call", "linear_call")
 
 
 class Arguments(NamedTuple):
-    """Of a step, each a list. All but the first are of float32 arrays `[*batch, width]`."""
+    """Of a step, each a list. All but the first are of float32 or int32 arrays `[*batch, width]`."""
 
     fixed: Any
     keep: Any  # the same at every step
@@ -32,7 +36,7 @@ class Arguments(NamedTuple):
 class Reading(NamedTuple):
     """A step as a graph. Its `inputs` are "keep", "x", "state", "dy" and "d_state"."""
 
-    refusal: str | None  # If there is one, there is nothing else.
+    obstacles: tuple[Obstacle, ...] = ()  # If there are any, there is nothing else.
     parameters: Sequence[Outside] = ()
     inputs: Mapping[str, list[Ref]] = {}
     y: Sequence[Pieces] = ()
@@ -41,13 +45,23 @@ class Reading(NamedTuple):
     gradients: Arguments = Arguments((), (), (), ())
     tape: Pieces = ()
 
+    @property
+    def nodes(self) -> list[Node]:
+        """Those that the results need, and the gradients if it has them."""
+        results = (*self.y, *self.state, *(one for part in self.gradients for one in part))
+        return ancestors(ref for one in results for ref in refs_in(one))
+
+    def __str__(self) -> str:
+        named = {"y": self.y, "state": self.state}
+        return graph_text({f"{key}{n}": one for key in named for n, one in enumerate(named[key])})
+
 
 @dataclasses.dataclass(frozen=True)
 class TracedStep:
     """`program` takes the leaves of `Arguments`, and returns the lists `(y, state)`."""
 
     key: Hashable  # equal for steps that compute the same, and have the same derivative
-    program: trace_cache.Traced = dataclasses.field(compare=False, repr=False)
+    program: Traced = dataclasses.field(compare=False, repr=False)
     types: Arguments = dataclasses.field(compare=False, repr=False)
     pull_back: Any = dataclasses.field(compare=False, repr=False, default=None)
 
@@ -66,9 +80,9 @@ class TracedStep:
         return self.types.x[0].shape[:-1]
 
     @property
-    def y_widths(self) -> list[int]:
+    def y_types(self) -> list[Any]:
         results = self.program.jaxpr.outvars
-        return [var.aval.shape[-1] for var in results[: len(results) - len(self.types.state)]]
+        return [var.aval for var in results[: len(results) - len(self.types.state)]]
 
     @property
     def tape_width(self) -> int:
@@ -82,63 +96,86 @@ class TracedStep:
     def training(self) -> Reading:
         pull_back = self.pull_back or _pull_back(self.program, self.types)
         if isinstance(pull_back, Refused):
-            return Reading(pull_back.reason)
-        reader = Reader(self.batch, linear_rules=not _has_reverse_rule(self.program.jaxpr))
+            return Reading(pull_back.obstacles)
+        reader = Reader(
+            self.batch, linear_rules=not jaxprs.has_primitive(self.program.jaxpr, *_REVERSE_RULES)
+        )
         return self._read(reader, pull_back, differentiated=True)
 
-    def _read(self, reader: Reader, jaxpr: Any, differentiated: bool) -> Reading:
-        widths = {
-            name: [a.shape[-1] for a in getattr(self.types, name)] for name in Arguments._fields[1:]
-        }
-        if differentiated:
-            widths |= {"dy": self.y_widths, "d_state": widths["state"]}
-        parameters = [Outside(a.shape) for a in self.types.fixed]
-        inputs = {
-            name: [
-                reader.graph.node(
-                    "input", width, (), (name, n), carried=name == "state", linear=name[0] == "d"
-                ).whole
-                for n, width in enumerate(widths[name])
-            ]
-            for name in widths
-        }
-        rows = [reader.as_array(ref) for refs in inputs.values() for ref in refs]
-        of_rows = [True] * (len(self.y_widths) + len(self.types.state))
-        if differentiated:
-            of_rows += [False for a in self.types.fixed if _is_smooth(a)]
-            of_rows += [True for part in self.types[1:] for _ in part]
-        results = iter(reader.call(jaxpr, [*parameters, *rows], of_rows))
+    def is_tied_to_its_batch(self, differentiated: bool) -> bool:
+        """Whether it has an array, or a gradient, for each row of the batch that it was traced with.
 
-        def pieces(count: int) -> list[Any]:
-            return [reader.as_pieces(next(results)) for _ in range(count)]
-
-        y, state = pieces(len(self.y_widths)), pieces(len(self.types.state))
-        if refused := [result for result in y + state if isinstance(result, Refused)]:
-            return Reading(refused[0].reason)
-        if not differentiated:
-            return Reading(None, parameters, inputs, y, state)
-        d_fixed = [
-            reader.as_total(next(results), a.shape) if _is_smooth(a) else None
-            for a in self.types.fixed
-        ]
-        gradients = Arguments(d_fixed, *(pieces(len(part)) for part in self.types[1:]))
-        needed = [ref for part in gradients for one in part for ref in refs_in(one)]
-        return Reading(
-            None, parameters, inputs, y, state, gradients, tuple(tapes.chosen_for(needed))
+        Otherwise its graph is that of any one row, and runs on any number of them.
+        """
+        reading = self.training if differentiated else self.inference
+        totals = given_in(one for one in reading.gradients.fixed if isinstance(one, Outside))
+        return any(node.op is Op.table for node in reading.nodes) or any(
+            isinstance(value.total, Total) and value.total.by_row for value in totals
         )
 
+    def _read(self, reader: Reader, jaxpr: Any, differentiated: bool) -> Reading:
+        fixed, *of_rows = self.types
+        types = dict(zip(Arguments._fields[1:], of_rows, strict=True))
+        if differentiated:
+            types |= {"dy": self.y_types, "d_state": self.types.state}
 
-def traced_step(program: trace_cache.Traced, types: Arguments) -> TracedStep:
+        def source(name: str, n: int, aval: Any) -> Ref:
+            is_cotangent = name in ("dy", "d_state")
+            dtype = held_as(np.float32 if is_cotangent else aval.dtype)
+            flags = {"carried": name == "state", "linear": is_cotangent}
+            return reader.graph.node(
+                Op.input, aval.shape[-1], (), (name, n), dtype=dtype, **flags
+            ).whole
+
+        parameters = [Outside(a.shape) for a in fixed]
+        inputs = {name: [source(name, *pair) for pair in enumerate(types[name])] for name in types}
+        rows = [reader.as_array(ref) for refs in inputs.values() for ref in refs]
+        is_of_rows = [True] * (len(self.y_types) + len(self.types.state))
+        if differentiated:
+            is_of_rows += [False for a in fixed if is_differentiable(a)]
+            is_of_rows += [True for part in of_rows for a in part if is_differentiable(a)]
+        results = iter(reader.call(jaxpr, [*parameters, *rows], is_of_rows))
+        y, state = (
+            [reader.as_pieces(next(results), a.dtype) for a in part]
+            for part in (self.y_types, self.types.state)
+        )
+        if refused := [result for result in y + state if isinstance(result, Refused)]:
+            return Reading(Refused.merged(refused).obstacles)
+        reading = Reading((), parameters, inputs, y, state)  # type: ignore[arg-type]
+        if not differentiated:
+            return reading
+        gradients = Arguments(
+            [
+                reader.as_total(next(results), a.shape) if is_differentiable(a) else None
+                for a in fixed
+            ],
+            *(
+                [
+                    reader.as_pieces(next(results), a.dtype) if is_differentiable(a) else None
+                    for a in part
+                ]
+                for part in of_rows
+            ),
+        )
+        needed = [ref for part in gradients for one in part for ref in refs_in(one)]
+        return reading._replace(gradients=gradients, tape=tuple(tapes.chosen_for(needed)))
+
+
+def traced_step(program: Traced, types: Arguments) -> TracedStep:
     """An equal step that is already known, if there is one, since that has its graphs."""
-    key, pull_back = (tuple(map(len, types)), trace_cache.fingerprint(program.jaxpr)), None
-    if trace_cache.has_users_rule(program.jaxpr):  # A rule is code that has not been run yet.
+    key: Hashable = tuple(map(len, types)), fingerprints.fingerprint(program.jaxpr)
+    pull_back = None
+    if fingerprints.has_users_rule(program.jaxpr):  # A rule is code that has not been run yet.
         pull_back = _pull_back(program, types)
         try:
-            rules = object() if isinstance(pull_back, Refused) else trace_cache.value_of(pull_back)
+            key = (
+                key,
+                object() if isinstance(pull_back, Refused) else fingerprints.value_of(pull_back),
+            )
         except TypeError:
             raise Unsupported("a derivative rule in the step reads a traced array") from None
-        return _known(TracedStep((key, rules), program, types, pull_back))
-    return _known(TracedStep(key, program, types))
+    known = _known(step := TracedStep(key, program, types, pull_back))
+    return step if known.inference.obstacles else known  # whose lines are another function's
 
 
 @functools.lru_cache(_KEPT_STEPS)
@@ -150,41 +187,33 @@ def refs_in(gradient: Any) -> list[Ref]:
     """What the loop must compute for it."""
     if not isinstance(gradient, Outside):
         return [] if isinstance(gradient, Refused | None) else list(gradient)
-    totals = [value.total for value in given_in([gradient]) if value.total]
-    return [
-        ref for t in totals for ref in ((*t.left, t.right) if isinstance(t, Outer) else t.pieces)
-    ]
+    return [ref for value in given_in([gradient]) if value.total for ref in value.total.pieces]
 
 
-def _is_smooth(array: Any) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jnp.inexact))
+def _pull_back(program: Traced, types: Arguments) -> Any:
+    """The jaxpr from a step's arguments and cotangents to its results and gradients.
 
+    An integer has no gradient. As a result it is given a cotangent, which is ignored.
+    """
 
-def _pull_back(program: trace_cache.Traced, types: Arguments) -> Any:
-    """The jaxpr from a step's arguments and cotangents to its results and gradients."""
+    def floats(tree: Any) -> Any:
+        return jax.tree.map(lambda a: a if is_differentiable(a) else None, tree)
 
     def both_ways(arguments: Arguments, cotangents: Any) -> Any:
         def step(smooth: Arguments) -> Any:
-            fixed = [
-                a if b is None else b for a, b in zip(arguments.fixed, smooth.fixed, strict=True)
-            ]
-            return program([], smooth._replace(fixed=fixed))
+            results = program(
+                [], jax.tree.map(lambda a, b: a if b is None else b, arguments, smooth)
+            )
+            return floats(results), results
 
-        smooth = arguments._replace(fixed=[a if _is_smooth(a) else None for a in arguments.fixed])
-        results, pull_back = jax.vjp(step, smooth)
-        return results, pull_back(cotangents)
+        _, pull_back, results = jax.vjp(step, floats(arguments), has_aux=True)
+        return results, pull_back(
+            jax.tree.map(lambda a, d: d if is_differentiable(a) else None, results, cotangents)
+        )
 
-    results = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in program.jaxpr.outvars]
+    results = [jax.ShapeDtypeStruct(v.aval.shape, np.float32) for v in program.jaxpr.outvars]
     try:
         jaxpr = jax.make_jaxpr(both_ways)(types, program.results.unflatten(results))
     except Exception as error:  # A user's rule may raise anything. It will again on the scan.
-        return Refused(f"tracing raises {type(error).__name__}")
-    return Refused("there is a side effect") if jaxpr.effects else jaxpr
-
-
-def _has_reverse_rule(jaxpr: Any) -> bool:
-    return any(
-        equation.primitive.name in ("custom_vjp_call", "custom_transpose_call", "linear_call")
-        or any(map(_has_reverse_rule, core.jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
+        return Refused.because(f"tracing raises {type(error).__name__}")
+    return Refused.because("there is a side effect") if jaxpr.effects else jaxpr

@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax.dtypes import float0
 
-from jseq._src.rowir.graph import Ids, Ref
+from jseq._src.rowir.nodes import Ref
+from jseq._src.rowir.obstacles import Obstacle
 
 Axes = tuple[int, ...]
 
@@ -16,7 +17,7 @@ Axes = tuple[int, ...]
 class Rowwise(NamedTuple):
     """An array in which each row has numbers of its own."""
 
-    ids: Ids  # shaped like the array, with size 1 on the axes of the batch
+    ids: np.ndarray  # shaped like the array, with size 1 on the axes of the batch
     axes: Axes  # where those are. One of size 1 cannot mix rows, so it does not count.
 
 
@@ -36,9 +37,9 @@ class Outside:
     # Of the operands' values. Without one it is given: a parameter, or a total that the loop makes.
     function: Callable[..., Any] | None = None
     operands: tuple["Outside", ...] = ()
-    total: "Total | Outer | None" = None
+    total: "Total | Outer | Scattered | None" = None
     # Why it is not `Rowwise` if it depends on the rows, which it does only through totals.
-    mixes: str | None = None
+    mixes: Obstacle | None = None
     # What is known of its elements: the axes along which they are equal, or their one value.
     level: frozenset[int] = frozenset()
     number: float | None = None
@@ -51,6 +52,14 @@ class Outside:
 
     def in_memory(self) -> View:
         return self.view or View(self, 0, dense_strides(self.shape))
+
+
+@dataclasses.dataclass(frozen=True)
+class Supplied:
+    """The `detail` of a node whose values XLA supplies."""
+
+    key: Hashable  # equal for one value that is used in one way
+    array: Outside = dataclasses.field(compare=False)
 
 
 class Total(NamedTuple):
@@ -66,11 +75,34 @@ class Outer(NamedTuple):
     left: tuple[Ref, ...]
     right: Ref
 
+    @property
+    def pieces(self) -> tuple[Ref, ...]:
+        return *self.left, self.right
+
+
+class Scattered(NamedTuple):
+    """A vector of zeros, to which each real step of each row adds its updates at its positions."""
+
+    updates: Ref
+    positions: Ref
+
+    @property
+    def pieces(self) -> tuple[Ref, ...]:
+        return tuple(self)
+
 
 class Refused(NamedTuple):
     """A value that cannot be computed. It does no harm until a result needs it."""
 
-    reason: str
+    obstacles: tuple[Obstacle, ...]
+
+    @classmethod
+    def because(cls, problem: str) -> "Refused":
+        return cls((Obstacle(problem),))
+
+    @classmethod
+    def merged(cls, values: Iterable["Refused"]) -> "Refused":
+        return cls(tuple(dict.fromkeys(one for value in values for one in value.obstacles)))
 
 
 Value = Rowwise | Outside | Refused

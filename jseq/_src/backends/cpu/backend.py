@@ -9,11 +9,13 @@ import numpy as np
 
 from jseq._src.backends import library
 from jseq._src.backends.cpu.compiler import passes
-from jseq._src.backends.cpu.cost import beats_the_scan, uses_packed
-from jseq._src.backends.interface import Backend, Job, gradient_types, output_types, selected
+from jseq._src.backends.cpu.cost import beats_the_scan, interpreting_pays, uses_packed
+from jseq._src.backends.interface import Backend, Job, gradient_types, selected
+from jseq._src.backends.library import pair
 from jseq._src.core import checks, dtypes
 from jseq._src.core.cells import Weights
-from jseq._src.core.operands import Layer, Outputs, Tape
+from jseq._src.core.operands import Layer, Outputs, StepLayer, Tape
+from jseq._src.rowir.obstacles import Unsupported
 
 # Compiled programs outlive a release, so any change to a handler's operands needs new names.
 FORWARD, BACKWARD, REPLAY = "jseq_forward_cpu4", "jseq_backward_cpu4", "jseq_replay_cpu4"
@@ -22,45 +24,59 @@ library.register(BACKWARD, "cpu", {"execute": "jseq_backward"})
 library.register(REPLAY, "cpu", {"execute": "jseq_replay"})
 
 
-class Cpu(Backend):
+SLOWER = "the scan is faster"
+
+
+class Interpreter(Backend):
+    """Runs any traced step, as bytecode."""
+
     platform = "cpu"
-    interprets = True
 
     def refuses(self, job: Job) -> str | None:
-        if missing := library.load().missing:
-            if not job.spec.named:
-                _warn_once(missing)
-            return missing
-        instruction_set()
-        if job.spec.steps and (reason := passes.refuses(job)):
-            return reason
-        return None if job.spec.named or beats_the_scan(job) else "the scan is faster"
+        if obstacles := passes.obstacles(job):
+            return f"in the step's derivative, {Unsupported(*obstacles)}"
+        return _missing(job) or (None if job.is_named or interpreting_pays(job) else SLOWER)
+
+    def forward(self, job: Job, layer: StepLayer) -> Outputs:
+        return passes.forward(job, layer)
+
+    def backward(self, job: Job, layer: StepLayer, tape: Any, cotangents: Outputs) -> StepLayer:
+        return passes.backward(job, layer, tape, cotangents)
+
+
+INTERPRETER = Interpreter()
+
+
+class Cpu(Backend):
+    """The tuned code of the standard cells."""
+
+    platform = "cpu"
+    for_traced_steps = INTERPRETER
+
+    def refuses(self, job: Job) -> str | None:
+        return _missing(job) or (None if job.is_named or beats_the_scan(job) else SLOWER)
 
     def forward(self, job: Job, layer: Layer) -> Outputs:
-        if job.spec.steps:
-            return passes.forward(job, layer)
-        types = output_types(job.spec, layer, job.members)
+        types = job.spec.output_types(layer, job.members)
         # The kernel always writes the final state, and records both directions or neither.
         y = job.wanted.y and types.y.update(dtype=_dtype_for(layer.x))
         tapes = tuple(types.tape or ()) if job.is_taped else ()
-        results = [y, *_pair(types.state), *_pair(tape.gates for tape in tapes)]
+        results = [y, *pair(types.state), *pair(tape.gates for tape in tapes)]
         y, h, c, *gates = _call(FORWARD, job, layer, [], results)
         # XLA drops this call unless another back end, or another program, is to read the tape.
-        states = tapes and _call(REPLAY, job, layer, gates, [*_pair(t.states for t in tapes)])
-        tape = tuple(map(Tape, gates, _pair(states)))[: len(layer.cells)]
+        states = tapes and _call(REPLAY, job, layer, gates, [*pair(t.states for t in tapes)])
+        tape = tuple(map(Tape, gates, pair(states)))[: len(layer.cells)]
         return Outputs(y, (h, c)[: len(layer.state)], tape)
 
     def backward(self, job: Job, layer: Layer, tape: Any, cotangents: Outputs) -> Layer:
-        if job.spec.steps:
-            return passes.backward(job, layer, tape, cotangents)
-        types = selected(job.wanted, gradient_types(job.spec, layer, job.members))
+        types = selected(job.wanted, gradient_types(layer, job.members))
         cells, x, state, *_, reset_state = jax.tree.map(_in_float32, types)
         rank = len(job.members)
         if x:  # The directions run side by side, so each writes its own part.
             x = x.update(shape=(*job.members, len(cells), *x.shape[rank:]))
         dy = dtypes.cast(cotangents.y, _dtype_for(layer.x))
-        more = [*_pair(part.gates for part in tape), dy, *_pair(cotangents.state)]
-        results = [x, *_pair(state), *_flat(cells), *_pair(reset_state or ())]
+        more = [*pair(part.gates for part in tape), dy, *pair(cotangents.state)]
+        results = [x, *pair(state), *_flat(cells), *pair(reset_state or ())]
         dx, dh, dc, *leaves = _call(BACKWARD, job, layer, more, results)
         if x:
             parts = jnp.unstack(dx, axis=rank)
@@ -80,6 +96,14 @@ def instruction_set() -> str:
     return library.text("jseq_isa")
 
 
+def _missing(job: Job) -> str | None:
+    if not (missing := library.load().missing):
+        instruction_set()
+    elif not job.is_named:
+        _warn_once(missing)
+    return missing
+
+
 @functools.cache
 def _warn_once(missing: str) -> None:
     checks.warn(f"jseq runs its scan, since {missing}. That gives the same results, more slowly.")
@@ -94,25 +118,21 @@ def _in_float32(array: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, np.float32)
 
 
-def _pair(items: Any) -> tuple[Any, ...]:
-    return (*items, None, None)[:2]
-
-
 def _flat(cells: tuple[Weights, ...]) -> list[Any]:
     return [leaf for cell in cells for leaf in cell[:4]]
 
 
 def _call(target: str, job: Job, layer: Layer, more: list[Any], results: list[Any]) -> Any:
-    """The handlers have fixed positions, with an empty array in those that are not used."""
     cells, packed = layer.cells, uses_packed(job)
     if layer.packed and packed:
         cells = tuple(Weights(*p[:2], *c[2:]) for p, c in zip(layer.packed, cells, strict=True))
     cells, x = jax.tree.map(lambda a: a.astype(_dtype_for(a)), (cells, layer.x))
-    operands = [x, *layer.flags, *_pair(layer.state), *_flat(cells)]
-    operands += [*_pair(layer.reset_state or ()), *more]
-    nothing = np.zeros(0, np.float32)
-    return jax.ffi.ffi_call(target, [nothing if a is None else a for a in results])(
-        *(nothing if a is None else a for a in operands),
+    operands = [x, *layer.flags, *pair(layer.state), *_flat(cells)]
+    operands += [*pair(layer.reset_state or ()), *more]
+    return library.ffi_call(
+        target,
+        operands,
+        results,
         cell=job.spec.equations.kind.name,
         rank=np.int32(len(job.members)),
         directions=np.int32(len(cells)),

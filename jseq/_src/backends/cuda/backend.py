@@ -32,9 +32,9 @@ class Cuda(Backend):
     proven: bool = False
 
     def refuses(self, job: Job) -> str | None:
-        if not job.spec.named and not self.proven:
+        if not job.is_named and not self.proven:
             return "it has not yet passed on a real GPU"
-        if not job.spec.named and job.steps == 1:
+        if not job.is_named and job.steps == 1:
             return "the scan is faster"
         if job.layer.reset_state is not None:
             return "it resets only to zeros, and has no reset_state"

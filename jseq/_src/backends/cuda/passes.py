@@ -14,13 +14,12 @@ from jseq._src.backends.cuda.gpu import Gpu
 from jseq._src.backends.cuda.kernel import Kernel
 from jseq._src.backends.cuda.plan import ceil_div
 from jseq._src.backends.ensemble import over_members, spread
-from jseq._src.backends.interface import Job, output_types
+from jseq._src.backends.interface import Job
+from jseq._src.backends.library import ffi_call, pair
 from jseq._src.backends.xla.matmuls import Products
 from jseq._src.core.cells import Sums, Weights
 from jseq._src.core.operands import Flags, Layer, Outputs, Tape
 from jseq._src.reference.directed import carried_steps
-
-_NOTHING = np.zeros(0, np.float32)
 
 
 class Compiled(NamedTuple):
@@ -32,21 +31,21 @@ class Compiled(NamedTuple):
 def forward(compiled: Compiled, job: Job, layer: Layer) -> Outputs:
     """The operands and results are those of csrc/forward.cu."""
     kernel, members, directions = compiled.kernel, job.members, len(layer.cells)
-    types = output_types(job.spec, layer, members)
+    types = job.spec.output_types(layer, members)
     products = [_products(job).of_input(cell, layer.x) for cell in layer.cells]
     bias = jnp.stack([_biases(job, cell) for cell in layer.cells], len(members))
     state = [_or_zeros(leaf, types.state[0]) for leaf in layer.state]
     operands = [
-        *_pair([spread(product, members) for product in products]),
+        *pair([spread(product, members) for product in products]),
         *_packed(kernel, job, layer),
         bias,
-        *_pair(state),
+        *pair(state),
         # In both cells |h| never exceeds 1 or the first state's largest entry.
         fragments.scale_for(state[0], (-1,), at_least=1),
         _flags(job, layer.flags),
     ]
     y = types.y.update(dtype=kernel.dtype)
-    results = [y, *_pair(types.state), *_tape_arrays(types.tape if kernel.taped else ())]
+    results = [y, *pair(types.state), *_tape_arrays(types.tape if kernel.taped else ())]
     y, h, c, *tapes = _launch(compiled, job, operands, results)
     return Outputs(y, (h, c)[: len(state)], tuple(map(Tape, tapes[:directions], tapes[2:])))
 
@@ -54,22 +53,22 @@ def forward(compiled: Compiled, job: Job, layer: Layer) -> Outputs:
 def backward(compiled: Compiled, job: Job, layer: Layer, tape: Any, cotangents: Outputs) -> Layer:
     """The operands and results are those of csrc/backward.cu."""
     kernel, kind, directions = compiled.kernel, compiled.kernel.kind, len(layer.cells)
-    types = output_types(job.spec, layer, job.members)
+    types = job.spec.output_types(layer, job.members)
     y = types.y.update(dtype=kernel.dtype)
     biases = (kind.gates + (not kind.adds_products)) * job.hidden
     operands = [
         *_tape_arrays(jax.tree.map(lambda rows: spread(rows, job.members), tape)),
         *_packed(kernel, job, layer),
         _or_zeros(cotangents.y, y),
-        *_pair([_or_zeros(leaf, types.state[0]) for leaf in cotangents.state]),
+        *pair([_or_zeros(leaf, types.state[0]) for leaf in cotangents.state]),
         _flags(job, layer.flags),
     ]
     sums = [y.update(shape=(*y.shape[:-1], kind.gates * job.hidden))] * directions
     results = [
-        *_pair(sums),
-        *_pair([] if kind.adds_products else sums),
+        *pair(sums),
+        *pair([] if kind.adds_products else sums),
         ShapeDtypeStruct((*job.members, directions, job.rows, biases), np.float32),
-        *_pair(types.state),
+        *pair(types.state),
     ]
     *d_gates, d_bias, dh, dc = _launch(compiled, job, operands, results)
     d_sums = [Sums(d_gates[d], None if kind.adds_products else d_gates[2 + d]) for d in (0, 1)]
@@ -87,12 +86,8 @@ def _products(job: Job) -> Products:
     return Products(job.spec.equations.in_half(job.layer.x.dtype), job.members)
 
 
-def _pair(items: Any) -> list[Any]:
-    return [*items, _NOTHING, _NOTHING][:2]
-
-
 def _tape_arrays(tapes: Any) -> list[Any]:
-    return [*_pair(tape.gates for tape in tapes), *_pair(tape.states for tape in tapes)]
+    return [*pair(tape.gates for tape in tapes), *pair(tape.states for tape in tapes)]
 
 
 def _or_zeros(array: Array | None, like: ShapeDtypeStruct) -> Array:
@@ -122,7 +117,7 @@ def _flags(job: Job, flags: Flags) -> Any:
         carried = jnp.stack([jnp.asarray(carried_steps(flags, r)) for r in job.spec.reversed], -1)
         return real[..., None] + carried.astype(np.uint8)
 
-    return over_members(of_member, job.members)(flags) if jax.tree.leaves(flags) else _NOTHING
+    return over_members(of_member, job.members)(flags) if jax.tree.leaves(flags) else None
 
 
 def _launch(compiled: Compiled, job: Job, operands: list[Any], results: list[Any]) -> list[Array]:
@@ -130,8 +125,10 @@ def _launch(compiled: Compiled, job: Job, operands: list[Any], results: list[Any
     jobs = math.prod(job.members) * kernel.directions * ceil_div(job.rows, plan.rows)
     teams = plan.teams(jobs, gpu.limits)
     scratch = ShapeDtypeStruct((plan.scratch_words(teams),), np.uint32)
-    *values, _ = jax.ffi.ffi_call(gpu.target, [*results, scratch])(
-        *operands,
+    *values, _ = ffi_call(
+        gpu.target,
+        operands,
+        [*results, scratch],
         image=image,
         key=np.frombuffer(hashlib.sha256(image).digest(), np.int64)[0],
         shared=np.int32(plan.shared_bytes),

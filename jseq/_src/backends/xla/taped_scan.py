@@ -12,6 +12,7 @@ from jax import Array
 from jseq._src.backends.ensemble import over_members
 from jseq._src.backends.interface import Backend, Job, selected
 from jseq._src.backends.xla.matmuls import Products, planes_of, tape_of
+from jseq._src.backends.xla.step_scan import STEP_SCAN
 from jseq._src.core.cells import GATE_PLANES, State, Sums, Weights, plus_bias
 from jseq._src.core.dtypes import cast
 from jseq._src.core.operands import Layer, Outputs, Tape
@@ -30,6 +31,7 @@ from jseq._src.reference.directed import (
 
 class Scan(Backend):
     platform = None
+    for_traced_steps = STEP_SCAN
 
     def refuses(self, job: Job) -> None:
         return None

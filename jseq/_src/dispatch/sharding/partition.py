@@ -25,7 +25,7 @@ from jax.sharding import AxisType, NamedSharding
 
 from jseq._src.backends.interface import Job
 from jseq._src.dispatch.sharding.meshes import nearest_mesh
-from jseq._src.dispatch.sharding.split import Pass, Split, is_tied_to_its_batch, spec_of, split_like
+from jseq._src.dispatch.sharding.split import Pass, Split, spec_of, split_like
 from jseq._src.jax_utils import sharded_types
 
 
@@ -39,7 +39,7 @@ def is_needed(context: Any) -> bool:
 
 def obstacle(context: Any, job: Job) -> str | None:
     """Why no kernel can run on the shards, if that is so."""
-    if any(is_tied_to_its_batch(step, job.is_taped) for step in job.spec.steps):
+    if job.spec.is_tied_to_its_batch(job.is_taped):
         return "on several devices, the step's parameters must be the same for every row"
     if _explicit_mesh(context):
         return None

@@ -13,11 +13,8 @@ from jax.sharding import NamedSharding
 from jseq._src.backends.interface import Job, Wanted, selected
 from jseq._src.core.checks import Shape
 from jseq._src.core.dtypes import HALF
-from jseq._src.core.operands import Layer
+from jseq._src.core.operands import Operands
 from jseq._src.jax_utils.sharded_types import explicit_mesh_of, names_in
-from jseq._src.rowir.graph import ancestors
-from jseq._src.rowir.traced_step import TracedStep, refs_in
-from jseq._src.rowir.values import Outside, Total, given_in
 
 # For each axis of an array, its place in `(*members, *batch)`, or None if it is never split.
 Places = tuple[int | None, ...]
@@ -27,9 +24,7 @@ Split = Sequence[tuple[Any, ...]]
 
 def weights_in(trees: Iterable[Any]) -> list[Any]:
     """The leaves that have no rows."""
-    return jax.tree.leaves(
-        [(t.cells, t.packed, t.reset_state) for t in trees if isinstance(t, Layer)]
-    )
+    return jax.tree.leaves([tree.weights for tree in trees if isinstance(tree, Operands)])
 
 
 def places_of(
@@ -76,7 +71,7 @@ def explicit_shardings(
     batch = layer.first_x.shape[len(members) + 1 : -1]
     places = places_of(operands, [a.shape for a in avals], members, batch)
     split = split_like([a.sharding.spec for a in avals], places, len(members) + len(batch))
-    if is_gradient := isinstance(wanted, Layer):
+    if is_gradient := isinstance(wanted, Operands):
         models = selected(wanted, layer)
     else:
         models = wanted._replace(state=selected(wanted.state, layer.state))
@@ -95,21 +90,6 @@ def explicit_shardings(
     structure: Any = jax.tree.structure(wanted)
     models = structure.flatten_up_to(models)
     return list(map(sharding, models, places_of([wanted], shapes, members, batch)))
-
-
-def is_tied_to_its_batch(step: TracedStep, differentiated: bool) -> bool:
-    """Whether it has an array, or a gradient, for each row of the batch that it was traced with.
-
-    Otherwise its graph is that of any one row, and runs on any number of them.
-    """
-    readings = [step.inference, *([step.training] if differentiated else [])]
-    gradients = [one for part in readings[-1].gradients for one in part]
-    values = [one for reading in readings for one in (*reading.y, *reading.state)]
-    refs = [ref for one in (*values, *gradients) for ref in refs_in(one)]
-    totals = given_in(one for one in gradients if isinstance(one, Outside))
-    return any(node.operation == "table" for node in ancestors(refs)) or any(
-        isinstance(value.total, Total) and value.total.by_row for value in totals
-    )
 
 
 class Pass(NamedTuple):
@@ -191,7 +171,7 @@ class Pass(NamedTuple):
             return jnp.where(along(place + 1, a.ndim), a, jnp.zeros((), a.dtype))
 
         def rows_cleared(tree: Any) -> Any:
-            if not isinstance(tree, Layer):
+            if not isinstance(tree, Operands):
                 return jax.tree.map(cleared, tree)
             parts = {name: getattr(tree, name) for name in ("x", "state", "flags", "keep")}
             return tree._replace(**jax.tree.map(cleared, parts))

@@ -1,6 +1,5 @@
 """`dot_general`: of rows by a fixed matrix, of two vectors of one row, or summed over the rows."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,9 +8,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jseq._src.rowir.graph import MOST_PIECES, Graph, Ids, Matrix, Ref, Unsupported, ids_of
-from jseq._src.rowir.rules.layouts import MIXES_ROWS
-from jseq._src.rowir.values import Axes, Outer, Outside, Rowwise, View
+from jseq._src.rowir.graph import FEW_PIECES, MOST_PIECES, Graph, Ids, ids_of
+from jseq._src.rowir.nodes import Matrix, Ref
+from jseq._src.rowir.obstacles import MIXES_ROWS, Obstacle, Unsupported
+from jseq._src.rowir.operations import Op
+from jseq._src.rowir.values import Axes, Outer, Outside, View
+
+_SMALL_MATRIX = 64
 
 
 class Side(NamedTuple):
@@ -60,11 +63,10 @@ class Products:
         # Where `[x, h]` has cut a matrix: its array, a stride, and the first element after the cut.
         self._cuts: set[tuple[Outside, int, int]] = set()
 
-    def by_matrix(self, sides: tuple[Side, Side], n: int, rows: Rowwise, fixed: Outside) -> Ids:
+    def by_matrix(self, sides: tuple[Side, Side], n: int, rows: Ids, fixed: Outside) -> Ids:
         """`rows`, which is operand `n`, times `fixed`, as `[paired, left free, right free]`."""
-        factors, side = sides[n].arranged(rows.ids), sides[1 - n]
+        factors, side = sides[n].arranged(rows), sides[1 - n]
         pairs, columns, _ = side.sizes(fixed.shape)
-        _few(pairs * factors.shape[1])
         view = fixed.in_memory()
         if not (matrices := _matrices(view, fixed.shape, side)):
             order = (*side.paired, *side.summed, *side.free)
@@ -93,7 +95,7 @@ class Products:
                 self._cuts.add((matrix.array, matrix.down, top))
             blocks = [
                 self.graph.node(
-                    "product",
+                    Op.product,
                     end - begin,
                     [factor],
                     matrix._replace(offset=top + begin * matrix.along),
@@ -102,7 +104,7 @@ class Products:
             ]
             terms.append(np.concatenate([ids_of(block.whole) for block in blocks]))
             depth += factor.width
-        return functools.reduce(functools.partial(self.graph.each, "add"), terms)
+        return self.graph.folded(Op.add, terms)
 
     def _by_lateness(self, vector: Ids) -> list[Ref]:
         """The vector, cut apart where only one side has to wait for the state."""
@@ -113,18 +115,17 @@ class Products:
 
     def within_rows(self, sides: tuple[Side, Side], left: Ids, right: Ids) -> Ids:
         """Of two arrays of one row, as `[paired, left free, right free]`."""
-        terms = self.graph.each(
-            "mul", sides[0].arranged(left)[:, :, None], sides[1].arranged(right)[:, None]
+        return self.graph.contracted(
+            sides[0].arranged(left)[:, :, None], sides[1].arranged(right)[:, None]
         )
-        sums = self.graph.reduced("sum", "add", terms.reshape(-1, terms.shape[-1]))
-        return sums.reshape(terms.shape[:-1])
 
-    def over_rows(self, equation: Any, left: Ids, right: Ids, order: Axes, reason: str) -> Outside:
+    def over_rows(
+        self, equation: Any, left: Ids, right: Ids, order: Axes, mixes: Obstacle
+    ) -> Outside:
         """Summed over the rows, and so over time: a matrix's gradient, with its axes in `order`."""
         sides, aval = sides_of(equation), equation.outvars[0].aval
         factors = [sides[0].arranged(left), sides[1].arranged(right)]
-        (pairs, _, terms), paired = factors[0].shape, len(sides[0].paired)
-        _few(pairs * terms)
+        terms, paired = factors[0].shape[2], len(sides[0].paired)
         groups = np.split(np.arange(aval.ndim), [paired, paired + len(sides[0].free)])
         # The kernel's columns are made whichever factor's axes come last.
         if order and order[-1] in groups[1]:
@@ -134,7 +135,7 @@ class Products:
             Outside(
                 (len(a), len(b)),
                 total=Outer(tuple(self._by_lateness(a)), self.graph.joined(b)),
-                mixes=reason,
+                mixes=mixes,
             )
             for firsts, seconds in zip(*factors, strict=True)
             for a, b in zip(firsts.T, seconds.T, strict=True)
@@ -143,18 +144,29 @@ class Products:
         def assemble(*blocks: Any) -> Any:
             sums = [sum(blocks[n + 1 : n + terms], blocks[n]) for n in range(0, len(blocks), terms)]
             whole = jnp.stack(sums).reshape([aval.shape[axis] for axis in made])
-            return jnp.transpose(whole, tuple(map(made.index, order))).astype(aval.dtype)
+            return jnp.transpose(whole, tuple(map(made.index, order)))
 
         def permuted(again: Axes) -> Outside:
-            return self.over_rows(equation, left, right, tuple(order[n] for n in again), reason)
+            return self.over_rows(equation, left, right, tuple(order[n] for n in again), mixes)
 
         shape = tuple(aval.shape[axis] for axis in order)
-        return Outside(shape, assemble, tuple(totals), mixes=reason, permuted=permuted)
+        return Outside(shape, assemble, tuple(totals), mixes=mixes, permuted=permuted)
 
 
-def _few(products: int) -> None:
-    if products > MOST_PIECES:
-        raise Unsupported(f"is more than {MOST_PIECES} products for each row")
+def suits_gemm(sides: tuple[Side, Side], n: int, rows: Ids, fixed: tuple[int, ...]) -> bool:
+    """Whether operand `n` times a fixed array is a few matrix products, and not many tiny ones."""
+    (pairs, vectors, depth), columns = sides[n].sizes(rows.shape), sides[1 - n].sizes(fixed)[1]
+    return _are_few(pairs * vectors, depth * columns)
+
+
+def suits_outer_products(sides: tuple[Side, Side], left: Ids, right: Ids) -> bool:
+    """The same for such a product's gradient."""
+    (pairs, rows, terms), columns = sides[0].sizes(left.shape), sides[1].sizes(right.shape)[1]
+    return _are_few(pairs * terms, rows * columns)
+
+
+def _are_few(products: int, weights: int) -> bool:
+    return products <= (MOST_PIECES if weights >= _SMALL_MATRIX else FEW_PIECES)
 
 
 def _matrices(view: View, shape: tuple[int, ...], side: Side) -> list[Matrix]:

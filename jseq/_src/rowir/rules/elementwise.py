@@ -1,4 +1,4 @@
-"""JAX's elementwise primitives in terms of a graph's operations. True is 1, and False is 0."""
+"""JAX's elementwise primitives, where they are not just one operation of the table."""
 
 import math
 from collections.abc import Callable
@@ -8,88 +8,117 @@ import jax.numpy as jnp
 import numpy as np
 
 from jseq._src.core import dtypes
-from jseq._src.rowir.graph import Graph, Ids, Unsupported
+from jseq._src.rowir.graph import Graph, Ids
+from jseq._src.rowir.obstacles import Unsupported
+from jseq._src.rowir.operations import FLOAT, INT, OF_PRIMITIVE, Op, held_as
+
+Each = Callable[..., Ids]  # `Graph.each`
 
 
-class _Writer:
-    """`write("add", a, 1)` adds to the graph, and takes numbers too."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-
-    def __call__(self, operation: str, *operands: Ids | float) -> Ids:
-        ids = [a if isinstance(a, np.ndarray) else self.graph.number(a) for a in operands]
-        return self.graph.each(operation, *ids)
+def _floor(each: Each, x: Ids) -> Ids:
+    return each(Op.sub, each(Op.round, x), each(Op.lt, x, each(Op.round, x)))
 
 
-def _integer_power(w: _Writer, x: Ids, exponent: int) -> Ids:
+def _integer_power(each: Each, mul: Op, x: Ids, exponent: int) -> Ids | int:
     if exponent < 0:
-        return w("div", 1, _integer_power(w, x, -exponent))
+        return each(Op.div, 1, _integer_power(each, mul, x, -exponent))
     if exponent == 0:
-        return w.graph.number(1)
-    half = _integer_power(w, x, exponent // 2)
-    return w("mul", w("mul", half, half), x if exponent % 2 else 1)
+        return 1
+    half = _integer_power(each, mul, x, exponent // 2)
+    return each(mul, each(mul, half, half), x if exponent % 2 else 1)
 
 
-def _select(w: _Writer, which: Ids, *cases: Ids) -> Ids:
-    if len(cases) != 2:
-        raise Unsupported("chooses among more than two")
-    return w("select", which, *cases)
-
-
-_RULES: dict[str, Callable[..., Ids]] = {
-    "add_any": lambda w, a, b: w("add", a, b),
-    "and": lambda w, a, b: w("mul", a, b),
-    "ceil": lambda w, x: w("add", w("round", x), w("lt", w("round", x), x)),
-    "clamp": lambda w, low, x, high: w("min", w("max", x, low), high),
-    "convert_element_type": lambda w, x: x,
-    "exp2": lambda w, x: w("exp", w("mul", x, math.log(2))),
-    "floor": lambda w, x: w("sub", w("round", x), w("lt", x, w("round", x))),
-    "ge": lambda w, a, b: w("le", b, a),
-    "gt": lambda w, a, b: w("lt", b, a),
-    "is_finite": lambda w, x: w("lt", w("abs", x), math.inf),
-    "neg": lambda w, x: w("mul", x, -1),
-    "not": lambda w, x: w("sub", 1, x),
-    "one_minus_square": lambda w, x: w("mul", w("add", 1, x), w("sub", 1, x)),
-    "or": lambda w, a, b: w("max", a, b),
-    "rsqrt": lambda w, x: w("div", 1, w("sqrt", x)),
-    "select_n": _select,
-    "sign": lambda w, x: w("select", w("lt", 0, x), w("select", w("lt", x, 0), x, -1), 1),
-    "square": lambda w, x: w("mul", x, x),
-    "xor": lambda w, a, b: w("ne", a, b),
+# Of floats and booleans, and then of integers.
+_RULES: dict[tuple[str, np.dtype], Callable[..., Ids]] = {
+    ("add_any", FLOAT): lambda e, a, b: e(Op.add, a, b),
+    ("and", FLOAT): lambda e, a, b: e(Op.mul, a, b),
+    ("ceil", FLOAT): lambda e, x: e(Op.mul, _floor(e, e(Op.mul, x, -1)), -1),  # -0 keeps its sign
+    ("clamp", FLOAT): lambda e, low, x, high: e(Op.min, e(Op.max, x, low), high),
+    ("exp2", FLOAT): lambda e, x: e(Op.exp, e(Op.mul, x, math.log(2))),
+    ("floor", FLOAT): _floor,
+    ("ge", FLOAT): lambda e, a, b: e(Op.le, b, a),
+    ("gt", FLOAT): lambda e, a, b: e(Op.lt, b, a),
+    ("is_finite", FLOAT): lambda e, x: e(Op.lt, e(Op.abs, x), math.inf),
+    ("neg", FLOAT): lambda e, x: e(Op.mul, x, -1),
+    ("not", FLOAT): lambda e, x: e(Op.sub, 1, x),
+    ("one_minus_square", FLOAT): lambda e, x: e(Op.mul, e(Op.add, 1, x), e(Op.sub, 1, x)),
+    ("or", FLOAT): lambda e, a, b: e(Op.max, a, b),
+    ("rsqrt", FLOAT): lambda e, x: e(Op.div, 1, e(Op.sqrt, x)),
+    ("sign", FLOAT): lambda e, x: e(
+        Op.select, e(Op.lt, 0, x), e(Op.select, e(Op.lt, x, 0), x, -1), 1
+    ),
+    ("square", FLOAT): lambda e, x: e(Op.mul, x, x),
+    ("xor", FLOAT): lambda e, a, b: e(Op.ne, a, b),
+    ("abs", INT): lambda e, x: e(Op.int_max, x, e(Op.int_sub, 0, x)),
+    ("clamp", INT): lambda e, low, x, high: e(Op.int_min, e(Op.int_max, x, low), high),
+    ("ge", INT): lambda e, a, b: e(Op.int_le, b, a),
+    ("gt", INT): lambda e, a, b: e(Op.int_lt, b, a),
+    ("neg", INT): lambda e, x: e(Op.int_sub, 0, x),
+    ("not", INT): lambda e, x: e(Op.int_xor, x, -1),
+    ("sign", INT): lambda e, x: e(Op.int_min, e(Op.int_max, x, -1), 1),
+    ("square", INT): lambda e, x: e(Op.int_mul, x, x),
 }
-_SAME_NAME = (
-    *("abs", "add", "cos", "div", "eq", "erf", "erfc", "exp", "expm1", "le", "log", "log1p"),
-    *("logistic", "lt", "max", "min", "mul", "ne", "pow", "round", "sin", "sqrt", "sub", "tanh"),
-)
-NAMES = frozenset((*_RULES, *_SAME_NAME, "integer_pow"))
-# Their results are among their operands, or 0 or 1, so they need no rounding.
-_EXACT = ("abs", "clamp", "max", "min", "neg", "select_n")
+_SPECIAL = ("convert_element_type", "integer_pow", "round", "select_n")
+NAMES = frozenset(name for name, _ in (*_RULES, *OF_PRIMITIVE)).union(_SPECIAL)
+# Their results are among their operands, so they need no rounding.
+_EXACT = ("clamp", "max", "min", "select_n")
 
 
 def applied(graph: Graph, equation: Any, operands: list[Ids]) -> Ids:
     name, settings, dtype = equation.primitive.name, equation.params, equation.outvars[0].aval.dtype
-    given = [atom.aval.dtype for atom in equation.invars]
-    write = _Writer(graph)
-    if name == "convert_element_type" and dtype == np.bool_:
-        return write("ne", operands[0], 0)
-    # Integers are held as floats, which serves only for `where(c, 1, 0)` and its like.
-    integers = [jnp.issubdtype(one, jnp.integer) for one in (*given, dtype)]
-    if any(integers) and not (
-        (name == "select_n" and not integers[0])
-        or (name == "pow" and not integers[0])
-        or (name == "convert_element_type" and (given[0] in (bool, dtype) or not integers[-1]))
-    ):
-        raise Unsupported("computes with integers")
-    if name == "round" and settings["rounding_method"].name != "TO_NEAREST_EVEN":
-        raise Unsupported("rounds ties away from zero")
-    if name == "integer_pow":
-        result = _integer_power(write, operands[0], settings["y"])
+    each, given, held = graph.each, equation.invars[0].aval.dtype, graph.dtype_of(operands[0])
+    if name == "convert_element_type":
+        return converted(graph, operands[0], given, dtype)
+    if name == "pow" and graph.dtype_of(operands[1]) == INT:
+        operands[1] = each(Op.to_float, operands[1])
+    if name == "select_n":
+        which, result, *cases = operands
+        for n, case in enumerate(cases):
+            result = each(
+                Op.select, each(Op.int_lt, n, which) if held == INT else which, result, case
+            )
+    elif name == "integer_pow":
+        mul = OF_PRIMITIVE["mul", held]
+        result = each(mul, _integer_power(each, mul, operands[0], settings["y"]), 1)
+    elif name == "round":
+        is_even = settings["rounding_method"].name == "TO_NEAREST_EVEN"
+        result = each(Op.round if is_even else Op.round_away, *operands)
+    elif (name, held) in _RULES:
+        result = _RULES[name, held](each, *operands)
+    elif (name, held) in OF_PRIMITIVE and not (name.startswith("shift") and given != INT):
+        result = each(OF_PRIMITIVE[name, held], *operands)
     else:
-        result = _RULES[name](write, *operands) if name in _RULES else write(name, *operands)
-    exact = name in _EXACT or (name == "convert_element_type" and given[0] in (bool, dtype))
-    return result if exact else rounded(graph, result, dtype)
+        raise Unsupported(f"computes in {given}")
+    return (
+        result
+        if name in _EXACT or (name in ("abs", "neg") and held == FLOAT)
+        else rounded(graph, result, dtype)
+    )
+
+
+def converted(graph: Graph, ids: Ids, old: np.dtype, new: np.dtype) -> Ids:
+    held = held_as(old)
+    if new == np.bool_:
+        return ids if old == new else graph.each(OF_PRIMITIVE["ne", held], ids, 0)
+    if held != held_as(new):
+        if held == FLOAT and new.itemsize < 4:  # A float saturates, where an integer would wrap.
+            ids = graph.each(
+                Op.min, graph.each(Op.max, ids, jnp.iinfo(new).min), jnp.iinfo(new).max
+            )
+        if held == FLOAT and new.itemsize > 4 and old != np.bool_:
+            raise Unsupported(f"computes in {new}")
+        ids = graph.each(Op.to_int if held == FLOAT else Op.to_float, ids)
+    return ids if old in (np.bool_, new) or new.itemsize > 4 else rounded(graph, ids, new)
 
 
 def rounded(graph: Graph, ids: Ids, dtype: np.dtype) -> Ids:
-    return graph.each(dtype.name, ids) if dtype in dtypes.HALF else ids
+    """A result that was computed in 32 bits, as `dtype` would hold it."""
+    if dtype in dtypes.HALF:
+        return graph.each(Op[dtype.name], ids)
+    if held_as(dtype) == FLOAT or dtype == INT:
+        return ids
+    if (spare := 32 - 8 * dtype.itemsize) <= 0:
+        raise Unsupported(f"computes in {dtype}")
+    if jnp.issubdtype(dtype, jnp.unsignedinteger):
+        return graph.each(Op.int_and, ids, jnp.iinfo(dtype).max)
+    return graph.each(Op.shift_right, graph.each(Op.shift_left, ids, spare), spare)

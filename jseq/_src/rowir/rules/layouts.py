@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from jseq._src.core.checks import Shape
-from jseq._src.rowir.graph import Ids, Unsupported
+from jseq._src.rowir.graph import Ids
+from jseq._src.rowir.obstacles import MIXES_ROWS, Unsupported
 from jseq._src.rowir.values import Axes, Outside, Rowwise, View, dense_strides
 
-MIXES_ROWS = "mixes the rows of the batch"
 IDENTITIES = frozenset(("copy", "name", "stop_gradient", "optimization_barrier"))
 
 
@@ -44,8 +44,9 @@ def _broadcast(equation: Any, axes: Axes, ids: Ids) -> list[Rowwise]:
 
 def _reshape(equation: Any, axes: Axes, ids: Ids) -> list[Rowwise]:
     old, new = equation.invars[0].aval.shape, equation.outvars[0].aval.shape
-    if equation.primitive.name == "reshape" and equation.params["dimensions"] is not None:
-        raise Unsupported("also transposes")
+    if equation.primitive.name == "reshape" and (order := equation.params["dimensions"]):
+        ids, axes = ids.transpose(order), tuple(map(tuple(order).index, axes))
+        old = tuple(old[axis] for axis in order)
     # An axis survives if it has as many elements before it as it had, and its size.
     places = {(math.prod(new[:axis]), size): axis for axis, size in enumerate(new)}
     found = [places.get((math.prod(old[:axis]), old[axis])) for axis in axes]
@@ -73,30 +74,15 @@ def _window(settings: dict[str, Any]) -> tuple[slice, ...]:
     )
 
 
-def dynamic_slice(equation: Any, operand: Rowwise | Outside, starts: list[Any]) -> Rowwise:
-    if isinstance(operand, Outside):
-        raise Unsupported("has an index that is not a constant")
-    old, new = equation.invars[0].aval.shape, equation.outvars[0].aval.shape
-    return Rowwise(operand.ids[_window_at(starts, old, new, operand.axes)], operand.axes)
-
-
-def updated(equation: Any, whole: Ids, part: Ids, starts: list[Any], axes: Axes) -> Rowwise:
-    """`dynamic_update_slice`, which the derivative of `h[:, -1]` has."""
-    result, (old, new, *_) = np.array(whole), (atom.aval.shape for atom in equation.invars)
-    result[_window_at(starts, old, new, axes)] = part
-    return Rowwise(result, axes)
-
-
-def _window_at(starts: list[Any], whole: Shape, part: Shape, axes: Axes) -> tuple[slice, ...]:
-    cut = [axis for axis, size in enumerate(whole) if size != part[axis]]
-    _spares_rows(axes, *cut)
-    window = [slice(None)] * len(whole)
-    for axis in cut:
-        if not isinstance(starts[axis], Outside) or starts[axis].number is None:
-            raise Unsupported("has an index that is not a constant")
-        start = min(max(int(starts[axis].number), 0), whole[axis] - part[axis])
-        window[axis] = slice(start, start + part[axis])
-    return tuple(window)
+def at_constant_starts(whole: Ids, part: Shape, starts: list[float], updates: Ids | None) -> Ids:
+    """A `dynamic_slice`, or a `dynamic_update_slice`, as `h[:, -1]` and its derivative have."""
+    firsts = np.clip(np.array(starts, int), 0, np.subtract(whole.shape, part)).tolist()
+    window = tuple(slice(first, first + size) for first, size in zip(firsts, part, strict=True))
+    if updates is None:
+        return whole[window]
+    result = np.array(whole)
+    result[window] = updates
+    return result
 
 
 def _split(equation: Any, axes: Axes, ids: Ids) -> list[Rowwise]:

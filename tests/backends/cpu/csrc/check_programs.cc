@@ -12,14 +12,6 @@ namespace {
 using Words = std::vector<Index>;
 using Doubles = std::vector<double>;
 
-struct Signature {
-  std::string name;
-  int operands;
-  Form form;
-};
-#define JSEQ_SIGNATURE(name, operands, form) {#name, operands, Form::form},
-const std::vector<Signature> kSignatures = {JSEQ_ROW_OPERATIONS(JSEQ_SIGNATURE)};
-
 double Logistic(double a) { return 1 / (1 + std::exp(-a)); }
 
 double RoundedTo(int bits, int least_exponent, double a) {
@@ -28,7 +20,8 @@ double RoundedTo(int bits, int least_exponent, double a) {
 }
 
 // For each operand, "." takes any value. Where a rounding error could grow large, "e" takes only
-// an input, which is exact, and "p" a positive one.
+// an input, which is exact, and "p" a positive one. "i" takes an integer input, and "u" one that is
+// between -1 and 1.
 struct Meaning {
   const char* operands;
   double (*function)(double a, double b, double c);  // Along a row, `c` is the result so far.
@@ -70,7 +63,24 @@ const std::map<std::string, Meaning> kMeanings = {
     {"total", JSEQ_IS(".", c + a)},             {"mul_total", JSEQ_IS("..", c + a * b)},
     {"sum", JSEQ_IS(".", c + a)},               {"mul_sum", JSEQ_IS("..", c + a * b)},
     {"greatest", JSEQ_IS(".", std::max(a, c))}, {"least", JSEQ_IS(".", std::min(a, c))},
-    {"gather", JSEQ_IS(".", a)}};
+    {"splat", JSEQ_IS(".", a)},                 {"atan", JSEQ_IS(".", std::atan(a))},
+    {"tan", JSEQ_IS("u", std::tan(a))},         {"cbrt", JSEQ_IS("e", std::cbrt(a))},
+    {"asin", JSEQ_IS("u", std::asin(a))},       {"acos", JSEQ_IS("u", std::acos(a))},
+    {"sinh", JSEQ_IS("e", std::sinh(a))},       {"cosh", JSEQ_IS("e", std::cosh(a))},
+    {"asinh", JSEQ_IS(".", std::asinh(a))},     {"atanh", JSEQ_IS("u", std::atanh(a))},
+    {"acosh", JSEQ_IS("p", std::acosh(a))},     {"atan2", JSEQ_IS("ep", std::atan2(a, b))},
+    {"rem", JSEQ_IS("ep", std::fmod(a, b))},    {"round_away", JSEQ_IS("e", std::round(a))},
+    {"to_int", JSEQ_IS("e", std::trunc(a))},    {"to_float", JSEQ_IS("i", a)},
+    {"int_add", JSEQ_IS("ii", a + b)},          {"int_sub", JSEQ_IS("ii", a - b)},
+    {"int_mul", JSEQ_IS("ii", a * b)},          {"int_div", JSEQ_IS("ii", b ? std::trunc(a / b) : -1)},
+    {"int_rem", JSEQ_IS("ii", b ? std::fmod(a, b) : a)},
+    {"int_max", JSEQ_IS("ii", std::max(a, b))}, {"int_min", JSEQ_IS("ii", std::min(a, b))},
+    {"int_lt", JSEQ_IS("ii", a < b)},           {"int_le", JSEQ_IS("ii", a <= b)},
+    {"int_eq", JSEQ_IS("ii", a == b)},          {"int_ne", JSEQ_IS("ii", a != b)},
+    {"int_and", JSEQ_IS("ii", int(a) & int(b))}, {"int_or", JSEQ_IS("ii", int(a) | int(b))},
+    {"int_xor", JSEQ_IS("ii", int(a) ^ int(b))},
+    {"shift_left", JSEQ_IS("ii", b < 0 ? 0 : std::ldexp(a, b))},
+    {"shift_right", JSEQ_IS("ii", std::floor(std::ldexp(a, b < 0 ? -31 : -b)))}};
 // clang-format on
 
 // The arrays of a call, and what they should hold after it.
@@ -96,13 +106,20 @@ struct Memory {
 };
 
 // Many are equal, or zero, or halfway between integers. The rest use all of a float's bits.
-Floats Inputs(Index size, bool positive) {
+Floats Inputs(Index size, char kind) {
   Floats values(size);
   for (float& value : values) {
     value = Chance(40) ? Between(-3, 3) / 2.f : Between(-99999, 99999) / 70001.f;
-    if (positive) value = 0.5f + std::fabs(value);
+    if (kind == 'p') value = 1 + std::fabs(value);
+    if (kind == 'u') value /= 2;
   }
   return values;
+}
+
+bool MakesInteger(const std::string& name) {
+  const bool compares = name == "int_lt" || name == "int_le" || name == "int_eq" || name == "int_ne";
+  return name == "to_int" || name == "fold_argmax" || (name[0] == 's' && name[1] == 'h') ||
+         (name.rfind("int_", 0) == 0 && !compares);
 }
 
 void Append(Words& words, const Words& more) {
@@ -114,8 +131,8 @@ class RandomProgram {
  public:
   RandomProgram(const Timeline& timeline, Index width, Memory& memory)
       : timeline_(timeline), width_(width), memory_(memory) {
-    for (const char kind : {'e', 'p'}) {
-      Floats vector = Inputs(width, kind == 'p');
+    for (const char kind : {'e', 'p', 'u'}) {
+      Floats vector = Inputs(width, kind);
       values_.push_back(Fixed(vector, false, kind));
       values_.push_back(Fixed(Floats(kStrip, vector[0]), true, kind));
       for (const bool by_position : {false, true})
@@ -216,7 +233,7 @@ class RandomProgram {
     for (Index n = 0; n < rows; ++n) {
       const bool masked = by_position && timeline_.mask && !timeline_.mask[n];
       if (masked ? !zeroed : is_result) continue;
-      const Floats row = masked ? Floats(width) : Inputs(width, kind == 'p');
+      const Floats row = masked ? Floats(width) : Inputs(width, kind);
       std::copy(row.begin(), row.end(), &floats[offset + n * stride]);
     }
     sources_.push_back({memory_.Add(floats, is_result), offset, stride, by_position});
@@ -253,28 +270,107 @@ class RandomProgram {
     }
   }
 
-  void Emit(const std::string& name, Index width, Value out, std::vector<Value> in) {
-    const auto signature = std::find_if(kSignatures.begin(), kSignatures.end(),
-                                        [&](const Signature& s) { return s.name == name; });
-    const Form form = signature->form;
-    Words operands, indices;
-    if (form == Form::kPicking) operands.push_back(in[0].width);
+  // Adds an instruction's words. `sizes` are its loops, or its operands' widths.
+  Form Spell(const std::string& name, Index width, Value out, const std::vector<Value>& in,
+             const Words& sizes = {}) {
+    const Signature* signature = std::begin(kSignatures);
+    while (signature->name != name) ++signature;
+    Words operands;
     for (const Value& value : in) Append(operands, value.Spelled());
-    for (Index j = 0; form == Form::kPicking && j < width; ++j) {
-      indices.push_back(Between(0, in[0].width - 1));
-    }
-    stage_.Add({{signature - kSignatures.begin(), width}, out.Spelled(), operands, indices});
+    stage_.Add({{signature - kSignatures, width}, out.Spelled(), sizes, operands});
+    return signature->form;
+  }
+
+  void Emit(const std::string& name, Index width, Value out, std::vector<Value> in) {
+    const Form form = Spell(name, width, out, in);
     const auto function = kMeanings.at(name).function;
     const double first = name == "greatest" ? -INFINITY : name == "least" ? INFINITY : 0;
     actions_[phase_].push_back([=] {
       double along = first;
       for (Index j = 0; j < width; ++j) {
         double x[] = {0, 0, form == Form::kAlong ? along : At(out, j)};
-        for (size_t n = 0; n < in.size(); ++n) x[n] = At(in[n], indices.empty() ? j : indices[j]);
+        for (size_t n = 0; n < in.size(); ++n) x[n] = At(in[n], j);
         (form == Form::kAlong ? along : At(out, j)) = function(x[0], x[1], x[2]);
       }
       if (form == Form::kAlong) std::fill_n(&At(out, 0), kStrip, along);
     });
+  }
+
+  // Integers from about -most to most. They stay in the band, since only floats are compared.
+  Value Integers(Index width, float most) {
+    const Value out = NewPlace(kBand, width);
+    const float power_of_two = std::exp2(std::ceil(std::log2(most)));
+    Emit("mul", width, out, {Operand(width, 'e'), Fixed(Floats(kStrip, power_of_two), true, '.')});
+    Emit("to_int", width, out, {out});
+    return out;
+  }
+
+  // As many elements as a nest of loops needs, which may be more than any value has.
+  Value Wide(Index width, char kind) {
+    const Value out = NewPlace(kBand, width);
+    for (Index done = 0, part; done < width; done += part) {
+      part = std::min(width_, width - done);
+      Emit("copy", part, {kBand, out.offset + done, part}, {Operand(part, kind)});
+    }
+    return out;
+  }
+
+  Value WriteStrided(const std::string& name, int count) {
+    constexpr Index kLines[] = {1, 3, 4, 8, 13, 16, 32, 64, 150};
+    const Index line = kLines[Between(0, std::size(kLines) - 1)];
+    const Index sizes[] = {Between(1, 2), Between(1, 2), line,
+                           name == "spread" || Chance(30) ? 1 : Between(2, line > 32 ? 3 : 21)};
+    Words loops;
+    Index widths[] = {1, 1, sizes[0] * sizes[1] * line};
+    for (int loop = 0; loop < 4; ++loop) {
+      loops.push_back(sizes[loop]);
+      for (int n = 0; n < 2; ++n) {
+        const Index least = loop == 3 && n == 0;
+        loops.push_back(n >= count ? 0 : Between(least, Chance(70) ? 1 : 3));
+        widths[n] += (sizes[loop] - 1) * loops.back();
+      }
+    }
+    std::vector<Value> in;
+    for (int n = 0; n < count; ++n) in.push_back(Wide(widths[n], 'e'));
+    const Value out = NewPlace(kBand, widths[2]);
+    Spell(name, out.width, out, in, loops);
+    actions_[phase_].push_back([=] {
+      for (Index j = 0; j < out.width; ++j) {
+        double sum = count == 3 ? At(in[2], j) : 0, best = -INFINITY, place = 0;
+        for (Index k = 0; k < sizes[3]; ++k) {
+          const Index counters[] = {j / line / sizes[1], j / line % sizes[1], j % line, k};
+          Index at[2] = {};
+          for (int n = 0; n < 8; ++n) at[n % 2] += counters[n / 2] * loops[n / 2 * 3 + 1 + n % 2];
+          const double term = At(in[0], at[0]);
+          if (count > 1) sum += term * At(in[1], at[1]);
+          if (term > best) best = term, place = k;
+        }
+        At(out, j) = count > 1 ? sum : name == "fold_argmax" ? place : best;
+      }
+    });
+    return out;
+  }
+
+  // Some of the positions are out of range, on either side.
+  Value WriteIndexed(const std::string& name) {
+    const Index size = Between(1, width_), count = Between(1, width_);
+    const Value array = Operand(size, '.', false), updates = Operand(count, '.', false);
+    const Value positions = Integers(count, size);
+    const bool takes = name == "take", is_total = name == "put_total", adds = name != "put";
+    const Value out = NewPlace(is_total ? kTotals : kBand, takes ? count : size);
+    std::vector<Value> in = {is_total ? updates : array, positions};
+    if (!takes && !is_total) in.push_back(updates);
+    Spell(name, out.width, out, in, {in[0].width, count});
+    actions_[phase_].push_back([=] {
+      for (Index j = 0; in.size() == 3 && j < size; ++j) At(out, j) = At(array, j);
+      for (Index j = 0; j < count; ++j) {
+        const Index at = At(positions, j);
+        const bool inside = 0 <= at && at < size;
+        if (takes) At(out, j) = At(array, inside ? at : size - 1);
+        if (!takes && inside) At(out, at) = At(updates, j) + (adds ? At(out, at) : 0);
+      }
+    });
+    return out;
   }
 
   // Puts a value among the results, where it will be compared.
@@ -287,18 +383,29 @@ class RandomProgram {
   }
 
   void WriteInstruction() {
-    const auto& [name, count, form] = kSignatures[Between(0, kSignatures.size() - 1)];
+    const Signature& signature = kSignatures[Between(0, std::size(kSignatures) - 1)];
+    const std::string name = signature.name;
+    const int count = signature.operands;
+    const Form form = signature.form;
+    if (form == Form::kStrided || form == Form::kIndexed) {
+      const Value out = form == Form::kStrided ? WriteStrided(name, count) : WriteIndexed(name);
+      if (MakesInteger(name)) Emit("to_float", out.width, out, {out});
+      if (out.space != kTotals) Show(out);
+      return;
+    }
     Require(kMeanings.count(name), "a meaning for " + name);
-    const Index width = Between(1, width_);
+    const Index width = name == "splat" ? 1 : Between(1, width_);
     std::vector<Value> in;
     for (int n = 0; n < count; ++n) {
-      in.push_back(form == Form::kPicking ? Operand(Between(1, width_), '.', false)
-                                          : Operand(width, kMeanings.at(name).operands[n]));
+      const char kind = kMeanings.at(name).operands[n];
+      in.push_back(kind == 'i' ? Integers(width, 8) : Operand(width, kind));
     }
     if (name == "total" || name == "mul_total")
       return Emit(name, width, NewPlace(kTotals, width), in);
     Value out = NewResult(form == Form::kAlong ? kStrip : width, false);
     Emit(name, width, out, in);
+    if (MakesInteger(name)) Emit("to_float", width, out, {out});
+    if (MakesInteger(name) || name == "to_float") return Show(out);  // It may be large.
     if (Chance(70)) Show(out);
     // Values stay small, so that errors do not grow from step to step.
     const float scale = form == Form::kAlong ? 1.f / width : count > 1 ? 0.4f : 1;

@@ -22,10 +22,9 @@ from jseq._src.backends.cpu.compiler.schedule import (
 )
 from jseq._src.core.checks import Shape
 from jseq._src.core.packing import STRIP
-from jseq._src.rowir.graph import Node, Ref, ancestors, number_in
+from jseq._src.rowir.nodes import Node, Ref, ancestors
+from jseq._src.rowir.operations import FLOAT, Form, Op
 from jseq._src.rowir.values import Outside
-
-_ALONG_ROWS = ("sum", "mul_sum", "greatest", "least")
 
 
 class Block(NamedTuple):
@@ -40,11 +39,11 @@ class Assembler:
 
     def __init__(self, codes: Mapping[str, int], batch: Shape) -> None:
         self._codes, self._batch = codes, batch
-        self._body = Body([], [], [], [])
+        self._body = Body([], [], [], [], [])
         self._streams: list[list[Any]] = []
         self._fixed: list[Outside | np.ndarray] = []
         self._fixed_width = self._state_width = self.totals_width = 0
-        self._copies: dict[Phase, list[tuple[str, Ref, Place]]] = {phase: [] for phase in Phase}
+        self._copies: dict[Phase, list[tuple[Op, Ref, Place]]] = {phase: [] for phase in Phase}
         self._numbers: dict[bytes, Node] = {}
         self._own: dict[Node, Node] = {}
         self._sources: dict[Node, list[tuple[Ref, Ref]]] = {}
@@ -62,10 +61,10 @@ class Assembler:
         (width,), place = vector.shape, Place(FIXED, self._fixed_width)
         self._fixed.append(vector)
         self._fixed_width += room_for(width)
-        return Node("fixed", width, detail=place, uniform=uniform).whole
+        return Node(Op.fixed, width, detail=place, uniform=uniform).whole
 
-    def _number(self, value: float) -> Node:
-        vector = np.full(1, value, np.float32)
+    def _number(self, value: float, dtype: np.dtype = FLOAT) -> Node:
+        vector = np.full(1, value, dtype)
         if vector.tobytes() not in self._numbers:
             self._numbers[vector.tobytes()] = self.fixed(vector, uniform=True).node
         return self._numbers[vector.tobytes()]
@@ -80,9 +79,9 @@ class Assembler:
         self.copy(Phase.START, first or self.zeros(width), ref)
         return ref
 
-    def copy(self, phase: Phase, source: Ref, target: Ref, operation: str = "copy") -> None:
+    def copy(self, phase: Phase, source: Ref, target: Ref, op: Op = Op.copy) -> None:
         """Outside the steps."""
-        self._copies[phase].append((operation, source, target.node.detail.plus(target.offset)))
+        self._copies[phase].append((op, source, target.node.detail.plus(target.offset)))
 
     def total(self, width: int) -> Ref:
         self.totals_width += room_for(width)
@@ -91,7 +90,7 @@ class Assembler:
     def supply(self, ref: Ref, source: Ref) -> None:
         """Says where a range of the graph is to be found, so that it is not computed."""
         if ref.node.uniform and not source.node.uniform:
-            source = Node("sum", 1, (source,), uniform=True, index=ref.node.index).whole
+            source = Node(Op.splat, 1, (source,), uniform=True, index=ref.node.index).whole
         self._sources.setdefault(ref.node, []).append((ref, source))
 
     def compute(self, refs: Iterable[Ref]) -> list[Ref]:
@@ -99,20 +98,20 @@ class Assembler:
         for node in ancestors(refs, known=self._sources.keys() | self._own.keys()):
             if node.operands:
                 operands = tuple(map(self._own_ref, node.operands))
-                if node.operation in ("product", "gather"):
-                    operands = (_spread(operands[0]),)
+                if node.op is Op.product or node.op.form is Form.INDEXED:
+                    operands = tuple(map(_spread, operands))
                 self._own[node] = Node(
-                    node.operation, node.width, operands, node.detail, node.uniform, node.index,
+                    node.op, node.width, operands, node.detail, node.uniform, node.index,
                     linear=node.linear,
                 )  # fmt: skip
-            elif node.operation == "table":
+            elif node.op is Op.table:
                 shape = (*self._batch, node.width)  # `vmap` may have added rows.
                 table = node.detail.array.then(
                     functools.partial(jnp.broadcast_to, shape=shape), shape
                 )
                 self._own[node] = self.stream(Block(table), node.width, by_row=True).node
-            elif (number := number_in(node)) is not None:
-                self._own[node] = self._number(number)
+            elif node.number is not None:
+                self._own[node] = self._number(node.number, node.dtype)
             else:
                 self._own[node] = self.fixed(node.detail.array, node.uniform).node
         return list(map(self._own_ref, refs))
@@ -133,12 +132,17 @@ class Assembler:
     def add_up(self, pieces: Sequence[Ref], total: Ref) -> None:
         self._body.totals.extend((a, b.node.detail.plus(b.offset)) for a, b in dealt(pieces, total))
 
+    def add_at(self, updates: Ref, positions: Ref, total: Ref) -> None:
+        operands = _spread(updates), _spread(positions)
+        node = Node(Op.put_total, total.width, operands, index=updates.node.index, linear=True)
+        self._body.scatters.append((node, total.node.detail))
+
     def carry(self, pieces: Sequence[Ref], state: Ref) -> None:
         self._body.carries.extend(dealt(pieces, state))
 
     def carry_sum(self, pieces: Sequence[Ref], state: Ref) -> None:
         sums = [
-            Node("add", new.width, (new, old), index=new.node.index, linear=True).whole
+            Node(Op.add, new.width, (new, old), index=new.node.index, linear=True).whole
             for new, old in dealt(pieces, state)
         ]
         self.carry(sums, state)
@@ -146,16 +150,14 @@ class Assembler:
     def add_outer_products(self, left: Sequence[Ref], right: Ref, total: Outside) -> None:
         right, offset = _spread(right), 0
         for factor in left:
-            node = Node("outer", 1, (_spread(factor), right), Block(total, offset), linear=True)
+            node = Node(Op.outer, 1, (_spread(factor), right), Block(total, offset), linear=True)
             node.index = right.node.index
             self._body.outers.append(node)
             offset += factor.width * right.width
 
     def words(self, totals: Outside | None) -> list[Any]:
         """`totals` is the array for them, if there are any."""
-        schedule = Schedule(
-            self._body, self._state_width, self._number(1), self._codes, math.prod(self._batch)
-        )
+        schedule = Schedule(self._body, self._state_width, self._number(1), math.prod(self._batch))
         pool = Block(self._pool())
         words = [*schedule.widths, self._fixed_width, self.totals_width, pool]
         words += [*([Block(totals)] if totals else []), len(self._streams), *_flat(self._streams)]
@@ -163,8 +165,8 @@ class Assembler:
             written = [self._stage(stage, schedule.place_of) for stage in stages]
             if copies := self._copies[phase]:
                 lines = [
-                    [self._codes[name], a.width, *place, False, *_operand(a, schedule.place_of)]
-                    for name, a, place in copies
+                    [self._codes[op.name], a.width, *place, False, *_operand(a, schedule.place_of)]
+                    for op, a, place in copies
                 ]
                 written.append([False, len(lines), *_flat(lines)])
             words += [len(written), *_flat(written)]
@@ -182,9 +184,10 @@ class Assembler:
         vectors = list(self._fixed)
 
         def joined(*arrays: Any) -> Any:
-            given, parts = iter(arrays), [np.zeros(0, np.float32)]
+            given, parts = iter(arrays), [np.zeros(0, np.uint32)]
             for vector in vectors:
                 xp, a = (jnp, next(given)) if isinstance(vector, Outside) else (np, vector)
+                a = a.view(np.uint32)  # As floats, the bits of integers might not survive.
                 parts.append(xp.tile(a, STRIP) if a.size == 1 else xp.pad(a, (0, -a.size % STRIP)))
             runs = itertools.groupby(parts, lambda a: isinstance(a, np.ndarray))
             return jnp.concatenate(
@@ -196,35 +199,35 @@ class Assembler:
         )
 
     def _stage(self, nodes: list[Node], place_of: Callable[[Ref], Place]) -> list[Any]:
-        are_products = nodes[0].operation == "product"
+        are_products = nodes[0].op is Op.product
         lines = [(_product if are_products else self._instruction)(n, place_of) for n in nodes]
         return [are_products, len(lines), *_flat(lines)]
 
     def _instruction(self, node: Node, place_of: Callable[[Ref], Place]) -> list[Any]:
-        width = STRIP if node.uniform else node.width
-        if node.operation in _ALONG_ROWS:
+        form, width = node.op.form, STRIP if node.uniform else node.width
+        operands, sizes = [_operand(ref, place_of) for ref in node.operands], []
+        if form is Form.ALONG:
             width = node.operands[0].width
-        head = [self._codes[node.operation], width, *place_of(node.whole), False]
-        operands = _flat(_operand(ref, place_of) for ref in node.operands)
-        if node.operation == "gather":
-            return [
-                *head,
-                node.operands[0].width,
-                *operands,
-                *np.frombuffer(node.detail, np.int64).tolist(),
-            ]
-        return head + operands
+        elif form is Form.INDEXED:
+            sizes = [ref.width for ref in node.operands[:2]]
+        elif (
+            form is Form.STRIDED
+        ):  # Its strides already keep it to a uniform value's first element.
+            sizes = _flat((loop.size, *loop.strides) for loop in node.detail)
+            operands[:2] = [[*place, False] for *place, _ in operands[:2]]
+        head = [self._codes[node.op.name], width, *place_of(node.whole), False]
+        return [*head, *sizes, *_flat(operands)]
 
 
 def _spread(ref: Ref) -> Ref:
     """With each element in a place of its own."""
     if not ref.node.uniform:
         return ref
-    return Node("copy", ref.width, (ref,), index=ref.node.index).whole
+    return Node(Op.copy, ref.width, (ref,), index=ref.node.index).whole
 
 
 def _at(place: Place, width: int, carried: bool = False) -> Ref:
-    return Node("place", width, detail=place, carried=carried, index=-1).whole
+    return Node(Op.place, width, detail=place, carried=carried, index=-1).whole
 
 
 def dealt(pieces: Sequence[Ref], target: Ref) -> list[tuple[Ref, Ref]]:

@@ -13,13 +13,14 @@ from jseq._src.backends import library
 from jseq._src.backends.cpu.compiler.assemble import Assembler, Block
 from jseq._src.backends.ensemble import over_members
 from jseq._src.backends.interface import Job
-from jseq._src.core.operands import Layer
-from jseq._src.rowir.graph import Ref
+from jseq._src.core.operands import StepLayer
+from jseq._src.rowir.nodes import Ref
+from jseq._src.rowir.operations import held_as
 from jseq._src.rowir.traced_step import Reading
 from jseq._src.rowir.values import Outside, computed, given_in
 
 # Compiled programs outlive a release, so any change to the words' meaning needs a new name.
-TARGET = "jseq_interpret_cpu1"
+TARGET = "jseq_interpret_cpu2"
 library.register(TARGET, "cpu", {"execute": "jseq_interpret"})
 TAPE = np.dtype(np.uint32)
 
@@ -32,7 +33,7 @@ def _codes() -> dict[str, int]:
 class Call:
     """Each array is known by an `Outside`, which has the shape of one member's."""
 
-    def __init__(self, job: Job, layer: Layer) -> None:
+    def __init__(self, job: Job, layer: StepLayer) -> None:
         self.job, self.layer, self.rank = job, layer, len(job.members)
         self.arrays: dict[Outside, Any] = {}  # After `run`, the results are among them.
         self._results: dict[Outside, Any] = {}  # their dtypes
@@ -81,7 +82,7 @@ class Call:
     def run(self) -> None:
         if not self._results:
             return
-        job, programs, nothing = self.job, self._programs, np.zeros(0, np.float32)
+        job, programs = self.job, self._programs
         used = {word.array for words in programs for word in words if isinstance(word, Block)}
         operands = {value: a for value, a in self.arrays.items() if value in used}
         numbers = {value: n for n, value in enumerate((*operands, *self._results))}
@@ -93,9 +94,11 @@ class Call:
         types = [
             jax.ShapeDtypeStruct((*job.members, *a.shape), t) for a, t in self._results.items()
         ]
-        results = jax.ffi.ffi_call(TARGET, types)(
-            *(nothing if flag is None else flag for flag in self.layer.flags),
-            *(a if a.dtype == TAPE else a.astype(np.float32) for a in operands.values()),
+        arrays = (a if a.dtype == TAPE else a.astype(held_as(a.dtype)) for a in operands.values())
+        results = library.ffi_call(
+            TARGET,
+            [*self.layer.flags, *arrays],
+            types,
             rank=np.int32(self.rank),
             directions=np.int32(len(programs)),
             reverse=job.spec.reversed[0],

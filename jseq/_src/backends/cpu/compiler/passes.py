@@ -13,45 +13,37 @@ from jseq._src.backends.cpu.compiler.call import TAPE, Call, Direction
 from jseq._src.backends.cpu.compiler.schedule import Phase
 from jseq._src.backends.ensemble import spread
 from jseq._src.backends.interface import Job
-from jseq._src.core.operands import Layer, Outputs
-from jseq._src.rowir.graph import Node, Ref, ancestors, number_in
+from jseq._src.core.operands import Outputs, StepLayer
+from jseq._src.rowir.nodes import Node, Ref, ancestors
+from jseq._src.rowir.obstacles import Obstacle
+from jseq._src.rowir.operations import Op
 from jseq._src.rowir.traced_step import Arguments, Reading, refs_in
-from jseq._src.rowir.values import Outer, Outside, Refused, Total, given_in
-
-# They are zero if all that they are made of is. A `custom_vjp` may do anything else to a cotangent.
-_KEEP_ZERO = (
-    "input",
-    "number",
-    "add",
-    "sub",
-    "sum",
-    "join",
-    "gather",
-    "product",
-    "bfloat16",
-    "float16",
-)
+from jseq._src.rowir.values import Outer, Outside, Refused, Scattered, Total, given_in
 
 
-def refuses(job: Job) -> str | None:
+def obstacles(job: Job) -> tuple[Obstacle, ...]:
+    """Those in the derivative of a backward pass's steps, for the gradients that it wants."""
+    refused = []
     for direction, step in enumerate(job.spec.steps if job.is_backward else ()):
-        reason = step.training.refusal
-        for gradient in () if reason else itertools.chain(*_wanted_gradients(job, direction)):
-            reason = gradient.reason if isinstance(gradient, Refused) else reason
-        if reason:
-            return f"in the step's derivative, {reason}"
-    return None
+        gradients = (
+            () if step.training.obstacles else itertools.chain(*_wanted_gradients(job, direction))
+        )
+        refused += [
+            Refused(step.training.obstacles),
+            *(a for a in gradients if isinstance(a, Refused)),
+        ]
+    return Refused.merged(refused).obstacles
 
 
-def forward(job: Job, layer: Layer) -> Outputs:
+def forward(job: Job, layer: StepLayer) -> Outputs:
     call, steps = Call(job, layer), job.spec.steps
     first, fresh = (
         list(map(call.operand, part or ())) for part in (layer.state, layer.reset_state)
     )
-    final = [call.result(*leaf.shape) for leaf in first]
+    final = [call.result(*a.shape[call.rank :], dtype=a.dtype) for a in layer.state]
     ys = [
-        want and call.for_each_step(len(steps) * width)
-        for want, width in zip(job.wanted.y, steps[0].y_widths, strict=True)
+        want and call.for_each_step(len(steps) * y.shape[-1], y.dtype)
+        for want, y in zip(job.wanted.y, steps[0].y_types, strict=True)
     ]
     tapes = [
         call.for_each_step(step.tape_width, TAPE) if want and step.tape_width else None
@@ -93,7 +85,7 @@ class _Shared(NamedTuple):
     d_keep: list[Any]
 
 
-def backward(job: Job, layer: Layer, tape: Any, cotangents: Outputs) -> Layer:
+def backward(job: Job, layer: StepLayer, tape: Any, cotangents: Outputs) -> StepLayer:
     call = Call(job, layer)
 
     def operands(arrays: Sequence[Any]) -> list[Any]:
@@ -113,7 +105,7 @@ def backward(job: Job, layer: Layer, tape: Any, cotangents: Outputs) -> Layer:
     call.run()
     dx = zip(*([a and call.arrays[a] for a in one.dx] for one in directions), strict=True)
     d_fresh = zip(*(one.reset_gradients() for one in directions), strict=True)
-    return Layer(
+    return StepLayer(
         tuple(one.parameter_gradients() for one in directions),
         tuple(None if first is None else sum(rest, first) for first, *rest in dx),
         tuple(a and call.arrays[a] for a in shared.d_first),
@@ -153,7 +145,8 @@ class _Unwinding(Direction):
         self._reset_totals: list[Ref | None] = []
         states = [self._state(n, ref, shared) for n, ref in enumerate(reading.inputs["d_state"])]
         for state, pieces in zip(states, gradients.state, strict=True):
-            self.carry(self.compute(pieces), state)
+            if pieces:  # An integer has no gradient.
+                self.carry(self.compute(pieces), state)
         self.dx = [pieces and self._for_each_step(pieces) for pieces in gradients.x]
         for pieces, result in zip(gradients.keep, shared.d_keep, strict=True):
             if result:
@@ -170,7 +163,7 @@ class _Unwinding(Direction):
             self.copy(Phase.FINISH, state, self.rows_of(first, "written"))
         self._reset_totals.append(total := self.total(ref.width) if wants and wants[n] else None)
         if total:
-            self.copy(Phase.RESET, state, total, "total")
+            self.copy(Phase.RESET, state, total, Op.total)
         self.copy(Phase.RESET, self.zeros(ref.width), state)
         return state
 
@@ -190,9 +183,12 @@ class _Unwinding(Direction):
         total, width = value.total, value.shape[-1]
         if isinstance(total, Outer):
             result = self.call.result(*value.shape)
-            *left, right = self.compute([*total.left, total.right])
+            *left, right = self.compute(total.pieces)
             self.add_outer_products(left, right, result)
             return result
+        if isinstance(total, Scattered):
+            self.add_at(*self.compute(total.pieces), place := self.total(width))
+            return place
         assert isinstance(total, Total)
         if total.by_row:
             result = self.call.result(*self.call.job.batch, width)
@@ -229,19 +225,18 @@ def _known_zeros(reading: Reading, cotangents: list[Any]) -> list[Node]:
     nodes = ancestors(ref for part in reading.gradients for one in part for ref in refs_in(one))
     given = zip(reading.inputs["dy"] + reading.inputs["d_state"], cotangents, strict=True)
     states = zip(reading.inputs["d_state"], reading.gradients.state, strict=True)
-    sources = {ref.node: pieces for ref, pieces in states}
+    sources = {ref.node: pieces or () for ref, pieces in states}
     alive = {ref.node for ref, cotangent in given if cotangent}
-    alive |= {node for node in nodes if not node.linear and number_in(node) != 0}
+    alive |= {node for node in nodes if not node.linear and node.number != 0}
 
     def comes_alive(node: Node) -> bool:
         operands = [ref.node in alive for ref in sources.get(node, node.operands)]
-        if node.operation == "mul":
+        zero_if = node.op.value.zero_if
+        if zero_if == "any":
             return all(operands)
-        if node.operation == "div":
-            return operands[0]
-        if node.operation == "select":
-            return any(operands[1:])
-        return any(operands) or node.operation not in _KEEP_ZERO
+        return not zero_if or any(
+            {"first": operands[:1], "cases": operands[1:]}.get(zero_if, operands)
+        )
 
     known = -1
     while len(alive) > known:  # With each step, a cotangent may reach one more part of the state.

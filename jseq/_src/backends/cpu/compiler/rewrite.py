@@ -3,9 +3,10 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
-from jseq._src.rowir.graph import Node, Ref
+from jseq._src.rowir.nodes import Node, Ref
+from jseq._src.rowir.operations import PAIRS, Form, Op
 
 
 def in_order(roots: Iterable[Node]) -> list[Node]:
@@ -38,7 +39,7 @@ def fold_sums_into_products(roots: list[Node]) -> None:
 
     def terms(ref: Ref) -> tuple[list[Node], list[Ref]]:
         products = []
-        while ref in once and ref.node.operation == "product":
+        while ref in once and ref.node.op is Op.product:
             products.append(ref.node)
             if len(ref.node.operands) == 1:
                 return products, []
@@ -49,9 +50,9 @@ def fold_sums_into_products(roots: list[Node]) -> None:
         return lateness[product.operands[0].node]
 
     def can_start(product: Node, addend: Ref) -> bool:
-        if addend.node.uniform or addend.node.operation in ("join", "place"):
+        if addend.node.uniform or addend.node.op in (Op.join, Op.place):
             return False
-        if addend.node.operation == "fixed":
+        if addend.node.op is Op.fixed:
             return True
         # It must be ready when the factor is, in a stage that there would be anyway.
         computed = bool(product.operands[0].node.operands)
@@ -59,15 +60,15 @@ def fold_sums_into_products(roots: list[Node]) -> None:
 
     for node in nodes:
         lateness[node] = max([node.carried, *(lateness[ref.node] for ref in node.operands)])
-        lateness[node] += node.operation == "product" and lateness[node] > 0
-        if node.operation != "add":
+        lateness[node] += node.op is Op.product and lateness[node] > 0
+        if node.op is not Op.add:
             continue
         (first, addends), (second, more) = map(terms, node.operands)
         products, addends = sorted(first + second, key=factor_lateness), addends + more
         if products and len(addends) <= 1 and all(can_start(products[0], a) for a in addends):
             for product in products:
                 product.operands, addends = (product.operands[0], *addends), [product.whole]
-            node.operation, node.operands, node.detail = "product", product.operands, product.detail
+            node.op, node.operands, node.detail = Op.product, product.operands, product.detail
 
 
 def fuse_slopes(roots: list[Node], one: Node) -> None:
@@ -76,37 +77,37 @@ def fuse_slopes(roots: list[Node], one: Node) -> None:
     once = _read_once(nodes)
     readers = collections.Counter(ref.node for node in nodes for ref in node.operands)
 
-    def pairs(ref: Ref, operation: str) -> list[tuple[Ref, ...]]:
-        matches = ref.is_whole and ref.node.operation == operation and not ref.node.uniform
+    def pairs(ref: Ref, op: Op) -> list[tuple[Ref, ...]]:
+        matches = ref.is_whole and ref.node.op is op and not ref.node.uniform
         return [ref.node.operands, ref.node.operands[::-1]] if matches else []
 
     def is_one_minus(ref: Ref, value: Ref) -> bool:
-        return (Ref(one, 0, ref.width), value) in pairs(ref, "sub")[:1]
+        return (Ref(one, 0, ref.width), value) in pairs(ref, Op.sub)[:1]
 
-    def slopes(ref: Ref) -> Iterator[tuple[str, Ref, Ref, tuple[Ref, ...]]]:
+    def slopes(ref: Ref) -> Iterator[tuple[Op, Ref, Ref, tuple[Ref, ...]]]:
         """The instruction, its cotangent, the function's value, and anything that is added."""
-        for given, slope in pairs(ref, "mul"):  # given * (s * (1 - s))
-            for value, rest in pairs(slope, "mul"):
+        for given, slope in pairs(ref, Op.mul):  # given * (s * (1 - s))
+            for value, rest in pairs(slope, Op.mul):
                 if is_one_minus(rest, value):
-                    yield "logistic_slope", given, value, ()
-        for first, last in pairs(ref, "add"):  # (addend + p) + p * t, where p = given * (1 - t)
-            for part, *addends in [(first,), *(pairs(first, "add") if first in once else ())]:
-                for again, value in pairs(last, "mul") if readers[part.node] == 2 else ():
-                    for given, rest in pairs(part, "mul"):
+                    yield Op.logistic_slope, given, value, ()
+        for first, last in pairs(ref, Op.add):  # (addend + p) + p * t, where p = given * (1 - t)
+            for part, *addends in [(first,), *(pairs(first, Op.add) if first in once else ())]:
+                for again, value in pairs(last, Op.mul) if readers[part.node] == 2 else ():
+                    for given, rest in pairs(part, Op.mul):
                         if again == part and is_one_minus(rest, value):
-                            yield "tanh_slope", given, value, tuple(addends)
+                            yield Op.tanh_slope, given, value, tuple(addends)
 
     for node in nodes:
         for name, given, value, addends in itertools.islice(slopes(node.whole), 1):
-            factors = pairs(given, "mul") if given in once else []
+            factors = pairs(given, Op.mul) if given in once else []
             operands = (*(factors[0] if factors else (given, Ref(one, 0, node.width))), value)
             if addends:
-                slope = dataclasses.replace(node, operation=name, operands=operands)
-                name, operands = "add", (*addends, slope.whole)
-            node.operation, node.operands = name, operands
+                slope = dataclasses.replace(node, op=name, operands=operands)
+                name, operands = Op.add, (*addends, slope.whole)
+            node.op, node.operands = name, operands
 
 
-def fuse_pairs(roots: list[Node], known: Container[str], apart: bool) -> None:
+def fuse_pairs(roots: list[Node], apart: bool) -> None:
     """Two operations become one where the kernel has it, and nothing else reads the first.
 
     With `apart`, what can be done before the steps is not drawn into them.
@@ -116,15 +117,17 @@ def fuse_pairs(roots: list[Node], known: Container[str], apart: bool) -> None:
     for node in nodes:
         for place, ref in enumerate(node.operands):
             first, others = ref.node, node.operands[:place] + node.operands[place + 1 :]
-            second = "from" if node.operation == "sub" and place else node.operation
-            name = f"{first.operation}_{second}"
+            second = "from" if node.op is Op.sub and place else node.op.name
             if (
                 ref in once
-                and name in known
-                and first.uniform == (node.uniform and node.operation != "sum")
+                and (fused := PAIRS.get(f"{first.op.name}_{second}"))
+                and first.uniform == (node.uniform and node.op is not Op.sum)
+                and not (fused.form is Form.STRIDED and others[0].node.uniform)
                 and not (apart and first.carried != node.carried)
             ):
-                node.operation, node.operands = name, (*first.operands, *others)
+                if fused.form is Form.STRIDED:
+                    node.detail = first.detail
+                node.op, node.operands = fused, (*first.operands, *others)
                 break
 
 

@@ -3,12 +3,12 @@
 import collections
 import enum
 import itertools
-from collections.abc import Container
 from typing import NamedTuple
 
 from jseq._src.backends.cpu.compiler import rewrite
 from jseq._src.core.packing import STRIP
-from jseq._src.rowir.graph import Node, Ref
+from jseq._src.rowir.nodes import Node, Ref
+from jseq._src.rowir.operations import Form, Op
 
 BAND, STEP, SLOT, FIXED, TOTALS, FIRST_STREAM = range(6)
 # With no more floats of state in all rows, an instruction costs more to decode than to run.
@@ -34,6 +34,7 @@ class Body(NamedTuple):
     totals: list[tuple[Ref, Place]]
     carries: list[tuple[Ref, Ref]]  # a new value, and the part of the state that it replaces
     outers: list[Node]
+    scatters: list[tuple[Node, Place]]  # additions to the totals, at computed positions
 
 
 def room_for(width: int) -> int:
@@ -43,17 +44,17 @@ def room_for(width: int) -> int:
 class Schedule:
     """`stages` are those of each phase. Each is a list of products, or of other operations."""
 
-    def __init__(
-        self, body: Body, state_width: int, one: Node, known: Container[str], rows: int
-    ) -> None:
-        """`one` is the node of that number, and `known` are the kernel's operations."""
+    def __init__(self, body: Body, state_width: int, one: Node, rows: int) -> None:
+        """`one` is the node of that number."""
         # Where a node is written, if that is not a place of its own: perhaps within another node.
         self._homes: dict[Node, Place | Ref] = {}
-        stores = [self._written("copy", *store) for store in body.stores]
-        totals = [self._written("total", *total) for total in body.totals]
+        stores = [self._written(Op.copy, *store) for store in body.stores]
+        totals = [self._written(Op.total, *total) for total in body.totals]
+        self._homes.update(body.scatters)
+        totals += [node for node, _ in body.scatters]
         # One part of the state may take another's old value, which must be read in time.
         updates = [
-            self._written("copy", new if new.node.operands else _copy(new).whole, old)
+            self._written(Op.copy, new if new.node.operands else _copy(new).whole, old)
             for new, old in body.carries
             if new != old
         ]
@@ -62,7 +63,7 @@ class Schedule:
         rewrite.mark_carried(roots)
         rewrite.fold_sums_into_products(roots)
         rewrite.fuse_slopes(roots, one)
-        rewrite.fuse_pairs(roots, known, apart=small)
+        rewrite.fuse_pairs(roots, apart=small)
         self._assemble_in_place(rewrite.in_order(roots))
         roots[: len(stores)] = [self._without_copy(store) for store in stores]
         for outer in body.outers:  # The product reads its right factor as one matrix.
@@ -78,8 +79,8 @@ class Schedule:
         assert isinstance(place, Place)
         return place.plus(offset)
 
-    def _written(self, operation: str, ref: Ref, home: Place | Ref) -> Node:
-        node = Node(operation, ref.width, (ref,), index=ref.node.index, linear=ref.node.linear)
+    def _written(self, op: Op, ref: Ref, home: Place | Ref) -> Node:
+        node = Node(op, ref.width, (ref,), index=ref.node.index, linear=ref.node.linear)
         self._homes[node] = home
         return node
 
@@ -100,15 +101,15 @@ class Schedule:
 
     def _assemble_in_place(self, nodes: list[Node]) -> None:
         for node in nodes:
-            if node.operation == "join":
+            if node.op is Op.join:
                 starts = itertools.accumulate((ref.width for ref in node.operands), initial=0)
                 node.operands = tuple(
                     self._without_copy(
-                        self._written("copy", ref, Ref(node, start, ref.width))
+                        self._written(Op.copy, ref, Ref(node, start, ref.width))
                     ).whole
                     for ref, start in zip(node.operands, starts, strict=False)
                 )
-            elif node.operation == "product" and node.operands[-1].node.operands:
+            elif node.op is Op.product and node.operands[-1].node.operands:
                 self._homes.update((addend.node, node.whole) for addend in node.operands[1:])
 
     def _staged(self, nodes: list[Node], updates: list[Node]) -> dict[Phase, list[list[Node]]]:
@@ -121,16 +122,16 @@ class Schedule:
                 numbers[ref.node] if self._phases[ref.node] == phase else -1
                 for ref in node.operands
             ]
-            if node.operation == "product":
+            if node.op is Op.product:
                 numbers[node] = max(before[0] + 1, *before[1:], 0) | 1
                 opened |= {phase} if 0 in before else set()
-            elif node.operation == "join" or not node.operands:
+            elif node.op is Op.join or not node.operands:
                 numbers[node] = max(before, default=-1)
             else:
                 numbers[node] = (max(before) + 1) // 2 * 2
         stages: dict[Phase, dict[int, list[Node]]] = {phase: {} for phase in Phase}
         for node in nodes:
-            if node.operands and node.operation not in ("join", "outer") and node not in updates:
+            if node.operands and node.op not in (Op.join, Op.outer) and node not in updates:
                 phase = self._phases[node]
                 number = numbers[node] or (0 if phase in opened else 2)
                 stages[phase].setdefault(number, []).append(node)
@@ -141,7 +142,7 @@ class Schedule:
         times, turn = {}, 0
         for number, stage in enumerate([*itertools.chain(*self.stages.values()), outers]):
             for node in stage:
-                turn += node is stage[0] or node.operation not in ("product", "outer")
+                turn += node is stage[0] or node.op not in (Op.product, Op.outer)
                 times[node] = number, turn
         return times
 
@@ -149,7 +150,7 @@ class Schedule:
         """For each node that needs a place, the instructions that write or read it, in order."""
         users = collections.defaultdict(list)
         for node in nodes:
-            for ref in (*node.operands, node.whole)[: 2 if node.operation == "outer" else None]:
+            for ref in (*node.operands, node.whole)[: 2 if node.op is Op.outer else None]:
                 if isinstance(root := self._root(ref)[0], Node):
                     users[root].append(node)
         return users
@@ -168,16 +169,14 @@ class Schedule:
                 for ref in node.operands
                 if using and ref.node is old.node and times[node] >= times[using[0]]
             ]
-            # An operation on elements may overwrite its own operand.
             free = all(
-                (node, ref) == (new.node, old) and node.operation not in ("product", "gather")
-                for node, ref in late
+                (node, ref) == (new.node, old) and _may_overwrite(node, ref) for node, ref in late
             )
             stays = using and all(self._phases[node] == Phase.EACH_STEP for node in using)
             if not (free and stays) or self._without_copy(update) is update:
                 copies.append(update)
         stages = self.stages[Phase.EACH_STEP]
-        if copies and (not stages or stages[-1][0].operation == "product"):
+        if copies and (not stages or stages[-1][0].op is Op.product):
             stages.append([])
         stages[-1:] = [stage + copies for stage in stages[-1:]]
 
@@ -187,7 +186,7 @@ class Schedule:
         taken: list[list[tuple[int, int, int]]] = [[], [], []]  # begin, end, and until when
         for node, users in self._users(times).items():
             (first_stage, first), (last_stage, last) = times[users[0]], times[users[-1]]
-            if first_stage == last_stage and users[0].operation != "product":
+            if first_stage == last_stage and users[0].op is not Op.product:
                 space = BAND
             else:
                 in_step = all(self._phases[user] == Phase.EACH_STEP for user in users)
@@ -203,12 +202,19 @@ class Schedule:
         return widths
 
 
+def _may_overwrite(node: Node, operand: Ref) -> bool:
+    """Whether it reads each element of the operand only to make the same one of its result."""
+    if node.op is Op.contract_add:
+        return all(ref.node is not operand.node for ref in node.operands[:2])
+    return node.op.form is Form.EACH
+
+
 def _is_state(ref: Ref) -> bool:
     return ref.node.carried and not ref.node.operands
 
 
 def _copy(ref: Ref) -> Node:
-    return Node("copy", ref.width, (ref,), index=ref.node.index)
+    return Node(Op.copy, ref.width, (ref,), index=ref.node.index)
 
 
 def _phases(roots: list[Node], updates: list[Node], small: bool) -> dict[Node, Phase]:
@@ -219,21 +225,20 @@ def _phases(roots: list[Node], updates: list[Node], small: bool) -> dict[Node, P
     """
     nodes, recurrent = rewrite.in_order(roots), set(rewrite.in_order(updates))
     rewrite.mark_carried(roots)
-    early = set(rewrite.in_order(n for n in nodes if n.operation == "product" and not n.carried))
+    early = set(rewrite.in_order(n for n in nodes if n.op is Op.product and not n.carried))
     phases: dict[Node, Phase] = {}
     for node in nodes:
         latest = max((phases[ref.node] for ref in node.operands), default=Phase.BEFORE)
         if (
             node in early
             or not node.operands
-            or (small and not node.carried and node not in updates and node.operation != "outer")
+            or (small and not node.carried and node not in updates and node.op is not Op.outer)
         ):
             phases[node] = Phase.BEFORE
-        elif node.operation == "join":
+        elif node.op is Op.join:
             phases[node] = latest
         elif node not in recurrent and (
-            node.operation in ("product", "outer")
-            or (small and not any(map(_is_state, node.operands)))
+            node.op in (Op.product, Op.outer) or (small and not any(map(_is_state, node.operands)))
         ):
             phases[node] = Phase.AFTER
         else:

@@ -59,7 +59,8 @@ class Buffers {
     while (next_ < operands_.size() + results_.size()) {
       const ffi::AnyBuffer buffer = Take();
       const DataType type = buffer.element_type();
-      if ((type != DataType::F32 && type != DataType::U32) || !HasMembers(buffer)) {
+      const bool is_32_bits = type == DataType::F32 || type == DataType::S32 || type == DataType::U32;
+      if (!is_32_bits || !HasMembers(buffer)) {
         throw std::invalid_argument("an array has the wrong shape or dtype");
       }
       arrays.push_back(

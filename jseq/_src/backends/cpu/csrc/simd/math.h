@@ -16,6 +16,47 @@ JSEQ_INLINE auto Bits(V x) {
 }
 
 template <class V>
+JSEQ_INLINE auto Signed(V x) {
+  return BitCast<typename VectorType<int32_t, kWidthOf<V>>::type>(x);
+}
+
+// Unlike `Splat`, it leaves the bits of an integer alone however it is compiled.
+template <class V>
+JSEQ_INLINE V SplatBits(float value) {
+  return BitCast<V>(Words<kWidthOf<V>>{} + Bits(value));
+}
+
+template <class V, class Mask>
+JSEQ_INLINE V Truth(Mask holds) {
+  return holds ? Splat<V>(1) : V{};
+}
+
+template <class To, class From>
+JSEQ_INLINE To Converted(From x) {
+  if constexpr (kWidthOf<From> == 1) {
+    return static_cast<To>(x);
+  } else {
+    return __builtin_convertvector(x, To);
+  }
+}
+
+template <class V>
+JSEQ_INLINE V ToFloat(V x) {
+  return Converted<V>(Signed(x));
+}
+
+// As in XLA, it saturates, and NaN becomes 0.
+template <class V>
+JSEQ_INLINE auto ToInt(V x) {
+  using Ints = decltype(Signed(x));
+  const Ints within = Converted<Ints>(x == x ? Clamp(x, -0x1p31f, 0x1.fffffep30f) : V{});
+  return x >= 0x1p31f ? Ints{} + INT32_MAX : within;
+}
+
+// As in XLA, a quotient by 0 is -1, and one that overflows wraps.
+JSEQ_INLINE uint32_t Quotient(int64_t a, int64_t b) { return b ? a / b : -1; }
+
+template <class V>
 JSEQ_INLINE V Abs(V x) {
   return BitCast<V>(Bits(x) & ~kSignBit);
 }
@@ -136,6 +177,19 @@ template <class V>
 JSEQ_INLINE V Log1p(V x) {
   const V sum = x + 1.f, lost = (x - (sum - 1.f)) / sum;
   return Log(sum) + (lost == lost ? lost : V{});
+}
+
+template <class V>
+JSEQ_INLINE V Atan(V x) {
+  // The angle from the nearest multiple of pi / 4, whose tangent is small enough for the series.
+  const V size = Abs(x), one = Splat<V>(1);
+  const auto is_steep = size > 2.41421356f, is_flat = size < 0.41421356f;
+  const V t = (is_steep ? -one : is_flat ? size : size - 1.f) /
+              (is_steep ? size : is_flat ? one : size + 1.f);
+  const V nearest = is_steep ? Splat<V>(1.57079633f) : is_flat ? V{} : Splat<V>(0.785398163f);
+  const V series = Polynomial(t * t, -1 / 3.f, 1 / 5.f, -1 / 7.f, 1 / 9.f, -1 / 11.f, 1 / 13.f,
+                              -1 / 15.f, 1 / 17.f);
+  return WithSignOf(x, nearest + (t + t * t * t * series));
 }
 
 template <class V>

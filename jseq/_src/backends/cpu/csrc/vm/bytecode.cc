@@ -7,13 +7,6 @@
 namespace jseq {
 namespace {
 
-struct Signature {
-  int operands;
-  Form form;
-};
-#define JSEQ_SIGNATURE(name, operands, form) {operands, Form::form},
-constexpr Signature kSignatures[] = {JSEQ_ROW_OPERATIONS(JSEQ_SIGNATURE)};
-
 // No product of two such numbers overflows.
 constexpr Index kMostWidth = Index{1} << 28, kMostOffset = Index{1} << 60;
 
@@ -118,19 +111,45 @@ class Reader {
 
   RowInstruction ReadRowInstruction() {
     const Index code = Number(0, std::size(kSignatures) - 1);
-    const auto [operands, form] = kSignatures[code];
-    RowInstruction instruction{};
-    instruction.operation = static_cast<Operation>(code);
-    instruction.width = Width();
-    instruction.out = ReadPlace(form == Form::kAlong ? kStrip : instruction.width, kWritten);
-    const Index read = form == Form::kPicking ? Width() : instruction.width;
-    for (int n = 0; n < operands; ++n) instruction.in[n] = ReadPlace(read, kRead);
-    if (form == Form::kPicking) {
-      Require(!instruction.in[0].uniform, "it gathers from a uniform value");
-      instruction.indices = next_;
-      for (Index n = 0; n < instruction.width; ++n) Number(0, read - 1);
+    const auto [name, operands, form] = kSignatures[code];
+    RowInstruction i{};
+    i.operation = static_cast<Operation>(code);
+    i.width = Width();
+    i.out = ReadPlace(form == Form::kAlong ? kStrip : i.width, kWritten);
+    Index widths[] = {i.width, i.width, i.width};
+    if (form == Form::kStrided) ReadLoops(i, widths[0], widths[1]);
+    if (form == Form::kIndexed) ReadIndexedWidths(i, widths);
+    const bool takes_uniform = form == Form::kEach || form == Form::kAlong;
+    for (int n = 0; n < operands; ++n) {
+      i.in[n] = ReadPlace(widths[n], kRead);
+      Require(takes_uniform || !i.in[n].uniform, "an operand may not be uniform");
     }
-    return instruction;
+    if (operands == 1) i.in[1] = i.in[0];
+    Require(operands > 1 || form != Form::kStrided || widths[1] == 1, "a loop has a spare stride");
+    return i;
+  }
+
+  // Sets how far the loops reach into the first two operands.
+  void ReadLoops(RowInstruction& i, Index& a, Index& b) {
+    Index results = a = b = 1;
+    for (Loop& loop : i.loops) {
+      loop.size = Width();
+      a += (loop.size - 1) * (loop.a = Number(0, kMostWidth));
+      b += (loop.size - 1) * (loop.b = Number(0, kMostWidth));
+      if (&loop != &i.loops[3]) results = std::min(results * loop.size, kMostWidth + 1);
+    }
+    Require(results == i.width, "an instruction's loops do not make its width");
+    Require(i.loops[3].size <= a + b, "a reduction repeats its terms");
+  }
+
+  // Positions are known only when the program runs, and are checked then.
+  void ReadIndexedWidths(RowInstruction& i, Index* widths) {
+    widths[0] = i.first_width = Width();
+    widths[1] = widths[2] = i.positions = Width();
+    const bool fits = i.operation == Operation::k_take        ? i.positions == i.width
+                      : i.operation == Operation::k_put_total ? i.positions == i.first_width
+                                                              : i.first_width == i.width;
+    Require(fits, "an indexed operation's widths disagree");
   }
 
   ProductInstruction ReadProduct() {
@@ -172,8 +191,12 @@ class Reader {
 }  // namespace
 
 const char* OperationNames() {
-#define JSEQ_SPELLED(name, operands, form) #name " "
-  return JSEQ_ROW_OPERATIONS(JSEQ_SPELLED);
+  static const std::string names = [] {
+    std::string all;
+    for (const Signature& signature : kSignatures) (all += signature.name) += ' ';
+    return all;
+  }();
+  return names.c_str();
 }
 
 Program ReadProgram(const Index* words, Index count, const std::vector<Array>& arrays,

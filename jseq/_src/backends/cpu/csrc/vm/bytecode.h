@@ -2,42 +2,13 @@
 // them. assemble.py writes programs, in the order in which bytecode.cc reads them.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "kernel_api.h"
+#include "vm/operations.h"
 
 namespace jseq {
-
-// X(name, operands, form). `a_b` is b(a(first, second), third), and `from` subtracts in reverse.
-// `f_slope` is first * second * the derivative of f where its value is third.
-// clang-format off
-#define JSEQ_ROW_OPERATIONS(X)                                                                    \
-  X(copy, 1, kEach) X(abs, 1, kEach) X(round, 1, kEach) X(sqrt, 1, kEach) X(exp, 1, kEach)        \
-  X(expm1, 1, kEach) X(log, 1, kEach) X(log1p, 1, kEach) X(tanh, 1, kEach) X(logistic, 1, kEach)  \
-  X(erf, 1, kEach) X(erfc, 1, kEach) X(sin, 1, kEach) X(cos, 1, kEach) X(bfloat16, 1, kEach)      \
-  X(float16, 1, kEach) X(add, 2, kEach) X(sub, 2, kEach) X(mul, 2, kEach) X(div, 2, kEach)        \
-  X(pow, 2, kEach) X(max, 2, kEach) X(min, 2, kEach) X(lt, 2, kEach) X(le, 2, kEach)              \
-  X(eq, 2, kEach) X(ne, 2, kEach) X(select, 3, kEach)                                             \
-  X(add_add, 3, kEach) X(add_sub, 3, kEach) X(add_from, 3, kEach) X(add_mul, 3, kEach)            \
-  X(sub_add, 3, kEach) X(sub_sub, 3, kEach) X(sub_from, 3, kEach) X(sub_mul, 3, kEach)            \
-  X(mul_add, 3, kEach) X(mul_sub, 3, kEach) X(mul_from, 3, kEach) X(mul_mul, 3, kEach)            \
-  X(add_tanh, 2, kEach) X(add_logistic, 2, kEach) X(tanh_mul, 2, kEach)                           \
-  X(mul_add_tanh, 3, kEach) X(mul_add_logistic, 3, kEach)                                         \
-  X(tanh_slope, 3, kEach) X(logistic_slope, 3, kEach)                                             \
-  X(total, 1, kEach) X(mul_total, 2, kEach)                                                       \
-  X(sum, 1, kAlong) X(mul_sum, 2, kAlong) X(greatest, 1, kAlong) X(least, 1, kAlong)              \
-  X(gather, 1, kPicking)
-// clang-format on
-
-enum class Form {
-  kEach,     // element by element
-  kAlong,    // from a row's elements to one uniform value
-  kPicking,  // by a list of indices
-};
-
-#define JSEQ_ENUMERATOR(name, operands, form) k_##name,
-enum class Operation { JSEQ_ROW_OPERATIONS(JSEQ_ENUMERATOR) };
-#undef JSEQ_ENUMERATOR
 
 // The operations' names in the order of their codes, each followed by a space.
 const char* OperationNames();
@@ -57,11 +28,22 @@ struct Place {
   bool uniform;  // It is kStrip copies of one number, and stands for any width.
 };
 
+// Of a strided operation, with the strides of its first two operands.
+struct Loop {
+  Index size, a, b;
+};
+
 struct RowInstruction {
   Operation operation;
   Index width;
   Place out, in[3];
-  const Index* indices;  // of a gather
+  Loop loops[4];  // Three run over a strided operation's results, and the last is reduced.
+  Index first_width, positions;  // of an indexed operation's first two operands
+
+  // How many elements it goes through in each row.
+  Index elements() const {
+    return positions ? positions : loops[3].size ? width * loops[3].size : width;
+  }
 };
 
 // The rows of one of the call's arrays, as a space.

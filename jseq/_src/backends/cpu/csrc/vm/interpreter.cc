@@ -19,7 +19,7 @@ constexpr Index kElementsWorthSharing = 6 << 10;
 
 Index Elements(const Stage& stage) {
   Index elements = 0;
-  for (const RowInstruction& instruction : stage.rows) elements += instruction.width;
+  for (const RowInstruction& instruction : stage.rows) elements += instruction.elements();
   return elements;
 }
 

@@ -3,31 +3,9 @@
 // An instruction is decoded once for the whole band, whose values stay in the nearest cache.
 #pragma once
 
-#include "simd/math.h"
-#include "vm/bytecode.h"
+#include "vm/strided.h"
 
 namespace jseq::JSEQ_ISA {
-
-// Where a value is in each row of a band.
-struct Operand {
-  float* const* rows;
-  Index offset;
-  Index moves;  // a mask for an element's index: all ones, or zero if the value is uniform
-
-  JSEQ_INLINE Operand(const Place& place, Tables tables)
-      : rows(tables[place.space]), offset(place.offset), moves(Index{place.uniform} - 1) {}
-
-  struct Row {
-    float* first;
-    Index moves;
-
-    template <class V>
-    JSEQ_INLINE V At(V, Index j) const {
-      return Load<V>(first + (j & moves));
-    }
-  };
-  JSEQ_INLINE Row operator[](Index row) const { return {rows[row] + offset, moves}; }
-};
 
 // Calls `use` with the instruction's first operands.
 template <int kOperands, class F>
@@ -75,6 +53,18 @@ __attribute__((noinline)) void Map(const RowInstruction& i, Tables tables, Index
   WithOperands<kOperands>(i, tables, [&](auto... in) JSEQ_LAMBDA {
     MapRows(function, i.width, rows, Operand(i.out, tables), in...);
   });
+}
+
+__attribute__((noinline)) inline void MapScalars(const RowInstruction& i, Tables tables, Index rows,
+                                                 float (*function)(float, float)) {
+  const Operand out(i.out, tables), a(i.in[0], tables), b(i.in[1], tables);
+  // A uniform result is many copies of one number.
+  const Index distinct = i.in[0].uniform && i.in[1].uniform ? 1 : i.width;
+  for (Index row = 0; row < rows; ++row) {
+    float* const to = out[row].first;
+    for (Index j = 0; j < distinct; ++j) to[j] = function(a[row].At(0.f, j), b[row].At(0.f, j));
+    for (Index j = distinct; j < i.width; ++j) to[j] = to[0];
+  }
 }
 
 // Adds the product of the operands, in every row, to the one row of totals.
@@ -140,85 +130,72 @@ __attribute__((noinline)) void Reduce(const RowInstruction& i, Tables tables, In
   });
 }
 
-inline void Gather(const RowInstruction& i, Tables tables, Index rows) {
+template <int kOperands>
+void Sum(const RowInstruction& i, Tables tables, Index rows) {
+  Reduce<kOperands>(i, tables, rows, -0.f, [](auto a, auto b) JSEQ_LAMBDA { return a + b; });
+}
+
+template <bool kGreatest>
+void Extreme(const RowInstruction& i, Tables tables, Index rows) {
+  Reduce<1>(i, tables, rows, kGreatest ? -kInfinity : kInfinity,
+            [](auto a, auto b) JSEQ_LAMBDA { return kGreatest ? Greater(a, b) : Lesser(a, b); });
+}
+
+inline void SplatFirst(const RowInstruction& i, Tables tables, Index rows) {
   const Operand out(i.out, tables), in(i.in[0], tables);
   for (Index row = 0; row < rows; ++row) {
-    float *const to = out[row].first, *const from = in[row].first;
-    for (Index j = 0; j < i.width; ++j) to[j] = from[i.indices[j]];
+    const auto copies = SplatBits<Floats<kLanes>>(*in[row].first);
+    for (Index j = 0; j < kStrip; j += kLanes) Store(out[row].first + j, copies);
+  }
+}
+
+// A position that is out of range reads the last element.
+__attribute__((noinline)) inline void Take(const RowInstruction& i, Tables tables, Index rows) {
+  const Operand out(i.out, tables), in(i.in[0], tables), positions(i.in[1], tables);
+  const Index width = i.width, last = i.first_width - 1;
+  for (Index row = 0; row < rows; ++row) {
+    float *const to = out[row].first, *const from = in[row].first, *const at = positions[row].first;
+    for (Index j = 0; j < width; ++j) to[j] = from[Least(Bits(at[j]), last)];
+  }
+}
+
+// A position that is out of range is dropped. `put_total` adds to what its result holds already.
+__attribute__((noinline)) inline void Put(const RowInstruction& i, Tables tables, Index rows) {
+  const bool is_total = i.operation == Operation::k_put_total;
+  const bool adds = i.operation != Operation::k_put;
+  const Operand out(i.out, tables), base(i.in[0], tables), positions(i.in[1], tables);
+  const Operand updates(i.in[is_total ? 0 : 2], tables);
+  for (Index row = 0; row < rows; ++row) {
+    float *const to = out[row].first, *const from = updates[row].first;
+    if (!is_total) __builtin_memmove(to, base[row].first, i.width * sizeof(float));
+    for (Index j = 0; j < i.positions; ++j) {
+      const Index at = Bits(positions[row].first[j]);
+      if (at < i.width) to[at] = adds ? to[at] + from[j] : from[j];
+    }
   }
 }
 
 JSEQ_INLINE void RunInstruction(const RowInstruction& i, Tables tables, Index rows) {
-#define JSEQ_MAP(name, operands, parameters, result)                  \
-  case Operation::k_##name:                                           \
-    return Map<operands>(i, tables, rows, [] parameters JSEQ_LAMBDA { \
-      using V = decltype(a);                                          \
-      return V(result);                                               \
-    })
-#define JSEQ_OF_1(name, result) JSEQ_MAP(name, 1, (auto a), result)
-#define JSEQ_OF_2(name, result) JSEQ_MAP(name, 2, (auto a, auto b), result)
-#define JSEQ_OF_3(name, result) JSEQ_MAP(name, 3, (auto a, auto b, auto c), result)
-#define JSEQ_THEN(name, first)         \
-  JSEQ_OF_3(name##_add, (first) + c);  \
-  JSEQ_OF_3(name##_sub, (first) - c);  \
-  JSEQ_OF_3(name##_from, c - (first)); \
-  JSEQ_OF_3(name##_mul, (first) * c)
-  const auto add = [](auto a, auto b) JSEQ_LAMBDA { return a + b; };
+#define JSEQ_PARAMETERS_1 (auto a)
+#define JSEQ_PARAMETERS_2 (auto a, auto b)
+#define JSEQ_PARAMETERS_3 (auto a, auto b, auto c)
+#define JSEQ_ELEMENTWISE(name, operands, result)                                      \
+  case Operation::k_##name:                                                           \
+    return Map<operands>(i, tables, rows, [] JSEQ_PARAMETERS_##operands JSEQ_LAMBDA { \
+      using V = decltype(a);                                                          \
+      return BitCast<V>(result);                                                      \
+    });
+#define JSEQ_SCALAR(name, operands, result) \
+  case Operation::k_##name:                 \
+    return MapScalars(i, tables, rows,      \
+                      [](float a, [[maybe_unused]] float b) { return BitCast<float>(result); });
+#define JSEQ_OTHER(name, operands, form, function) \
+  case Operation::k_##name:                        \
+    return function(i, tables, rows);
   switch (i.operation) {
-    JSEQ_OF_1(copy, a);
-    JSEQ_OF_1(abs, Abs(a));
-    JSEQ_OF_1(round, Round(a));
-    JSEQ_OF_1(sqrt, Sqrt(a));
-    JSEQ_OF_1(exp, Exp(a));
-    JSEQ_OF_1(expm1, Expm1(a));
-    JSEQ_OF_1(log, Log(a));
-    JSEQ_OF_1(log1p, Log1p(a));
-    JSEQ_OF_1(tanh, Tanh(a));
-    JSEQ_OF_1(logistic, Sigmoid(a));
-    JSEQ_OF_1(erf, Erf(a));
-    JSEQ_OF_1(erfc, Erfc(a));
-    JSEQ_OF_1(sin, LaneByLane(a, a, [](float x, float) { return __builtin_sinf(x); }));
-    JSEQ_OF_1(cos, LaneByLane(a, a, [](float x, float) { return __builtin_cosf(x); }));
-    JSEQ_OF_1(bfloat16, RoundToBfloat16(a));
-    JSEQ_OF_1(float16, RoundToFloat16(a));
-    JSEQ_OF_2(add, a + b);
-    JSEQ_OF_2(sub, a - b);
-    JSEQ_OF_2(mul, a * b);
-    JSEQ_OF_2(div, a / b);
-    JSEQ_OF_2(pow, LaneByLane(a, b, [](float x, float y) { return __builtin_powf(x, y); }));
-    JSEQ_OF_2(max, Greater(a, b));
-    JSEQ_OF_2(min, Lesser(a, b));
-    JSEQ_OF_2(lt, a < b ? Splat<V>(1) : V{});
-    JSEQ_OF_2(le, a <= b ? Splat<V>(1) : V{});
-    JSEQ_OF_2(eq, a == b ? Splat<V>(1) : V{});
-    JSEQ_OF_2(ne, a != b ? Splat<V>(1) : V{});
-    JSEQ_OF_3(select, a != 0.f ? c : b);
-    JSEQ_THEN(add, a + b);
-    JSEQ_THEN(sub, a - b);
-    JSEQ_THEN(mul, a * b);
-    JSEQ_OF_2(add_tanh, Tanh(a + b));
-    JSEQ_OF_2(add_logistic, Sigmoid(a + b));
-    JSEQ_OF_2(tanh_mul, Tanh(a) * b);
-    JSEQ_OF_3(mul_add_tanh, Tanh(a * b + c));
-    JSEQ_OF_3(mul_add_logistic, Sigmoid(a * b + c));
-    JSEQ_OF_3(tanh_slope, a * b * ((1.f - c) * (1.f + c)));
-    JSEQ_OF_3(logistic_slope, a * b * (c * (1.f - c)));
-    case Operation::k_total:
-      return Total<1>(i, tables, rows);
-    case Operation::k_mul_total:
-      return Total<2>(i, tables, rows);
-    case Operation::k_sum:
-      return Reduce<1>(i, tables, rows, -0.f, add);
-    case Operation::k_mul_sum:
-      return Reduce<2>(i, tables, rows, -0.f, add);
-    case Operation::k_greatest:
-      return Reduce<1>(i, tables, rows, -kInfinity,
-                       [](auto a, auto b) JSEQ_LAMBDA { return Greater(a, b); });
-    case Operation::k_least:
-      return Reduce<1>(i, tables, rows, kInfinity,
-                       [](auto a, auto b) JSEQ_LAMBDA { return Lesser(a, b); });
-    case Operation::k_gather:
-      return Gather(i, tables, rows);
+    JSEQ_ELEMENTWISE_OPERATIONS(JSEQ_ELEMENTWISE)
+    JSEQ_SCALAR_OPERATIONS(JSEQ_SCALAR)
+    JSEQ_OTHER_OPERATIONS(JSEQ_OTHER)
   }
 }
 

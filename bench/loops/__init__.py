@@ -1,0 +1,1 @@
+"""Loops under `jseq.fuse`, each raced against itself without it. A case gives `(f, params)`."""

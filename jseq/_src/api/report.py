@@ -1,0 +1,102 @@
+"""What `explain` returns, and how it looks as text and in a notebook."""
+
+import dataclasses
+import html
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jseq._src.rowir.obstacles import MIXES_ROWS, Obstacle
+
+_HEADINGS = "Recurrence", "Sizes", "Forward", "Backward"
+_NOTHING = "No recurrence was found."
+# By a word in an obstacle. The first that matches is given.
+_REMEDIES = {
+    "side effect": "return the value from the step, and print or store it after the loop",
+    "custom_vmap": "apply the function before or after the loop",
+    "float64": "use float32",
+    "int64": "use int32, with dtype= or astype",
+    "uint32": "use int32",
+    "complex": "hold the real and imaginary parts apart, or use jseq.linear_recurrence",
+    "random_": "split the keys without reading the state, or pass them in xs",
+    "while": "give the loop a fixed count, as in lax.fori_loop with Python integers",
+    "cond": "use jnp.where",
+    "scan": "fuse the inner loop by itself, or give it fewer steps",
+    "sort": "use max or argmax if only the greatest is needed",
+    "top_k": "use max or argmax if only the greatest is needed",
+    "conv_general": "write a short filter as a sum of slices",
+    MIXES_ROWS: "take statistics within each row, or after the loop",
+    "all rows share": "broadcast it over the batch before the loop",
+}
+
+
+class Pass(NamedTuple):
+    """What runs a forward or a backward pass."""
+
+    runs_on: str  # "kernel", "one function" or "scan"
+    reason: str = ""  # why it is not the kernel
+
+    def __str__(self) -> str:
+        return f"{self.runs_on}: {self.reason}" if self.reason else self.runs_on
+
+
+class Recurrence(NamedTuple):
+    """A row of a report."""
+
+    where: str
+    sizes: str
+    forward: Pass
+    backward: Pass  # what would run it, unless the function is differentiated
+    obstacles: tuple[Obstacle, ...] = ()
+    is_differentiated: bool = False
+
+    def cells(self) -> list[str]:
+        backward = self.backward.runs_on + ("" if self.is_differentiated else ", if differentiated")
+        return [self.where, self.sizes, self.forward.runs_on, backward]
+
+    def remarks(self) -> list[str]:
+        reasons = {"Forward": self.forward.reason, "Backward": self.backward.reason}
+        if self.forward.reason == self.backward.reason:
+            reasons = {"Why": self.forward.reason}
+        lines = [f"{label}: {reason}." for label, reason in reasons.items() if reason]
+        for obstacle in self.obstacles:
+            text = f"{obstacle.primitive} {obstacle.problem}"
+            remedy = next((f" Remedy: {r}." for word, r in _REMEDIES.items() if word in text), "")
+            lines.append(f"Obstacle: {obstacle}.{remedy}")
+        return lines
+
+    def __str__(self) -> str:
+        return "\n".join(["  ".join(self.cells()), *self.remarks()])
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report(Sequence[Recurrence]):
+    rows: tuple[Recurrence, ...]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.rows[index]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        table = [_HEADINGS, *(row.cells() for row in self)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        heading, *lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
+        parts = (
+            "\n    ".join([line, *row.remarks()]) for line, row in zip(lines, self, strict=True)
+        )
+        return "\n".join([heading, *parts]) if self.rows else _NOTHING
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: Sequence[str], more: str = "") -> str:
+            # The class keeps MathJax away from a path with dollar signs.
+            start = f'<{tag} class="tex2jax_ignore mathjax_ignore" style="text-align: left"{more}>'
+            return f"<tr>{''.join(f'{start}{html.escape(text)}</{tag}>' for text in cells)}</tr>"
+
+        lines = [line("th", _HEADINGS)]
+        for row in self:
+            lines.append(line("td", row.cells()))
+            lines += [
+                line("td", [remark], f' colspan="{len(_HEADINGS)}"') for remark in row.remarks()
+            ]
+        return f"<table>{''.join(lines)}</table>" if self.rows else f"<p>{_NOTHING}</p>"

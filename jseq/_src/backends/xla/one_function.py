@@ -1,0 +1,203 @@
+"""Has XLA compile a narrow loop as one function, where it would dispatch every operation in turn.
+
+XLA's CPU compiler does that by itself for a tiny loop, by marking a call round it. The mark is not
+a public interface, and a marked loop fails to compile if it holds an operation that XLA leaves to a
+library. So a loop is marked only if its body is made of listed primitives on small arrays, with
+products and linear algebra written out, and only on a jaxlib that the fuzzer has passed on.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jaxlib.version
+import numpy as np
+from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from jseq._src.jax_utils import axes, expansions, jaxprs
+from jseq._src.rowir.obstacles import Obstacle
+from jseq._src.rowir.rules import dot_general, layouts
+
+TESTED_JAXLIBS = (0, 10, 0), (0, 12, 1)
+# XLA hands a reduction of this many elements to a library.
+_LARGE_REDUCTION = 4096
+_MOST_TERMS = 32  # of a product that is written term by term
+
+_RANDOM = (
+    "random_bits",
+    "random_fold_in",
+    "random_split",
+    "random_seed",
+    "random_wrap",
+    "random_unwrap",
+    "random_clone",
+)
+_OF_COMPLEX_OR_SHARDED = {"complex", "conj", "imag", "real", "reshard", "sharding_constraint"}
+_WITH_LOOPS = {"igamma", "igammac", "polygamma", "regularized_incomplete_beta", "zeta"}
+_ALLOWED = frozenset(
+    (
+        *(axes.ELEMENTWISE - _OF_COMPLEX_OR_SHARDED - _WITH_LOOPS),
+        *axes.REDUCTIONS,
+        *axes.CUMULATIVE,
+        *layouts.NAMES,
+        *_RANDOM,
+    )
+) | {
+    "bitcast_convert_type",
+    "dot_general",
+    "dynamic_slice",
+    "dynamic_update_slice",
+    "gather",
+    "iota",
+    "empty",
+    "empty2",
+    "scatter",
+    "scatter-add",
+}
+_DTYPES = tuple(map(np.dtype, "f4 f8 ? i1 i2 i4 i8 u1 u2 u4 u8".split()))  # noqa: SIM905
+
+
+def is_available() -> bool:
+    return TESTED_JAXLIBS[0] <= jaxlib.version.__version_info__[:3] <= TESTED_JAXLIBS[1]
+
+
+def obstacle_in(equation: Any) -> Obstacle | None:
+    """The first that it has, at any depth."""
+    name, avals = equation.primitive.name, [a.aval for a in (*equation.invars, *equation.outvars)]
+    bodies = list(jax.extend.core.jaxprs_in_params(equation.params))
+    problem = None
+    if not all(map(_is_plain, avals)):
+        problem = "has an array that is empty, or of a dtype that a compiled loop lacks"
+    elif (
+        name in jaxprs.CALLS
+        or name in ("cond", "while", "custom_linear_solve")
+        or jaxprs.is_scan(equation)
+    ):
+        return next(filter(None, (obstacle_in(one) for body in bodies for one in body.eqns)), None)
+    elif name not in _ALLOWED and not expansions.can_expand(equation):
+        problem = "is not among the operations of a compiled loop"
+    elif _reduced_elements(equation) >= _LARGE_REDUCTION:
+        problem = "is too large for a compiled loop"
+    return Obstacle.at(equation, problem) if problem else None
+
+
+def _is_plain(aval: Any) -> bool:
+    if not isinstance(aval, jax.core.ShapedArray) or not aval.size:
+        return False
+    return aval.dtype == jax.dtypes.float0 or str(aval.dtype) == "key<fry>" or aval.dtype in _DTYPES
+
+
+def _reduced_elements(equation: Any) -> int:
+    """The size of the largest reduction that it is written out with."""
+    name, first = equation.primitive.name, next((a.aval for a in equation.invars), None)
+    if name == "dot_general":
+        terms = dot_general.sides_of(equation)[0].sizes(equation.invars[0].aval.shape)[2]
+        return 0 if terms <= _MOST_TERMS else terms * equation.outvars[0].aval.size
+    if name.startswith("scatter"):
+        return equation.invars[0].aval.size * equation.invars[2].aval.size
+    return first.size if first and name in axes.REDUCTIONS | axes.CUMULATIVE else 0
+
+
+def scanned(body: Any, settings: dict[str, Any], operands: Sequence[Array]) -> list[Array]:
+    """A scan with this body and these parameters. It must not be transformed any further."""
+
+    def loop(*words: Array) -> tuple[list[Array], list[Array]]:
+        results = _scan(body, settings, list(map(_typed_like, jaxprs.opened(body).invars, words)))
+        # XLA aborts the process if it simplifies the loop until nothing reads one of the operands.
+        witnesses = [lax.slice(a, [0] * a.ndim, [1] * a.ndim) for a in words]
+        return list(map(_as_words, results)), witnesses
+
+    # The barriers keep XLA from moving constants into the call, and from pruning its results.
+    results = jax.jit(loop)(*lax.optimization_barrier(list(map(_as_words, operands))))
+    results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+    return list(map(_typed_like, jaxprs.opened(body).outvars, lax.optimization_barrier(results)[0]))
+
+
+def _as_words(a: Array) -> Array:
+    return jax.random.key_data(a) if jnp.issubdtype(a.dtype, jax.dtypes.prng_key) else a
+
+
+def _typed_like(atom: Any, words: Array) -> Array:
+    is_key = jnp.issubdtype(atom.aval.dtype, jax.dtypes.prng_key)
+    return jax.random.wrap_key_data(words, impl="threefry2x32") if is_key else words
+
+
+def _scan(body: Any, settings: dict[str, Any], operands: Sequence[Array]) -> list[Array]:
+    count, carried = jaxprs.scan_counts(settings)
+    constants, first, xs = jaxprs.cut(operands, count, carried)
+
+    def step(carry: list[Array], x: list[Array]) -> Any:
+        return jaxprs.cut(_function_of(body)(*constants, *carry, *x), carried)
+
+    last, ys = lax.scan(step, first, xs, length=settings["length"], reverse=settings["reverse"])
+    return [*last, *ys]
+
+
+def _function_of(jaxpr: Any) -> Callable[..., list[Any]]:
+    return lambda *arguments: jaxprs.evaluated(jaxpr, arguments, _written_out)
+
+
+def _written_out(equation: Any, operands: list[Any]) -> Sequence[Any]:
+    name, settings = equation.primitive.name, equation.params
+    if name in jaxprs.CALLS:
+        return _function_of(jaxprs.body_of(equation))(*operands)
+    if jaxprs.is_scan(equation):
+        return _scan(settings["jaxpr"], settings, operands)
+    if name == "cond":
+        return lax.switch(operands[0], list(map(_function_of, settings["branches"])), *operands[1:])
+    if name == "while":
+        for_test, for_body, first = jaxprs.cut(
+            operands, settings["cond_nconsts"], settings["body_nconsts"]
+        )
+        test, body = _function_of(settings["cond_jaxpr"]), _function_of(settings["body_jaxpr"])
+        return lax.while_loop(
+            lambda a: test(*for_test, *a)[0], lambda a: body(*for_body, *a), first
+        )
+    if expansions.can_expand(equation):
+        return _function_of(expansions.jaxpr_for(equation))(*operands)
+    if name == "dot_general":
+        return [_product(equation, *operands)]
+    if name.startswith("scatter"):
+        return [_scattered(equation, *operands)]
+    return jaxprs.bind(equation, operands)
+
+
+def _product(equation: Any, *operands: Array) -> Array:
+    aval, sides = equation.outvars[0].aval, dot_general.sides_of(equation)
+    left, right = (
+        side.arranged(jnp.asarray(a, aval.dtype)) for side, a in zip(sides, operands, strict=True)
+    )
+    left, right = left[:, :, None], right[:, None]
+    if left.shape[-1] > _MOST_TERMS:
+        return (left * right).sum(-1, aval.dtype).reshape(aval.shape)
+    terms = (left[..., k] * right[..., k] for k in range(left.shape[-1]))
+    return functools.reduce(jnp.add, terms).reshape(aval.shape)
+
+
+def _scattered(equation: Any, array: Array, indices: Array, updates: Array) -> Array:
+    """Each element takes in the updates that a gather with the same indices would read from it."""
+    settings, numbers = equation.params, equation.params["dimension_numbers"]
+    spanned = [n for n in range(array.ndim) if n not in (*numbers[1], *numbers[3])]
+    sizes = dict(zip(spanned, (updates.shape[n] for n in numbers[0]), strict=True))
+    places = lax.iota(np.int32, array.size)
+    targets = lax.gather(
+        places.reshape(array.shape),
+        indices,
+        lax.GatherDimensionNumbers(*numbers),
+        [sizes.get(n, 1) for n in range(array.ndim)],
+        mode="clip" if settings["mode"] == lax.GatherScatterMode.CLIP else "fill",
+        fill_value=-1,
+    )
+    hits, flat = places[:, None] == targets.reshape(1, -1), updates.reshape(1, -1)
+    if equation.primitive.name == "scatter-add":
+        return array + jnp.where(hits, flat, jnp.zeros_like(flat)).sum(1, array.dtype).reshape(
+            array.shape
+        )
+    last = jnp.where(hits, lax.iota(np.int32, math.prod(updates.shape))[None], -1).max(1)
+    return jnp.where(last < 0, array.ravel(), flat[0].at[last].get(mode="clip")).reshape(
+        array.shape
+    )

@@ -1,0 +1,84 @@
+"""Hashable stand-ins for jaxprs, which are equal where the programs are."""
+
+import hashlib
+import inspect
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jseq._src.jax_utils import jaxprs
+from jseq._src.jax_utils.source_lines import OWN_FILES
+
+_COMMUTATIVE = ("add", "mul", "max", "min")
+
+
+def fingerprint(jaxpr: Any) -> Hashable:
+    """Equal for programs with the same operations, types and constants. It omits custom rules."""
+    numbers = {var: n for n, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+
+    def name(atom: Any) -> Hashable:
+        if jaxprs.is_literal(atom):
+            return value_of(np.asarray(atom.val, atom.aval.dtype))
+        return numbers[atom]
+
+    lines: list[Any] = [tuple(var.aval for var in numbers)]
+    for equation in jaxpr.eqns:
+        # A rule is a new function in every trace.
+        settings = {
+            key: value
+            for key, value in equation.params.items()
+            if not _has_rule(equation) or isinstance(value, core.Jaxpr | core.ClosedJaxpr | int)
+        }
+        arranged = frozenset if equation.primitive.name in _COMMUTATIVE else tuple
+        operands = arranged(map(name, equation.invars))
+        lines.append((equation.primitive, operands, value_of(settings), equation.ctx))
+        for var in equation.outvars:
+            numbers[var] = len(numbers)
+    return *lines, tuple((name(atom), atom.aval) for atom in jaxpr.outvars)
+
+
+def value_of(value: Any) -> Hashable:
+    """Equal for equal settings or constants. A tracer raises TypeError."""
+    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        return fingerprint(jaxprs.opened(value)), value_of(list(getattr(value, "consts", ())))
+    if isinstance(value, dict):
+        return tuple((key, value_of(part)) for key, part in value.items())
+    if isinstance(value, tuple | list):
+        return tuple(map(value_of, value))
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return value.dtype, value_of(jax.random.key_data(value))
+    if hasattr(type(value), "__array__") or isinstance(value, float | complex):
+        array = np.asarray(value)  # By its bits, which tell 0.0 from -0.0.
+        return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+    if inspect.isfunction(value) and module_of(value).startswith("jax.") and value.__closure__:
+        # JAX wraps a user's callback anew in every trace.
+        return value.__code__, value_of([cell.cell_contents for cell in value.__closure__])
+    return value if isinstance(value, Hashable) else object()
+
+
+def module_of(function: Any) -> str:
+    return function.__globals__.get("__name__", "")
+
+
+def has_users_rule(jaxpr: Any) -> bool:
+    """Whether it has a derivative rule that is not jseq's, which a fingerprint does not show."""
+    return any(_has_rule(one) and not is_jseqs_call(one) for one in jaxprs.equations_in(jaxpr))
+
+
+def is_jseqs_call(equation: Any) -> bool:
+    """Whether it calls one of jseq's functions with a rule of their own."""
+    if equation.primitive.name not in ("custom_jvp_call", "custom_vmap_call"):
+        return False
+    called = jaxprs.opened(jaxprs.body_of(equation))
+    # A user's rule that jseq has wrapped anew keeps a lambda as its body.
+    is_named = "<" not in called.debug_info.func_name
+    return is_named and str(called.debug_info.func_filename).startswith(OWN_FILES)
+
+
+def _has_rule(equation: Any) -> bool:
+    name = equation.primitive.name
+    return name in ("custom_jvp_call", "custom_vjp_call") or is_jseqs_call(equation)

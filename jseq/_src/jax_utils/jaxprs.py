@@ -1,0 +1,173 @@
+"""Tracing, walking and evaluating jaxprs."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core, source_info_util
+
+# Calls that mean no more than their body, and calls that add a rule for some transform.
+PLAIN_CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr")
+CHECKPOINTS = ("checkpoint", "remat2")
+CALLS_WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
+FUSED_SCAN = "jseq_scan"
+CALLS = (*PLAIN_CALLS, *CHECKPOINTS, *CALLS_WITH_RULES)
+
+# (equation, the values of its operands) -> the values of its results
+Apply = Callable[[Any, list[Any]], Sequence[Any]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Traced:
+    """A function of the arrays that it read, and of its own arguments."""
+
+    jaxpr: Any
+    results: Any  # their structure
+
+    def __call__(self, captured: Sequence[Any], *arguments: Any, apply: Apply | None = None) -> Any:
+        leaves = [*captured, *jax.tree.leaves(arguments)]
+        return self.results.unflatten(evaluated(self.jaxpr, leaves, apply or bind))
+
+
+def traced(function: Callable[..., Any], *arguments: Any) -> tuple[Traced, list[Any]]:
+    """`function` as it is now, for arguments of these types, and the arrays that it reads."""
+    # JAX caches traces by the function's identity, hence a new function.
+    closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arguments)
+    # The arrays become its first arguments, so that a kept program does not keep them too.
+    old = closed.jaxpr
+    jaxpr = assembled(old, (*old.constvars, *old.invars), old.eqns, old.outvars, old.effects)
+    return Traced(jaxpr, jax.tree.structure(shapes)), list(closed.consts)
+
+
+def traced_flat(function: Callable[..., Any], *arguments: Any) -> tuple[Traced, list[Any]]:
+    """`traced`, with the bodies of `jit` calls in their place."""
+    program, captured = traced(function, *arguments)
+    if not any(equation.primitive.name in PLAIN_CALLS for equation in program.jaxpr.eqns):
+        return program, captured
+    return traced(lambda *a: program(captured, *a, apply=inlining(bind)), *arguments)
+
+
+def assembled(like: Any, invars: Any, equations: Any, outvars: Any, effects: Any = ()) -> Any:
+    info = like.debug_info.with_unknown_names()
+    return core.Jaxpr((), list(invars), list(outvars), list(equations), frozenset(effects), info)
+
+
+def bind(equation: Any, operands: list[Any]) -> Sequence[Any]:
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def inlining(apply: Apply) -> Apply:
+    """`apply`, for the equations inside `jit` calls too."""
+
+    def inline(equation: Any, operands: list[Any]) -> Sequence[Any]:
+        if equation.primitive.name in PLAIN_CALLS:
+            return evaluated(body_of(equation), operands, inline)
+        return apply(equation, operands)
+
+    return inline
+
+
+def evaluated(jaxpr: Any, arguments: Sequence[Any], apply: Apply = bind) -> list[Any]:
+    """The results of a jaxpr, open or closed. New equations keep the old ones' source lines."""
+    constants, jaxpr = getattr(jaxpr, "consts", ()), opened(jaxpr)
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if is_literal(atom) else values[atom]
+
+    outer = source_info_util.current()
+    for equation in jaxpr.eqns:
+        source = equation.source_info
+        # A traceback ends where its jaxpr's trace began.
+        frames = (
+            source.traceback + outer.traceback
+            if source.traceback and outer.traceback
+            else source.traceback
+        )
+        with source_info_util.user_context(frames, name_stack=outer.name_stack + source.name_stack):
+            with equation.ctx.manager:
+                results = apply(equation, list(map(read, equation.invars)))
+            values.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def opened(jaxpr: Any) -> Any:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def body_of(equation: Any) -> Any:
+    """That of a call, or of a scan."""
+    return next(equation.params[k] for k in ("jaxpr", "call_jaxpr", "call") if k in equation.params)
+
+
+def scan_counts(equation_params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are its carry."""
+    if "num_carry" in equation_params:
+        return equation_params["num_consts"], equation_params["num_carry"]
+    constants, carry, _ = equation_params["ft_in"].unpack()  # as from JAX 0.11
+    return len(constants), len(carry)
+
+
+def is_scan(equation: Any) -> bool:
+    """Whether it is JAX's scan, or the one that `fuse` puts in its place."""
+    return equation.primitive.name in ("scan", FUSED_SCAN)
+
+
+def is_literal(atom: Any) -> bool:
+    return isinstance(atom, core.Literal)
+
+
+def is_differentiable(value: Any) -> bool:
+    """Of an array or of its type."""
+    return hasattr(value, "dtype") and bool(jnp.issubdtype(value.dtype, jnp.inexact))
+
+
+def variables_in(atoms: Iterable[Any]) -> set[Any]:
+    return {atom for atom in atoms if not is_literal(atom)}
+
+
+def equations_in(jaxpr: Any) -> Iterator[Any]:
+    """At any depth."""
+    for equation in opened(jaxpr).eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from equations_in(inner)
+
+
+def has_primitive(jaxpr: Any, *names: str) -> bool:
+    return any(equation.primitive.name in names for equation in equations_in(jaxpr))
+
+
+def needed_for(jaxpr: Any, results: Iterable[Any]) -> set[Any]:
+    """These variables, and all that they are computed from."""
+    needed = variables_in(results)
+    for equation in reversed(jaxpr.eqns):
+        if not needed.isdisjoint(equation.outvars):
+            needed |= variables_in(equation.invars)
+    return needed
+
+
+def computed_from(jaxpr: Any, sources: Iterable[Any]) -> set[Any]:
+    """These variables, and all that are computed from any of them."""
+    found = set(sources)
+    for equation in jaxpr.eqns:
+        if not found.isdisjoint(variables_in(equation.invars)):
+            found.update(equation.outvars)
+    return found
+
+
+def merged(flags: Iterable[bool], some: Iterable[Any], others: Iterable[Any]) -> list[Any]:
+    """`others`, with `some` in the flagged places."""
+    given = iter(some)
+    return [next(given) if flag else other for flag, other in zip(flags, others, strict=True)]
+
+
+def cut(items: Iterable[Any], *sizes: int) -> list[list[Any]]:
+    """Consecutive parts of these sizes, and the rest."""
+    items = iter(items)
+    return [*(list(itertools.islice(items, size)) for size in sizes), list(items)]

@@ -1,0 +1,1 @@
+"""Finds the scans in a function, and runs each on its fastest back end."""

@@ -1,0 +1,80 @@
+"""A scan's body and settings."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from jseq._src.jax_utils import jaxprs
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Loop:
+    """Its operands are the constants, the first carry and xs. Its results are the last carry and ys."""
+
+    body: Any  # an open jaxpr
+    constant_count: int
+    carry_count: int
+    length: int
+    reverse: bool
+
+    @property
+    def constants(self) -> list[Any]:
+        return self.body.invars[: self.constant_count]
+
+    @property
+    def carry(self) -> list[Any]:
+        return self.body.invars[self.constant_count :][: self.carry_count]
+
+    @property
+    def xs(self) -> list[Any]:
+        return self.body.invars[self.constant_count + self.carry_count :]
+
+    @property
+    def updates(self) -> dict[Any, Any]:
+        """For each variable of the carry, its next value."""
+        return dict(zip(self.carry, self.body.outvars, strict=False))
+
+    @property
+    def ys(self) -> list[Any]:
+        return self.body.outvars[self.carry_count :]
+
+    @functools.cached_property
+    def varying(self) -> set[Any]:
+        """The variables that may differ from step to step."""
+        return jaxprs.computed_from(self.body, self.body.invars[self.constant_count :])
+
+    def cone_of(self, carry: Sequence[Any]) -> set[Any]:
+        """The variables that this part of the carry depends on, over any number of steps."""
+        needed, updates = set(carry), self.updates
+        while True:
+            more = jaxprs.needed_for(
+                self.body, [*needed, *(updates[v] for v in needed & updates.keys())]
+            )
+            if more == needed:
+                return needed
+            needed = more
+
+    def cut(self, operands: Sequence[Any]) -> list[list[Any]]:
+        return jaxprs.cut(operands, self.constant_count, self.carry_count)
+
+    def scanned(self, operands: Sequence[Any]) -> list[Any]:
+        constants, first, xs = self.cut(operands)
+
+        def step(carry: list[Any], x: list[Any]) -> Any:
+            return jaxprs.cut(
+                jaxprs.evaluated(self.body, [*constants, *carry, *x]), self.carry_count
+            )
+
+        length = len(xs[0]) if xs else self.length
+        last, ys = lax.scan(step, first, xs, length=length, reverse=self.reverse)
+        return [*last, *ys]
+
+    def mapped(self, operands: Sequence[Any]) -> list[Any]:
+        """All steps at once, for a loop with no carry."""
+        constants, _, xs = self.cut(operands)
+        step = functools.partial(jaxprs.evaluated, self.body)
+        return jax.vmap(lambda x: step([*constants, *x]), axis_size=self.length)(xs)

@@ -1,0 +1,108 @@
+"""Runs the core of a loop on the CPU kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jseq._src.backends.specs import StepSpec
+from jseq._src.core.operands import StepLayer
+from jseq._src.dispatch import choose
+from jseq._src.dispatch.user_step import ReadLayer, read_layer
+from jseq._src.jax_utils import jaxprs, sharded_types
+from jseq._src.loops.loop import Loop
+from jseq._src.loops.rows import Layout
+from jseq._src.rowir.obstacles import Unsupported
+from jseq._src.rowir.traced_step import TracedStep
+
+
+class KernelCore:
+    """Making one reads the core for the row compiler, and raises `Unsupported` if that fails."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, core = layout, layout.stages.core
+        stacked = (
+            var.aval.update(shape=(core.length, *var.aval.shape), sharding=_stacked(var.aval))
+            for var in core.xs
+        )
+        types = [*(var.aval for var in (*core.constants, *core.carry)), *stacked]
+        spec = StepSpec((), (core.reverse,), choose.BACKENDS, is_chosen=True)
+        found: list[ReadLayer] = []
+
+        def read(*operands: Any) -> None:
+            found.append(
+                read_layer(spec, self._step, self._layer(core, operands), len(layout.batch))
+            )
+
+        try:
+            jax.make_jaxpr(read)(*types)
+        except (TypeError, ValueError) as error:
+            if not any(map(sharded_types.is_sharded, types)):
+                raise
+            raise Unsupported(
+                f"without its shardings, the step raises {type(error).__name__}"
+            ) from None
+        self._read = found[0]
+
+    @property
+    def step(self) -> TracedStep:
+        return self._read.spec.steps[0]
+
+    def __call__(self, core: Loop, operands: Sequence[Any]) -> list[Any]:
+        ys, last = self._read(self._layer(core, operands))
+        return [
+            *(self._rows_back(a[0], var) for a, var in zip(last, core.carry, strict=True)),
+            *(self._rows_back(a, var, 1) for a, var in zip(ys, core.ys, strict=True)),
+        ]
+
+    def _layer(self, core: Loop, operands: Sequence[Any]) -> StepLayer:
+        constants, first, xs = core.cut(list(map(jnp.asarray, operands)))
+        xs = [self._rows_first(a, var, 1) for a, var in zip(xs, core.xs, strict=True)]
+        first = [self._rows_first(a, var)[None] for a, var in zip(first, core.carry, strict=True)]
+        # The kernel reads the number of steps and of rows off an x.
+        return StepLayer(
+            (tuple(constants),),
+            xs or [jnp.zeros((core.length, *self.layout.batch), np.float32)],
+            first,
+        )
+
+    def _step(
+        self, _: int, constants: list[Any], keep: Any, xs: list[Any], carry: list[Any]
+    ) -> Any:
+        core = self.layout.stages.core
+        moved = map(self._rows_back, (*carry, *xs), (*core.carry, *core.xs))
+        new, ys = jaxprs.cut(
+            jaxprs.evaluated(core.body, [*constants, *moved], _on_any_shard), core.carry_count
+        )
+        return list(map(self._rows_first, ys, core.ys)), list(
+            map(self._rows_first, new, core.carry)
+        )
+
+    def _rows_first(self, array: Any, var: Any, skipped: int = 0) -> Any:
+        rows = [skipped + axis for axis in self.layout.rows.get(var, ())]
+        return jnp.moveaxis(
+            jnp.asarray(array, var.aval.dtype), rows, range(skipped, skipped + len(rows))
+        )
+
+    def _rows_back(self, array: Any, var: Any, skipped: int = 0) -> Any:
+        rows = [skipped + axis for axis in self.layout.rows.get(var, ())]
+        return jnp.moveaxis(array, range(skipped, skipped + len(rows)), rows)
+
+
+def _stacked(aval: Any) -> Any:
+    return aval.sharding.update(spec=jax.P(None, *aval.sharding.spec))
+
+
+def _on_any_shard(equation: Any, operands: list[Any]) -> Sequence[Any]:
+    """The body was traced with the types of a mesh, and the kernel's step is traced without."""
+    if equation.primitive.name in ("pvary", "reshard", "sharding_constraint"):
+        return operands
+    settings = {
+        k: None if k in ("sharding", "out_sharding") else a for k, a in equation.params.items()
+    }
+    if not sharded_types.explicit_mesh_of(var.aval for var in equation.outvars):
+        return jaxprs.bind(equation, sharded_types.vary_together(operands))
+    with sharded_types.no_explicit_mesh():
+        return jaxprs.bind(equation.replace(params=settings), operands)

@@ -1,0 +1,242 @@
+"""Works out the ways in which a scan can run, and picks the fastest."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jseq._src.backends import costs, library
+from jseq._src.backends.costs import Way
+from jseq._src.backends.xla import one_function
+from jseq._src.core.checks import Shape
+from jseq._src.jax_utils import jaxprs, sharded_types
+from jseq._src.loops import rows, stages
+from jseq._src.loops.chunks import in_chunks
+from jseq._src.loops.flatten import flattened
+from jseq._src.loops.loop import Loop
+from jseq._src.loops.on_kernel import KernelCore
+from jseq._src.loops.stages import Roles, Runner, Stages
+from jseq._src.rowir.obstacles import Obstacle, Unsupported
+from jseq._src.rowir.values import Refused
+
+# What a chunk of steps may stack, in elements. It is about half of a core's share of the L3 cache.
+_CHUNK_ELEMENTS = 1 << 19
+# A gradient replays a state that is this many times what a step takes in.
+_MATRIX_STATE = 4
+# Below this many nanoseconds a step, the kernel has no chance against one function.
+_KERNELS_LEAST_STEP = 100
+
+
+class Plan:
+    """That of a scan with these parameters. Each way is worked out when it is first asked about."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings, self.length = settings, settings["length"]
+        self.body = jaxprs.opened(settings["jaxpr"])
+        _, self.carry, xs = jaxprs.cut(self.body.invars, *jaxprs.scan_counts(settings))
+        self._varying = self.carry + xs
+
+    def obstacles(self, way: Way, moving: Sequence[bool] | None = None) -> tuple[Obstacle, ...]:
+        """`moving` says of each operand whether it is differentiated. None is inference."""
+        found = self._compiled if way is Way.ONE_FUNCTION else self._kernel
+        if isinstance(found, Unsupported):
+            return found.obstacles
+        if moving is None or not isinstance(core := found[0], KernelCore):
+            return ()
+        reading, whole = core.step.training, core.layout.stages.whole
+        moving = [False] * len(found[1]) + list(moving)
+        fixed = {var for var, flag in zip(whole.constants, moving, strict=False) if not flag}
+        constants = core.layout.stages.core.constants
+        gradients = reading.gradients.fixed[len(reading.gradients.fixed) - len(constants) :]
+        wanted = [one for one, var in zip(gradients, constants, strict=False) if var not in fixed]
+        wanted += [one for part in reading.gradients[1:] for one in part]
+        refused = Refused.merged(
+            [Refused(reading.obstacles), *(one for one in wanted if isinstance(one, Refused))]
+        )
+        return tuple(
+            one._replace(problem=f"{one.problem}, in the derivative") for one in refused.obstacles
+        )
+
+    def work(self, way: Way) -> costs.XlaWork | costs.KernelWork:
+        """That of a step of the core, on a way that has no obstacles."""
+        if way is Way.KERNEL:
+            core = self._found(way)[0]
+            return costs.work_on_kernel(core.step, self.length, math.prod(core.layout.batch))
+        return self._on_scan if way is Way.SCAN else _work_in(self._found(way)[0].core)
+
+    def nanoseconds(self, way: Way, training: bool) -> float:
+        """For a step."""
+        core = costs.nanoseconds(way, self.work(way), training)
+        if way is Way.SCAN:
+            return core
+        others = costs.total(map(_work_in, self._stages(way).others))
+        return core + costs.nanoseconds(
+            Way.SCAN, others._replace(operations=0, launches=0, products=0), training
+        )
+
+    def fastest(self, moving: Sequence[bool] | None, ways: Sequence[Way]) -> Way:
+        """Of the scan and `ways`. Reading a step for the kernel takes time, so it may be skipped."""
+        training = moving is not None
+        best, time = Way.SCAN, costs.MARGIN * self.nanoseconds(Way.SCAN, training)
+        for way in ways:
+            if way is Way.KERNEL and time < _KERNELS_LEAST_STEP * (1 + 2 * training):
+                continue
+            if self.obstacles(way) or (own := self.nanoseconds(way, training)) >= time:
+                continue
+            if not self.obstacles(way, moving):
+                best, time = way, own
+        return best
+
+    def run(
+        self, way: Way, operands: Sequence[Any], scan: Runner, training: bool = False
+    ) -> list[Any]:
+        """`scan` runs a stage that is not for the kernel."""
+        (core, captured), staged = self._found(way), self._stages(way)
+        run = functools.partial(staged.run, core=core if way is Way.KERNEL else scan, scan=scan)
+        stacked = max((a.aval.size for one in staged.others for a in one.varying), default=1)
+        most = (
+            self.length
+            if stacked <= _size(staged.core.carry)
+            else max(_CHUNK_ELEMENTS // stacked, 1)
+        )
+        replay = training and way is Way.KERNEL and self._replays(staged.core)
+        if replay:
+            most = min(most, max(math.isqrt(self.length), 1))
+        return in_chunks(staged.whole, run, [*captured, *operands], most, replay)
+
+    def _replays(self, core: Loop) -> bool:
+        if jaxprs.has_primitive(self.body, *jaxprs.CHECKPOINTS):  # The user wants memory saved.
+            return True
+        state, xs = ([var.aval.shape for var in part] for part in (core.carry, core.xs))
+        return has_matrix_state(state, xs, self.length)
+
+    def has_stages(self, way: Way) -> bool:
+        return bool(self._stages(way).others)
+
+    @property
+    def gains_as_it_is(self) -> bool:
+        """Whether, with no stages split off, one function is likely to be faster than the scan."""
+        compiled, scan = (
+            costs.nanoseconds(way, self._on_scan, False) for way in (Way.ONE_FUNCTION, Way.SCAN)
+        )
+        return compiled < scan or True
+
+    def _found(self, way: Way) -> Any:
+        return self._compiled if way is Way.ONE_FUNCTION else self._kernel
+
+    def _stages(self, way: Way) -> Stages:
+        found = self._found(way)[0]
+        return found.layout.stages if way is Way.KERNEL else found
+
+    @functools.cached_property
+    def _on_scan(self) -> costs.XlaWork:
+        return costs.work_in(self.body, self._varying)
+
+    @functools.cached_property
+    def _for_any_way(self) -> Unsupported | None:
+        shapes = [
+            getattr(a.aval, "shape", ())
+            for one in jaxprs.equations_in(self.body)
+            for a in one.outvars
+        ]
+        if sharded_types.is_symbolic(
+            [
+                self.length,
+                *(n for s in (*shapes, *(v.aval.shape for v in self.body.invars)) for n in s),
+            ]
+        ):
+            return Unsupported("the loop has a symbolic size")
+        if effectful := [
+            one
+            for one in jaxprs.equations_in(self.body)
+            if one.effects and not any(jax.extend.core.jaxprs_in_params(one.params))
+        ]:
+            return Unsupported(*(Obstacle.at(one, "has a side effect") for one in effectful))
+        if self.body.effects or getattr(self.body, "is_high", False):
+            return Unsupported("the step has a side effect, or a type that is no array")
+        return None if self.length and self.body.outvars else Unsupported("the loop does nothing")
+
+    @functools.cached_property
+    def _compiled(self) -> tuple[Stages, list[Any]] | Unsupported:
+        if not one_function.is_available():
+            return Unsupported("compiled loops have not been tested on this jaxlib")
+        if self._for_any_way:
+            return self._for_any_way
+        if sharded_types.explicit_mesh_of(var.aval for var in self.body.invars):
+            return Unsupported("the loop is on an explicit mesh")
+        loop, captured = flattened(self._settings, control_flow=False)
+        roles = Roles.of(loop)
+        found = {
+            id(one): obstacle
+            for one in loop.body.eqns
+            if (obstacle := one_function.obstacle_in(one))
+        }
+        free = [
+            one
+            for one in loop.body.eqns
+            if roles.dependent.isdisjoint(one.outvars) and not loop.varying.isdisjoint(one.outvars)
+        ]
+        # A look-up's gradient would be an array of all its entries for each step.
+        early = [
+            one
+            for one in free
+            if id(one) in found or one.primitive.name in ("dynamic_slice", "gather", "random_bits")
+        ]
+        late = [
+            one
+            for one in loop.body.eqns
+            if id(one) in found and set(one.outvars) & roles.dependent - roles.recurrent
+        ]
+        if not early:
+            roles = roles._replace(counters=[], state=loop.carry)
+        try:
+            staged = stages.split(loop, roles, early, late)
+        except Unsupported as reason:
+            return reason
+        left = [found[id(one)] for one in staged.core.body.eqns if id(one) in found]
+        return Unsupported(*left) if left else (staged, captured)
+
+    @functools.cached_property
+    def _kernel(self) -> tuple[KernelCore, list[Any]] | Unsupported:
+        if reason := self._for_any_way or (
+            library.load().missing and Unsupported(library.load().missing)
+        ):
+            return reason
+        loop, captured = flattened(self._settings, control_flow=True)
+        reasons = []
+        for layout in rows.layouts_of(loop):
+            try:
+                if isinstance(layout, Unsupported):
+                    raise layout
+                if not layout.stages.core.body.outvars:
+                    raise Unsupported("nothing in the loop depends on a state")
+                return KernelCore(layout), captured
+            except Unsupported as reason:
+                reasons.append(reason)
+        return Unsupported(*reasons[0].obstacles)
+
+
+def _work_in(loop: Loop) -> costs.XlaWork:
+    return costs.work_in(loop.body, loop.body.invars[loop.constant_count :])
+
+
+def has_matrix_state(state: Sequence[Shape], xs: Sequence[Shape], steps: int) -> bool:
+    """Whether a gradient should keep only some of the states, and replay the rest."""
+    held, given = (sum(map(math.prod, shapes)) for shapes in (state, xs))
+    is_matrix = max(map(len, state), default=0) > max([1, *map(len, xs)])
+    return is_matrix and held >= _MATRIX_STATE * given and held * steps > _CHUNK_ELEMENTS
+
+
+def _size(variables: Sequence[Any]) -> int:
+    return sum(var.aval.size for var in variables)
+
+
+def plan_for(settings: dict[str, Any]) -> Plan:
+    return _plan_for(tuple(sorted(settings.items())))
+
+
+@functools.lru_cache(64)
+def _plan_for(settings: tuple[tuple[str, Any], ...]) -> Plan:
+    return Plan(dict(settings))

@@ -1,0 +1,294 @@
+"""Finds a loop's rows: the axes along which its state falls apart into independent pieces.
+
+They are found by following axes through the body, and never by their sizes.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from jseq._src.jax_utils import axes, jaxprs
+from jseq._src.loops import stages
+from jseq._src.loops.loop import Loop
+from jseq._src.loops.stages import Roles, Stages
+from jseq._src.rowir import from_jaxpr
+from jseq._src.rowir.obstacles import Obstacle, Unsupported
+
+# A second axis of rows must leave each this many numbers, and a first this many if there is no product.
+_WIDE_ROW, _NARROW_ROW = 256, 16
+
+
+class Layout(NamedTuple):
+    """A loop in stages, whose core is for the kernel."""
+
+    stages: Stages
+    batch: tuple[int, ...]
+    rows: dict[Any, tuple[int, ...]]  # where they are in the core's operands and results
+
+
+def layouts_of(loop: Loop) -> Iterator[Layout | Unsupported]:
+    """With the most promising rows, and then as a single row."""
+    roles = Roles.of(loop)
+    dependent = [one for one in loop.body.eqns if not roles.dependent.isdisjoint(one.outvars)]
+    # What is the same at every step may be read along another axis each time that it is used.
+    dimensions = axes.Dimensions()
+    for equation in dependent:
+        operands = (
+            a if jaxprs.is_literal(a) or a in loop.varying else core.Var(a.aval)
+            for a in equation.invars
+        )
+        dimensions.add(equation, [*operands, *equation.outvars])
+    for var in roles.state:
+        if jaxprs.variables_in([loop.updates[var]]) & loop.varying:
+            dimensions.join_arrays(var, loop.updates[var])
+    finder = _Finder(loop, roles, dimensions, dependent)
+    for batch in dict.fromkeys([finder.best_batch(), ()]):
+        try:
+            yield finder.layout(batch)
+        except Unsupported as reason:
+            yield reason
+
+
+@dataclasses.dataclass
+class _Finder:
+    loop: Loop
+    roles: Roles
+    dimensions: axes.Dimensions
+    dependent: list[Any]  # the equations that depend on the state
+
+    def best_batch(self) -> tuple[axes.Axis, ...]:
+        recurrent = [
+            one for one in self.dependent if not self.roles.recurrent.isdisjoint(one.outvars)
+        ]
+        state = [var for var in self.roles.state if var in self.roles.recurrent]
+        if not state:
+            return ()
+        largest = max(state, key=lambda var: var.aval.size)
+        candidates = [
+            one
+            for one in (
+                self.dimensions.of(largest, n)
+                for n, size in enumerate(largest.aval.shape)
+                if size > 1
+            )
+            if all(self._link(equation, one) for equation in recurrent)
+            and all(self._has(v, one) for v in state)
+        ]
+        flaws = {one: self._flaws(one) for one in candidates}
+        batch, width = [], largest.aval.size
+        least = (
+            1 if any(one.primitive.name == "dot_general" for one in self.dependent) else _NARROW_ROW
+        )
+        for one in sorted(candidates, key=flaws.__getitem__):
+            if width // _size(one) >= (_WIDE_ROW if batch else least) and not (
+                batch and any(flaws[one])
+            ):
+                batch.append(one)
+                width //= _size(one)
+        return tuple(sorted(batch, key=candidates.index))
+
+    def _has(self, atom: Any, dimension: axes.Axis) -> bool:
+        own = [self.dimensions.of(atom, n) for n in range(atom.aval.ndim)]
+        return own.count(dimension) == 1
+
+    def _link(self, equation: Any, dimension: axes.Axis) -> axes.Link | None:
+        """How the equation keeps the dimension's slices apart, if it does."""
+        atoms = (*equation.invars, *equation.outvars)
+        own = [
+            n for n, a in enumerate(atoms) if not jaxprs.is_literal(a) and a in self.roles.dependent
+        ]
+        if not all(self._has(atoms[n], dimension) for n in own):
+            return None
+        wanted = [self.dimensions.axis_in(atoms[n], dimension) for n in own]
+        return next(
+            (link for link in axes.links_of(equation) if [link[n] for n in own] == wanted), None
+        )
+
+    def _flaws(self, dimension: axes.Axis) -> tuple[int, int, int]:
+        """How many elements of fixed matrices would differ by row, would mix rows, and would be copied."""
+        matrices = mixed = copied = 0
+        for equation in self.dependent:
+            link = self._link(equation, dimension)
+            mixed += 0 if link else max(a.aval.size for a in equation.invars)
+            for atom, axis in zip(equation.invars, link or (), strict=False):
+                is_varying = not jaxprs.is_literal(atom) and atom in self.loop.varying
+                if axis is not None and not is_varying and equation.primitive.name == "dot_general":
+                    matrices += atom.aval.size
+                elif (axis is None) == is_varying and atom.aval.size > 1:
+                    copied += atom.aval.size
+        return matrices, mixed, copied
+
+    def layout(self, batch: Sequence[axes.Axis]) -> Layout:
+        loop, roles, sizes = self.loop, self.roles, tuple(map(_size, batch))
+        rows: dict[Any, Any] = {
+            var: tuple(self.dimensions.axis_in(var, one) for one in batch)
+            for var in roles.dependent
+        }
+        drawn = _drawn(loop)
+        equations, early, late = [], [], []
+        needed_early: set[Any] = set()
+        for equation in reversed(loop.body.eqns):
+            made = set(equation.outvars)
+            equations.append(equation)
+            if made.isdisjoint(loop.varying):
+                continue
+            if made & roles.dependent:
+                links = [self._link(equation, one) for one in batch]
+                if not (all(links) and _is_supported(equation)) and made.isdisjoint(
+                    roles.recurrent
+                ):
+                    late.append(equation)
+                    continue
+            else:
+                links = _links_to(equation, [rows.get(var) for var in equation.outvars], len(batch))
+                is_shared = any(
+                    None in at for a, at in _varying_operands(loop, equation, links or [])
+                )
+                if (
+                    links is None
+                    or (is_shared and not _broadcasts(equation))
+                    or made & (needed_early | drawn)
+                    or not _is_supported(equation)
+                ):
+                    early.append(equation)
+                    needed_early |= jaxprs.variables_in(equation.invars)
+                    continue
+            equations[-1:] = self._with_rows(equation, links, rows, early, needed_early)[::-1]
+        late += [
+            one
+            for one in self.dependent
+            if any(None in rows[v] for v in jaxprs.variables_in(one.invars) & roles.dependent)
+        ]
+        loop = dataclasses.replace(loop, body=loop.body.replace(eqns=equations[::-1]))
+        staged = stages.split(loop, roles, early, late)
+        for var, update in staged.core.updates.items():
+            if jaxprs.variables_in([update]) & loop.varying:
+                rows.setdefault(update, rows[var])
+        if any(
+            None in rows.get(v, (None,) * len(batch))
+            for v in (*staged.core.carry, *staged.core.xs, *staged.core.ys)
+        ):
+            raise Unsupported("a part of the state, or of what it takes in, has no rows")
+        return Layout(staged, sizes, rows)
+
+    def _with_rows(
+        self,
+        equation: Any,
+        links: Any,
+        rows: dict[Any, Any],
+        early: list[Any],
+        needed_early: set[Any],
+    ) -> list[Any]:
+        """Notes where its operands have rows. One that lacks them is first repeated for each row."""
+        added, operands = [], list(equation.invars)
+        own = tuple(link[-1] for link in links)
+        for n, (atom, at) in enumerate(
+            zip(equation.invars, _transposed(links, len(operands)), strict=True)
+        ):
+            if jaxprs.is_literal(atom) or atom not in self.loop.varying:
+                continue
+            if None not in at:
+                if rows.setdefault(atom, at) != at:
+                    raise Unsupported(
+                        Obstacle.at(equation, "reads the rows of its operand along another axis")
+                    )
+                continue
+            if not _broadcasts(equation):
+                raise Unsupported(
+                    Obstacle.at(
+                        equation, "has an operand that changes with time, and that all rows share"
+                    )
+                )
+            result = equation.outvars[0].aval
+            kept = equation.params.get("broadcast_dimensions", range(atom.aval.ndim))
+            shape = [
+                result.shape[k]
+                if k in own
+                else dict(zip(kept, atom.aval.shape, strict=True)).get(k, 1)
+                for k in range(result.ndim)
+            ]
+            added.append(_broadcast(atom, shape, kept))
+            early.append(added[-1])
+            rows[added[-1].outvars[0]] = own
+            if equation.primitive.name in ("select_n", "clamp"):  # These take no axis of size 1.
+                added.append(_broadcast(added[-1].outvars[0], result.shape, range(result.ndim)))
+            operands[n] = added[-1].outvars[0]
+            needed_early.add(atom)
+        if added and equation.primitive.name == "broadcast_in_dim":
+            equation = equation.replace(
+                params=equation.params | {"broadcast_dimensions": tuple(range(result.ndim))}
+            )
+        return [*added, equation.replace(invars=operands)]
+
+
+def _broadcast(variable: Any, shape: Sequence[int], kept: Sequence[int]) -> Any:
+    """A new equation."""
+    settings = {"shape": tuple(shape), "broadcast_dimensions": tuple(kept), "sharding": None}
+    primitive = core.primitives.broadcast_in_dim_p
+    result, effects = primitive.abstract_eval(variable.aval, **settings)
+    return core.new_jaxpr_eqn([variable], [core.Var(result)], primitive, settings, effects)
+
+
+def _size(dimension: axes.Axis) -> int:
+    return dimension[0].aval.shape[dimension[1]]
+
+
+def _transposed(links: Sequence[axes.Link], count: int) -> list[tuple[int | None, ...]]:
+    """For each of the first `count` arrays, its axis in each link."""
+    return [tuple(link[n] for link in links) for n in range(count)]
+
+
+def _varying_operands(loop: Loop, equation: Any, links: Sequence[axes.Link]) -> list[Any]:
+    pairs = zip(equation.invars, _transposed(links, len(equation.invars)), strict=True)
+    return [
+        (atom, at) for atom, at in pairs if not jaxprs.is_literal(atom) and atom in loop.varying
+    ]
+
+
+def _links_to(equation: Any, results: Sequence[Any], rank: int) -> list[axes.Link] | None:
+    """Those that end in the rows of the results that the core uses, if it uses any."""
+    count, shapes = (
+        len(equation.invars),
+        [a.aval.shape for a in (*equation.invars, *equation.outvars)],
+    )
+    used = [(count + n, rows) for n, rows in enumerate(results) if rows is not None]
+    whole = [
+        link
+        for link in axes.links_of(equation)
+        if len({s[k] for s, k in zip(shapes, link, strict=True) if k is not None}) == 1
+    ]
+    found = [
+        next((link for link in whole if all(link[n] == rows[k] for n, rows in used)), None)
+        for k in range(rank)
+    ]
+    return [link for link in found if link] if used and all(found) else None
+
+
+def _broadcasts(equation: Any) -> bool:
+    """Whether an operand of size 1 along an axis stands for any size."""
+    return equation.primitive.name in axes.ELEMENTWISE | {"broadcast_in_dim"}
+
+
+def _is_supported(equation: Any) -> bool:
+    """Whether the row compiler knows all its primitives and dtypes."""
+    name = equation.primitive.name
+    if any(
+        a.aval.dtype not in from_jaxpr.DTYPES
+        for a in jaxprs.variables_in((*equation.invars, *equation.outvars))
+    ):
+        return False
+    if name in jaxprs.CALLS and name != "custom_vmap_call":
+        return all(map(_is_supported, jaxprs.opened(jaxprs.body_of(equation)).eqns))
+    return from_jaxpr.is_known(equation) or name == "iota"
+
+
+def _drawn(loop: Loop) -> set[Any]:
+    """What is made of random bits and constants alone. XLA computes it, so the draws stay exact."""
+    drawn: set[Any] = set()
+    for equation in loop.body.eqns:
+        varying = jaxprs.variables_in(equation.invars) & loop.varying
+        if equation.primitive.name == "random_bits" or (varying and varying <= drawn):
+            drawn.update(equation.outvars)
+    return drawn

@@ -1,0 +1,68 @@
+"""The nodes of a row graph."""
+
+import dataclasses
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jseq._src.rowir.operations import FLOAT, Op
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    """A vector that each row has."""
+
+    op: Op
+    width: int
+    operands: tuple["Ref", ...] = ()
+    detail: Any = None  # where a source comes from, a product's `Matrix`, or a nest of loops
+    uniform: bool = False  # It is one number, which stands for any width.
+    index: int = 0  # greater than those of its operands
+    carried: bool = False  # It depends on the state.
+    linear: bool = False  # It depends on a cotangent.
+    dtype: np.dtype = FLOAT
+
+    @property
+    def whole(self) -> "Ref":
+        return Ref(self, 0, self.width)
+
+    @property
+    def number(self) -> float | None:
+        """Its value, if it is a constant."""
+        return np.frombuffer(self.detail, self.dtype).item() if self.op is Op.number else None
+
+
+class Ref(NamedTuple):
+    """A range of a node's elements."""
+
+    node: Node
+    offset: int
+    width: int
+
+    @property
+    def is_whole(self) -> bool:
+        return self.width == self.node.width
+
+    @property
+    def span(self) -> slice:
+        return slice(self.offset, self.offset + (1 if self.node.uniform else self.width))
+
+
+class Matrix(NamedTuple):
+    """The `detail` of a product: element (k, j) is `array[offset + k * down + j * along]`."""
+
+    array: Any
+    offset: int
+    down: int
+    along: int
+
+
+def ancestors(refs: Iterable[Ref], known: Container[Node] = ()) -> list[Node]:
+    """The nodes of `refs` and all that they are made of, short of those `known`, operands first."""
+    found, waiting = set(), [ref.node for ref in refs]
+    while waiting:
+        if (node := waiting.pop()) not in found and node not in known:
+            found.add(node)
+            waiting += [ref.node for ref in node.operands]
+    return sorted(found, key=lambda node: node.index)

@@ -1,0 +1,32 @@
+"""Why a step cannot run on a back end."""
+
+from typing import Any, NamedTuple
+
+from jseq._src.jax_utils.source_lines import callers_of
+
+MIXES_ROWS = "mixes the rows of the batch"
+UNKNOWN = "is not among the kernel's operations"
+
+
+class Obstacle(NamedTuple):
+    problem: str  # It goes on from the primitive's name, if there is one.
+    primitive: str = ""
+    line: str = ""
+
+    @classmethod
+    def at(cls, equation: Any, problem: str) -> "Obstacle":
+        return cls(problem, equation.primitive.name, next(iter(callers_of(equation)), ""))
+
+    def __str__(self) -> str:
+        return f"{self.primitive} {self.problem}{self.line and ', at '}{self.line}".lstrip()
+
+
+class Unsupported(Exception):
+    """Its arguments are obstacles, or one problem."""
+
+    @property
+    def obstacles(self) -> tuple[Obstacle, ...]:
+        return tuple(Obstacle(one) if isinstance(one, str) else one for one in self.args)
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, self.obstacles))
