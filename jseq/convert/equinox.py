@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jseq.convert.common.arrays import group_by_module, kind_of, make_cell, stack_axes, take
+from jseq.convert.common.arrays import group_by_module, kind_of, make_cell, others_within, stack_axes, take
 from jseq.convert.common.draft import REPARAMETRISED, Draft
 from jseq.convert.common.found import Found, add_layer, pick, refusal
 from jseq.convert.common.subclasses import departures, derives_from
@@ -64,25 +64,23 @@ def _read_cell(cell: Any) -> Draft:
         fields = {name: getattr(cell, name, None) for name in (*_FIELDS, "bias_ih")}
     draft = _read({name: value for name, value in fields.items() if value is not None})
     if derives_from(cell, _PACKAGES, "LSTMCell", "GRUCell"):
-        draft.notes += departures(cell, _PACKAGES)
+        draft.departures += departures(cell, _PACKAGES)
     elif callable(cell):
-        draft.notes.append(
-            f"assumed that {type(cell).__name__} computes what Equinox's own "
-            f"{draft.kind.upper()}Cell does; pass a mapping of its fields to confirm that"
-        )
+        draft.departures.append(f"{type(cell).__name__} is not Equinox's {draft.kind.upper()}Cell")
     return draft
 
 
 def find_equinox(arrays: Mapping[str, Any]) -> Found:
     """Only cells with a bias: without one, the names and the layout are PyTorch's."""
 
-    def read(fields: Mapping[str, Any]) -> Draft:
+    def read(name: str, fields: Mapping[str, Any]) -> Draft:
         draft = _read(fields)
+        draft.note_extras(name, others_within(arrays, name, fields))
         draft.notes.append("assumed Equinox's gate order, since it has one `bias` and not two")
         return draft
 
     return {
-        name: functools.partial(read, fields)
+        name: functools.partial(read, name, fields)
         for name, fields in group_by_module(arrays, "|".join((*_FIELDS, "bias_ih"))).items()
         if {"weight_hh", "bias"} <= fields.keys() and "bias_ih" not in fields
     }

@@ -66,7 +66,7 @@ def _modules(arrays: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 def _read_module(arrays: Mapping[str, Any], name: str, vouched: bool = False) -> Draft:
     leaves = _modules(arrays)[name]
     draft = _read(leaves)
-    draft.note_ignored(others_within(arrays, name, leaves))
+    draft.note_extras(name, others_within(arrays, name, leaves))
     # A module is named after its class, which is the only trace that a subclass leaves.
     if name and not (vouched or _DEFAULT_NAME.search(name) or _DEFAULT_GRU_NAME.search(name)):
         draft.notes.append(

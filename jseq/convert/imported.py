@@ -27,7 +27,8 @@ class Imported:
       kind: "lstm", "gru" or "rnn", the name of the jseq function that runs it.
       params: That function's parameter tree. Those of models that were stacked over seeds keep
         their leading axes, for `jax.vmap`.
-      options: Its keyword arguments, such as `activation` or `reset_after`. Never `batch_first`.
+      options: Its keyword arguments, such as `activation`, `reset_after` or, for a learned first
+        state, `reset_state`. Never `batch_first`.
 
     Calling it with `x` [T, B, I], an optional state and any keyword of that function returns
     `(y, state)`.
@@ -76,7 +77,11 @@ def summarise(layer: Imported) -> str:
     facts += [f"projected to {len(first['recurrent_kernel'])}"] * ("projection" in first)
     facts += ["peepholes"] * ("peephole" in first)
     facts += ["no bias"] * ("bias" not in first)
-    return ", ".join(facts + [f"{key}={describe(value)}" for key, value in layer.options.items()])
+    facts += [
+        "learned first state" if key == "reset_state" else f"{key}={describe(value)}"
+        for key, value in layer.options.items()
+    ]
+    return ", ".join(facts)
 
 
 def one_member(params: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:

@@ -26,7 +26,9 @@ def _read(leaves: Mapping[str, Any], arrays: Mapping[str, Any], name: str) -> Dr
         params.setdefault(cell, {})[leaf] = take(leaves, key)
     kind = read_layout(one_member(params)).kind
     draft = Draft(kind, params, assumed=list(DEFAULTS[kind]))
-    draft.note_ignored(others_within(arrays, name, leaves))
+    # They lie beside the cells, not within one, so the weights cannot tell what uses them.
+    if name and (extras := list(others_within(arrays, name, leaves))):
+        draft.notes.append(f"ignored {extras[:4]}, which the standard layer does not have")
     if kind == "rnn":
         draft.unknown["activation"] = "a plain RNN's weights do not record its activation: give it"
     return draft

@@ -119,12 +119,14 @@ def group_by_module(arrays: Mapping[str, Any], leaf: str) -> dict[str, dict[str,
     return modules
 
 
-def others_within(arrays: Mapping[str, Any], module: str, leaves: Mapping[str, Any]) -> list[str]:
-    """The arrays under a named module that are not among its `leaves`."""
-    inside = [key for key in arrays if module and key.startswith((f"{module}/", f"{module}."))]
-    names = {key: key[len(module) + 1 :].replace(".", "/") for key in inside}
+def others_within(
+    arrays: Mapping[str, Any], module: str, leaves: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The arrays under a module that are not among its `leaves`."""
+    inside = [key for key in arrays if not module or key.startswith((f"{module}/", f"{module}."))]
+    names = {key: key[len(module) + bool(module) :].replace(".", "/") for key in inside}
     # An nnx module keeps its random streams beside its weights.
-    return [key for key, name in names.items() if name not in leaves and "rngs/" not in name]
+    return {k: arrays[k] for k, name in names.items() if name not in leaves and "rngs/" not in name}
 
 
 def take(arrays: Mapping[str, Any], name: str, ndim: int | None = None) -> np.ndarray:

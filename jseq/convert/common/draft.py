@@ -12,7 +12,7 @@ import numpy as np
 
 from jseq._src.core.params import read_layout
 from jseq.convert.common.activations import BY_NAME, Activation, describe
-from jseq.convert.common.arrays import Cell
+from jseq.convert.common.arrays import GATE_ORDER, Cell
 from jseq.convert.imported import DEFAULTS, Imported, one_member
 
 # Kept in `options` even at their defaults, because frameworks disagree on them.
@@ -24,7 +24,7 @@ _SYNONYMS = {
 }
 _WITHIN = ("jseq.convert.", "contextlib")
 # The ends of notes that several frameworks need.
-UNMERGED = "is left to you: y holds both directions, forward first"
+UNMERGED = "is unsupported, since y holds both directions side by side"
 TIME_REVERSED = "returns time reversed, but y is in input order: flip it for the layers that follow"
 REPARAMETRISED = (
     "a layer within WeightNorm or SpectralNorm is unsupported: "
@@ -44,6 +44,8 @@ class Draft:
     # Options that the source does not record and that are taken at its framework's default.
     assumed: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    # How the source shows that it is not the plain layer. Any of these refuses the import.
+    departures: list[str] = dataclasses.field(default_factory=list)
     activations: Mapping[str, Activation] = dataclasses.field(default_factory=lambda: BY_NAME)
 
     def settle(self, given: Mapping[str, Any]) -> tuple[Imported, list[str]]:
@@ -51,13 +53,20 @@ class Draft:
         read_layout(one_member(self.params), self.kind)
         defaults = DEFAULTS[self.kind]
         chosen = dict(self._option(key, value) for key, value in given.items() if value is not None)
+        if not chosen.pop("plain", False) and self.departures:
+            raise ValueError(
+                f"{'; '.join(dict.fromkeys(self.departures))}. An import may compute something "
+                "else. To take the plain layer all the same, pass its own weights alone to a "
+                "from_* function, or give load the option plain=True for it"
+            )
         if missing := [why for key, why in self.unknown.items() if key not in chosen]:
             raise ValueError("; ".join(missing))
         options = defaults | self.options | chosen
         if options["reverse"] and "l0_reverse" in self.params:
             raise ValueError("a bidirectional layer that also runs in reverse is unsupported")
         notes = list(self.notes)
-        if guesses := [f"{k}={describe(options[k])}" for k in self.assumed if k not in chosen]:
+        settled = {*chosen, *["reverse"] * ("l0_reverse" in self.params)}
+        if guesses := [f"{k}={describe(options[k])}" for k in self.assumed if k not in settled]:
             notes.append(
                 f"assumed {', '.join(guesses)}, which the weights do not record; "
                 "state these options to confirm or override them"
@@ -65,7 +74,7 @@ class Draft:
         stated = {
             key: value
             for key, value in options.items()
-            if value is not defaults[key] or (self.kind, key) in _ALWAYS_STATED
+            if value is not defaults.get(key) or (self.kind, key) in _ALWAYS_STATED
         }
         dtype = np.result_type(*{leaf.dtype for leaf in jax.tree.leaves(self.params)})
         params = {
@@ -74,13 +83,22 @@ class Draft:
         }
         return Imported(self.kind, params, stated), notes
 
-    def note_ignored(self, extras: list[str]) -> None:
-        """Weights within the layer's name that its framework's own layer does not have."""
-        if extras:
-            self.notes.append(
-                f"ignored {extras[:4]}, which the standard layer does not have: "
-                "if this is a custom cell that uses them, its results will differ"
-            )
+    def note_extras(self, module: str, extras: Mapping[str, Any]) -> None:
+        """Arrays within the layer's name that its framework's own layer does not have."""
+        inputs, width = self.params["l0"]["kernel"].shape[-2:] if "l0" in self.params else (0, 0)
+        hidden = width // len(GATE_ORDER[self.kind])
+
+        def fits_the_cell(shape: Any) -> bool:
+            sizes = set(shape) - {1}
+            return width in sizes - {hidden} or (hidden in sizes and sizes <= {3, inputs, hidden})
+
+        # A layer with no name may simply have been saved beside the rest of its model.
+        if inside := [
+            key for key, a in extras.items() if module or fits_the_cell(getattr(a, "shape", ()))
+        ]:
+            self.departures.append(f"it holds {inside[:4]}, which the standard layer does not have")
+        elif extras:
+            self.notes.append(f"ignored {list(extras)[:4]}, assuming that they are not the cell's")
 
     def finish(self, **given: Any) -> Imported:
         layer, notes = self.settle(given)
@@ -91,12 +109,12 @@ class Draft:
     def _option(self, given_key: str, value: Any) -> tuple[str, Any]:
         key = _SYNONYMS.get(given_key, given_key)
         defaults = DEFAULTS[self.kind]
-        if key not in defaults or (given_key == "nonlinearity" and self.kind != "rnn"):
+        if key not in {*defaults, "plain"} or (given_key == "nonlinearity" and self.kind != "rnn"):
             raise ValueError(
                 f"{given_key!r} is not an option of this {self.kind.upper()}, "
                 f"which takes {', '.join(defaults)}"
             )
-        if isinstance(defaults[key], bool):
+        if key == "plain" or isinstance(defaults[key], bool):
             if not isinstance(value, bool | np.bool_):
                 raise ValueError(f"{given_key} must be True or False, got {value!r}")
             return key, bool(value)

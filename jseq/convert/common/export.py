@@ -23,6 +23,8 @@ def prepare(
     defaults = DEFAULTS[layout.kind]
     options = {key: held[key] for key in defaults if key in held} | dict(options)
     for key, value in options.items():
+        if key == "reset_state":
+            raise ValueError(f"cannot export reset_state: leave it out, and pass {target} a state")
         if key not in defaults:
             raise ValueError(
                 f"cannot export {key}={describe(value)} to {target}: "

@@ -40,13 +40,12 @@ def pick(found: Found, prefix: str, expected: str, hint: str = "") -> str:
     raise ValueError(f"prefix must name one of the layers {list(found)}, got {prefix!r}{hint}")
 
 
-def with_notes(read: Callable[[], Draft], notes: list[str]) -> Callable[[], Draft]:
-    def read_with_notes() -> Draft:
-        draft = read()
-        draft.notes += notes
+def amended(read: Callable[[], Draft], amend: Callable[[Draft], Any]) -> Callable[[], Draft]:
+    def read_and_amend() -> Draft:
+        amend(draft := read())
         return draft
 
-    return read_with_notes
+    return read_and_amend
 
 
 def import_layers(

@@ -11,7 +11,8 @@ _HARMLESS = re.compile(
     r"|(get|from)_config|train|eval|set_train|set_view|_?load_\w*state_dict|flatten_parameters"
 )
 _ENTRY_POINTS = ("forward", "construct", "call")
-_HOOKS = re.compile(r"_\w*(forward|backward)(_pre)?_hooks?")
+# Those of the backward pass change no result.
+HOOKS = re.compile(r"_\w*forward(_pre)?_hooks?")
 
 
 def comes_from(packages: tuple[str, ...], definition: Any) -> bool:
@@ -23,7 +24,7 @@ def derives_from(layer: Any, packages: tuple[str, ...], *names: str) -> bool:
 
 
 def departures(layer: Any, packages: tuple[str, ...]) -> list[str]:
-    """Notes on the methods that `layer` does not take from `packages`, and on its hooks."""
+    """The methods that `layer` does not take from `packages`, and its hooks."""
     classes = type(layer).__mro__
     standard = {
         name
@@ -33,7 +34,7 @@ def departures(layer: Any, packages: tuple[str, ...]) -> list[str]:
     }
     overridden = {
         name
-        for name in standard
+        for name in standard - set(getattr(layer, "__dataclass_fields__", ()))  # Not options.
         if not comes_from(packages, next(cls for cls in classes if name in vars(cls)))
     }
     attributes = getattr(layer, "__dict__", {})
@@ -44,7 +45,7 @@ def departures(layer: Any, packages: tuple[str, ...]) -> list[str]:
     }
     facts = [f"overrides {', '.join(sorted(overridden))}"] if overridden else []
     facts += [f"has hooks in {name}" for name in hooks_of(layer)]
-    return [not_imported(f"{type(layer).__name__} {' and '.join(facts)}")] if facts else []
+    return [f"{type(layer).__name__} {fact}" for fact in facts]
 
 
 def hooks_of(holder: Any) -> list[str]:
@@ -52,15 +53,8 @@ def hooks_of(holder: Any) -> list[str]:
     return [
         name
         for name, table in getattr(holder, "__dict__", {}).items()
-        if _HOOKS.fullmatch(name) and isinstance(table, Mapping) and table
+        if HOOKS.fullmatch(name) and isinstance(table, Mapping) and table
     ]
-
-
-def not_imported(fact: str) -> str:
-    return (
-        f"{fact}. Only the weights are imported, so the results may differ: "
-        "pass the weights alone to confirm that they are all that matters"
-    )
 
 
 def _is_method(value: Any) -> bool:

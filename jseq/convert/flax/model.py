@@ -4,7 +4,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from jseq._src.jax_utils.activations import same_function
+import jax
+
+from jseq._src.activations import same_function
 from jseq.convert.common.activations import Activation
 from jseq.convert.common.arrays import flatten
 from jseq.convert.common.draft import TIME_REVERSED, UNMERGED, Draft
@@ -22,7 +24,7 @@ def from_flax(
     params: Any,
     *,
     prefix: str = "",
-    reverse: bool = False,
+    reverse: bool | None = None,
     activation: Activation | None = None,
     gate_activation: Activation | None = None,
     reset_after: bool | None = None,
@@ -32,16 +34,17 @@ def from_flax(
     Flax's carry is `(c, h)`, each [B, H]; jseq's state is `(h, c)`, each [D, B, H].
 
     Args:
-      params: Linen variables or parameters, an nnx state, or an nnx module: of a cell, an `RNN`,
-        a `Bidirectional` or a whole model. Two cells under the keys `forward_rnn` and
-        `backward_rnn` make one bidirectional layer. Leading axes, as over seeds, are kept.
+      params: An nnx module, a bound linen module, linen variables or parameters, or an nnx state:
+        of a cell, an `RNN`, a `Bidirectional` or a whole model. Two cells under the keys
+        `forward_rnn` and `backward_rnn` make one bidirectional layer. Leading axes, as over
+        seeds, are kept.
       prefix: The layer's path in a model that has several, such as "encoder/rnn".
-      reverse: True for a cell that ran backwards in time.
-      activation, gate_activation: The cell's `activation_fn` and `gate_fn`, if not Flax's
-        defaults.
-      reset_after: That of a jseq `GRU`, if not the default.
+      reverse: Whether the cell ran backwards in time.
+      activation, gate_activation: The cell's `activation_fn` and `gate_fn`.
+      reset_after: That of a jseq `GRU`.
 
-    Parameters record none of the last four. An nnx module records them all.
+    A module records the last four. With parameters alone, or a cell that linen makes inside
+    `@compact`, a warning states those that were assumed.
 
     >>> import jseq
     >>> from flax import nnx
@@ -51,11 +54,16 @@ def from_flax(
     # Whoever holds a Flax object has imported Flax, which is slow to import otherwise.
     nnx, meta = sys.modules.get("flax.nnx"), sys.modules.get("flax.core.meta")
     module = params if nnx and isinstance(params, nnx.Module) else None
+    bound = params if derives_from(params, ("flax.linen.",), "Module") else None
+    if bound is not None:
+        if bound.scope is None:
+            raise TypeError("a linen module holds no parameters: pass model.bind(variables)")
+        params = bound.variables
     if nnx and module is not None:
         # Not only `Param`: a frozen weight may be any kind of variable.
         params = nnx.state(module, nnx.Not(nnx.Any(nnx.RngState, nnx.Intermediate)))
     if not isinstance(params, Mapping):
-        raise TypeError(f"params must be a mapping or an nnx module, got {type(params).__name__}")
+        raise TypeError(f"params must be a mapping or a Flax module, got {type(params).__name__}")
     statistics = {}
     if module is None and "params" in params and not str(prefix).startswith("params/"):
         statistics = flatten({"batch_stats": params.get("batch_stats", {})}, "/")
@@ -71,10 +79,11 @@ def from_flax(
     name = pick(found, prefix, expected, f". {AS_BIDIRECTIONAL}")
     draft = found[name]()
     if module is not None:
-        (_apply_own_layer if name in own else _apply_module)(draft, _submodule(module, name))
-    draft.assumed = ["activation"] if module is None and draft.kind == "rnn" else []
+        (_apply_own_layer if name in own else _apply_nnx)(draft, _submodule(module, name))
+    elif bound is not None:
+        _apply_linen(draft, bound, name, name in own)
     return draft.finish(
-        reverse=None if reverse is False else reverse,
+        reverse=reverse,
         activation=activation,
         gate_activation=gate_activation,
         reset_after=reset_after,
@@ -93,32 +102,86 @@ def _submodule(model: Any, path: str) -> Any:
 def _apply_own_layer(draft: Draft, layer: Any) -> None:
     if derives_from(layer, ("jseq.",), "LSTM", "GRU", "RNN"):
         draft.options = {option: getattr(layer, option) for option in DEFAULTS[draft.kind]}
-        draft.unknown = {}
-        draft.notes += departures(layer, _JSEQ)
-    else:
-        draft.notes.append(
-            f"assumed that {type(layer).__name__} calls jseq.{draft.kind} with the options given "
-            "here, or else the defaults; pass its parameters to confirm that"
-        )
+        draft.unknown, draft.assumed = {}, []
+        draft.departures += departures(layer, _JSEQ)
 
 
-def _apply_module(draft: Draft, layer: Any) -> None:
-    """Adds what an nnx module records beyond its parameters."""
-    both = "l0_reverse" in draft.params
-    rnns = [layer.forward_rnn, layer.backward_rnn] if both else [layer]
+def _apply_nnx(draft: Draft, layer: Any) -> None:
+    rnns = [layer.forward_rnn, layer.backward_rnn] if "l0_reverse" in draft.params else [layer]
     cells = [getattr(rnn, "cell", rnn) for rnn in rnns]
+    inner = [part for cell in cells for _, part in sys.modules["flax.nnx"].iter_modules(cell)]
+    _apply_modules(draft, cells, layer, [layer, *rnns], inner)
+
+
+def _apply_linen(draft: Draft, model: Any, name: str, is_own: bool) -> None:
+    """What is made inside `@compact` exists only during a call, so its options stay assumed."""
+    modules = _bound_modules(model)
+    path = (*model.path, *filter(None, name.split("/")))
+    if is_own:
+        return _apply_own_layer(draft, modules.get(path))
+    sides = [("forward_rnn",), ("backward_rnn",)] if "l0_reverse" in draft.params else [()]
+    cells = [modules.get((*path, *s, "cell"), modules.get((*path, *s))) for s in sides]
+    if any(not derives_from(cell, _FLAX, "RNNCellBase") for cell in cells):
+        return None
+    # A cell's parameters lie where it was made, which need not be within what runs it.
+    rnns = [m for m in modules.values() if _is_runner(m) and _holds(m, cells, "cell")]
+    pairs = [m for m in modules.values() if _holds(m, rnns, "forward_rnn", "backward_rnn")]
+    pairs = list(filter(_is_runner, pairs))
+    _apply_modules(draft, cells, (pairs or rnns or cells)[0], [*pairs, *rnns], cells)
+    directions = {
+        _holds(pair, [rnn], "backward_rnn") if pair else bool(rnn.reverse)
+        for rnn in rnns
+        for pair in [p for p in pairs if _holds(p, [rnn], "forward_rnn", "backward_rnn")] or [None]
+    }
+    if len(cells) == 1 and len(directions) == 2:
+        draft.unknown["reverse"] = "the model runs this cell in both directions: give reverse"
+    elif len(cells) == 1 and directions:
+        draft.options["reverse"] = directions.pop()
+    # The model's own code runs it, or `linen.scan`, whose class does not show its direction.
+    elif not directions and (cells[0] is not model or "Scan" in type(model).__name__):
+        draft.assumed = ["reverse"]
+    return None
+
+
+def _bound_modules(model: Any) -> dict[tuple[str, ...], Any]:
+    """A linen module and those that its attributes hold, at any depth, by their paths."""
+    modules, pending = {}, [model]
+    while pending:
+        module = pending.pop()
+        is_bound = derives_from(module, _FLAX, "Module") and getattr(module, "scope", None)
+        if is_bound and module.path not in modules:
+            modules[module.path] = module
+            dir(module)  # This runs `setup`.
+            pending += jax.tree.leaves([v for k, v in vars(module).items() if "parent" not in k])
+    return modules
+
+
+def _is_runner(module: Any) -> bool:
+    """Any other holder of a cell is the user's model, whose wiring is theirs to port."""
+    return derives_from(module, _FLAX, "RNN", "Bidirectional")
+
+
+def _holds(module: Any, parts: list[Any], *attributes: str) -> bool:
+    paths = {getattr(vars(module).get(attribute), "path", None) for attribute in attributes}
+    return any(part.path in paths for part in parts)
+
+
+def _apply_modules(
+    draft: Draft, cells: list[Any], layer: Any, holders: list[Any], inner: list[Any]
+) -> None:
+    """Adds what the cells, and the `layer` that runs them, record beyond their parameters."""
+    both = len(cells) == 2
     first, last = (_activations_of(cell, draft.kind) for cell in (cells[0], cells[-1]))
     if not all(same_function(first[option], last[option]) for option in first):
         raise ValueError("activations that differ between the two directions are unsupported")
     draft.options = first | {"reverse": not both and bool(getattr(layer, "reverse", False))}
+    draft.assumed = []
     if both and not comes_from(_FLAX, getattr(layer, "merge_fn", None)):
-        draft.notes.append(f"its merge_fn {UNMERGED}")
+        draft.departures.append(f"its merge_fn {UNMERGED}")
     if draft.options["reverse"] and not getattr(layer, "keep_order", True):
         draft.notes.append(f"with keep_order=False, Flax {TIME_REVERSED}")
-    # Any other holder of a cell is the user's model, whose wiring is theirs to port.
-    parts = [part for part in (layer, *rnns) if derives_from(part, _FLAX, "RNN", "Bidirectional")]
-    parts += [part for cell in cells for _, part in sys.modules["flax.nnx"].iter_modules(cell)]
-    draft.notes += dict.fromkeys(note for part in parts for note in _departures(part))
+    for part in (*filter(_is_runner, holders), *inner):
+        draft.departures += _departures(part)
 
 
 def _activations_of(cell: Any, kind: str) -> dict[str, Activation]:
@@ -131,12 +194,12 @@ def _activations_of(cell: Any, kind: str) -> dict[str, Activation]:
 
 
 def _departures(part: Any) -> list[str]:
-    name, notes = type(part).__name__, departures(part, _FLAX)
+    name, facts = type(part).__name__, departures(part, _FLAX)
     if not derives_from(part, _FLAX, "RNN", "Bidirectional", "RNNCellBase", "Linear"):
-        notes.append(f"assumed that {name}, within the cell, computes what nnx.Linear does")
+        facts.append(f"{name}, within the cell, is not nnx.Linear")
     if hasattr(part, "dot_general") and not comes_from(("jax.",), part.dot_general):
-        notes.append(f"{name} has a dot_general of its own, which is not imported")
+        facts.append(f"{name} has a dot_general of its own")
     start = getattr(part, "carry_init", None)
     if start is not None and getattr(start, "__name__", "") != "zeros":
-        notes.append(f"{name} has a carry_init. That is not a weight: pass its result as `state`")
-    return notes
+        facts.append(f"{name} has a carry_init, whose result you would have to pass as `state`")
+    return facts

@@ -1,6 +1,5 @@
 """Flax's names for the weights of a cell, alone or inside `RNN` and `Bidirectional`."""
 
-import collections
 import functools
 import re
 from collections.abc import Mapping
@@ -20,10 +19,9 @@ from jseq.convert.common.arrays import (
 from jseq.convert.common.draft import REPARAMETRISED, Draft
 from jseq.convert.common.found import Found
 
-_LEAVES = r"(?:[ih][ifgorzn]?|if_|dense_[ih])/(?:kernel|bias)"
+_LEAVES = r"(?:[ih][ifgorznh]?|if_|dense_[ih])/(?:kernel|bias)"
 _WRAPPERS = re.compile(r"(?:^|[./])(?:(forward|backward)_rnn(?:[./]cell)?|cell)$")
 _BOX = re.compile(r"[./]\.?(raw_)?value\Z")
-_NUMBERED = re.compile(r"(?<=Cell_)\d+\Z")
 # What linen's WeightNorm and SpectralNorm keep for each matrix, under the name of its cell.
 _NORMALISED = re.compile(rf"([^/]+)/{_LEAVES}/(?:scale|u)\Z")
 AS_BIDIRECTIONAL = (
@@ -52,16 +50,13 @@ def find_flax(arrays: Mapping[str, Any]) -> Found:
     for name in [name for name in layers if "layer_instance" in name]:
         layers.pop(name.replace("layer_instance", "scales"), None)  # Those of nnx's WeightNorm.
     normalised = {match[1] for key in arrays if (match := _NORMALISED.search(key))}
-    families = collections.Counter(_NUMBERED.sub("", name) for name in layers)
 
     def read(name: str, paths: Mapping[str | None, str]) -> Draft:
         if any({*path.split("/")} & {"layer_instance", *normalised} for path in paths.values()):
             raise ValueError(REPARAMETRISED)
         draft = _read_layer({side: modules[path] for side, path in paths.items()})
-        extras = [key for p in paths.values() for key in others_within(arrays, p, modules[p])]
-        draft.note_ignored(extras)
-        if None in paths and families[_NUMBERED.sub("", name)] > 1:
-            draft.assumed.append("reverse")  # It may be half of a Bidirectional.
+        for path in paths.values():
+            draft.note_extras(path, others_within(arrays, path, modules[path]))
         return draft
 
     return {name: functools.partial(read, name, paths) for name, paths in layers.items()}
@@ -78,7 +73,7 @@ def _read_layer(cells: Mapping[str | None, Mapping[str, Any]]) -> Draft:
     if "backward" in cells:
         params["l0_reverse"] = _read_cell(cells["backward"])[1]
     assumed = ["activation"] if kind == "rnn" else ["activation", "gate_activation"]
-    return Draft(kind, params, assumed=assumed)
+    return Draft(kind, params, assumed=[*assumed, "reverse"])
 
 
 def _read_cell(leaves: Mapping[str, Any]) -> tuple[str, Cell]:
@@ -86,7 +81,8 @@ def _read_cell(leaves: Mapping[str, Any]) -> tuple[str, Cell]:
     present = {key.partition("/")[0][1:] for key in leaves}
     gates = next((g for g in (list("ifgo"), list("rzn"), [""]) if present == set(g)), None)
     if gates is None:
-        cell = "MGUCell" if present == {"f", "n"} else f"a cell with the gates {sorted(present)}"
+        known = {"fn": "MGUCell", "h": "ConvLSTMCell"}
+        cell = known.get("".join(sorted(present)), f"a cell with the gates {sorted(present)}")
         raise ValueError(f"{cell} is unsupported")
     stack = stack_axes(leaves, f"h{gates[0]}/kernel")
     kernels, biases = [], []

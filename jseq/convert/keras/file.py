@@ -197,6 +197,8 @@ def _add_nested(
         cells = {scope: cells[scope] for scope in cells if scope not in own}
         if own:
             add_keras_layer(found, name, _by_direction(own, spec), spec, version)
+        elif not any(cells.values()):  # Otherwise its weights may be among those that are left.
+            add_keras_layer(found, name, [], spec, version)
     layers = group_layers(cells)
     for scope, weights in layers.items():
         alone = len(layers) == 1 and not specs

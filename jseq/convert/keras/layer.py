@@ -105,8 +105,8 @@ def _read_layer(
             raise ValueError("options that differ between the two directions are unsupported")
         draft.assumed = [option for option in draft.assumed if option != "reverse"]
         merge_mode = spec["config"].get("merge_mode", "concat") if spec else "concat"
-        if merge_mode != "concat":
-            draft.notes.append(f"merge_mode={merge_mode!r} {UNMERGED}")
+        if merge_mode not in ("concat", None):  # None returns the two halves of y.
+            draft.departures.append(f"merge_mode={merge_mode!r} {UNMERGED}")
     if draft.options.get("reverse") and configs[0] and configs[0].get("return_sequences"):
         draft.notes.append(f"with go_backwards=True, Keras {TIME_REVERSED}")
     return draft

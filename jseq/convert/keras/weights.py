@@ -8,7 +8,7 @@ from typing import Any
 from jseq._src.core.params import CELL_NAME
 from jseq.convert.common.activations import Activation
 from jseq.convert.common.arrays import flatten
-from jseq.convert.common.found import Found, add_layer, pick, with_notes
+from jseq.convert.common.found import Found, add_layer, amended, pick
 from jseq.convert.common.subclasses import departures
 from jseq.convert.imported import Imported
 from jseq.convert.keras.layer import Version, Weights, add_keras_layer
@@ -142,8 +142,8 @@ def _add_live_layer(found: Found, layer: Any) -> None:
     version = getattr(sys.modules[module.partition(".")[0]], "__version__", "")
     # A configuration describes the classes that were built, not what was done to them since.
     parts = [layer, *sides, *(one for cell in cells for one in (cell, *getattr(cell, "cells", ())))]
-    notes = list(dict.fromkeys(note for part in parts for note in departures(part, _PACKAGES)))
+    facts = [fact for part in parts for fact in departures(part, _PACKAGES)]
     own: Found = {}
     add_keras_layer(own, layer.name, weights, spec, Version(version))
     for name, read in own.items():
-        add_layer(found, name, with_notes(read, notes))
+        add_layer(found, name, amended(read, lambda draft: draft.departures.extend(facts)))

@@ -44,7 +44,7 @@ def from_mindspore(
     if hasattr(cell_or_parameters, "cells_and_names"):
         start = f"{name}.weight_hh" if name else "weight_hh"
         weight = next((value for key, value in parameters.items() if key.startswith(start)), None)
-        draft.notes += _notes_on(_owner(cell_or_parameters, weight), draft.kind)
+        draft.departures += _departures(_owner(cell_or_parameters, weight), draft.kind)
     return draft.finish(nonlinearity=nonlinearity)
 
 
@@ -58,10 +58,7 @@ def _owner(network: Any, weight: Any) -> Any:
     return holders[-1] if holders else network
 
 
-def _notes_on(cell: Any, kind: str) -> list[str]:
+def _departures(cell: Any, kind: str) -> list[str]:
     if derives_from(cell, _PACKAGES, *_RECURRENT):
         return departures(cell, _PACKAGES)
-    return [
-        f"assumed that {type(cell).__name__} computes what MindSpore's own {kind.upper()} does; "
-        "pass its parameters_dict() to confirm that"
-    ]
+    return [f"{type(cell).__name__} is not MindSpore's own {kind.upper()}"]

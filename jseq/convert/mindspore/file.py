@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jseq.convert.common.arrays import Stored
-from jseq.convert.common.found import Found, with_notes
+from jseq.convert.common.found import Found, amended
 from jseq.convert.common.guards import MAX_AXES, Damaged
 from jseq.convert.mindspore.weights import OPTIMISER_SLOT, find_mindspore
 
@@ -62,7 +62,7 @@ def find_in_checkpoint(content: bytes) -> Found:
             "assumed that it has no biases, but the file ends just where they would begin and has "
             "no checksum, so it may have been cut short; saving with crc_check=True settles that"
         )
-        found[layer] = with_notes(found[layer], [note])
+        found[layer] = amended(found[layer], lambda draft: draft.notes.append(note))
     return found
 
 

@@ -1,5 +1,6 @@
 """The values that an ONNX graph stores, or computes from those that it stores."""
 
+import copy
 import importlib
 import itertools
 import math
@@ -25,6 +26,7 @@ _BROADCASTING = {"Add", "Div", "Equal", "Mul", "Pow", "Sub", "Where"}
 _QUANTISING = {"DequantizeLinear", "QuantizeLinear"}
 # The operators that are evaluated: those whose result's size `_size_bound` knows beforehand.
 _FOLDED = MOVING | _BROADCASTING | _QUANTISING | {"Neg", "ReduceL2", "ReduceSum", "Shape", "Sqrt"}
+_FOLDED |= {"Abs", "Relu", "Sigmoid", "Tanh"}
 # The first opset for which onnx.reference has both quantising operators. Older ones are subsets.
 _QUANTISING_OPSET = 19
 _NUMBERS = {"value_float": "f", "value_floats": "floats", "value_int": "i", "value_ints": "ints"}
@@ -46,6 +48,13 @@ class Constants:
         self._budget = budget
         self._external_files: set[Path] = set()
         self._known: dict[tuple[Scope, str], np.ndarray | str] = {}
+        self._size: int | None = None
+
+    def with_sizes(self, size: int) -> "Constants":
+        """As if every axis that is known only at run time had this size."""
+        other = copy.copy(self)
+        other._known, other._size = {}, size
+        return other
 
     def value(self, scope: Scope, name: str) -> np.ndarray:
         result = self._evaluate(scope, name, 0)
@@ -54,9 +63,9 @@ class Constants:
         self._budget.spend(name, result.shape, result.itemsize)  # Many nodes may each copy it.
         return result
 
-    def value_if_known(self, scope: Scope, name: str) -> np.ndarray | None:
+    def value_if_known(self, scope: Scope, name: str, depth: int = 0) -> np.ndarray | None:
         try:
-            result = self._evaluate(scope, name, 0)
+            result = self._evaluate(scope, name, depth)
         except Damaged:
             raise
         except ValueError:  # Such as a long chain of operators on the model's input.
@@ -103,6 +112,10 @@ class Constants:
             return [self._constant(attributes)]
         inputs = {}
         for name in filter(None, node.input):
+            if operator == "Shape" and self._size:
+                measured = self.value_if_known(scope, name, depth + 1)
+                inputs[name] = np.zeros([self._size] * 3) if measured is None else measured
+                continue
             value = self._evaluate(scope, name, depth + 1)
             if isinstance(value, str):
                 return value

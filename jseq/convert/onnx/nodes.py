@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import IO, Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jseq._src.core.params import cell_name
@@ -66,7 +67,7 @@ def from_onnx(model: Any) -> dict[str, Imported]:
 
     Returns:
       One layer for each node, by the node's name. Its `y` is [T, B, D*H], where the node's is
-      [T, D, B, H].
+      [T, D, B, H]. A stored initial state becomes the option `reset_state`.
 
     >>> import jax, jseq
     >>> model = jseq.convert.to_onnx(jseq.init_lstm(jax.random.key(0), 7, 3, num_layers=2))
@@ -162,12 +163,21 @@ def _read_node(node: Any, scope: Scope, constants: Constants, states: States) ->
     params = _read_cells(kind, directions, attributes.get("hidden_size"), weights)
 
     draft = Draft(kind, params, options)
-    for role in ("initial_h", "initial_c"):
+    zeros = np.zeros((directions, len(params["l0"]["recurrent_kernel"])), np.float32)
+    first = {"initial_h": zeros} | ({"initial_c": zeros} if kind == "lstm" else {})
+    for role in first:
         if role in inputs and (remark := states.remark(scope, inputs[role])):
-            draft.notes.append(
-                f"its initial state {role} ({inputs[role]!r}) {remark}. "
-                "That is not a weight: pass it as `state`"
-            )
+            row = states.shared_row(scope, inputs[role], 0 if attributes.get("layout") else 1)
+            if row is not None and row.shape == zeros.shape:
+                first[role] = as_weight(row, role)
+            else:
+                draft.departures.append(
+                    f"its initial state {role} ({inputs[role]!r}) {remark}, and is not one "
+                    f"{list(zeros.shape)} for every row, so you would have to pass it as `state`"
+                )
+    if any(map(np.any, first.values())):
+        state = tuple(map(jnp.asarray, first.values()))
+        draft.options["reset_state"] = state if kind == "lstm" else state[0]
     if quantised:
         draft.notes.append(
             "dequantised its 8-bit weights. ONNX Runtime also rounds x and h to 8 bits as it runs, "

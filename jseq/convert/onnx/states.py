@@ -1,4 +1,4 @@
-"""Whether a node's initial state is one that the model stores, and that an import leaves behind."""
+"""The initial state of a node, if it is one that the model stores."""
 
 from typing import Any
 
@@ -17,6 +17,15 @@ class States:
     def __init__(self, constants: Constants) -> None:
         self._constants = constants
         self._known: dict[tuple[Scope, str], str | None] = {}
+        self._batches = [constants.with_sizes(size) for size in (2, 3)]
+
+    def shared_row(self, scope: Scope, name: str, batch_axis: int) -> np.ndarray | None:
+        """The [D, H] that every row starts from, whatever the batch size, if there is one."""
+        values = [constants.value_if_known(scope, name) for constants in self._batches]
+        known = [value for value in values if value is not None and value.ndim == 3]
+        rows = [row for value in known for row in np.moveaxis(value, batch_axis, 0)]
+        is_shared = len(known) == 2 and rows and all(np.array_equal(r, rows[0]) for r in rows)
+        return rows[0] if is_shared else None
 
     def remark(self, scope: Scope, name: str, depth: int = 0) -> str | None:
         """None if the value is zero or comes from the model's input, and otherwise what it is."""

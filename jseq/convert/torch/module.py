@@ -7,13 +7,12 @@ from typing import Any
 
 from jseq.convert.common.arrays import flatten
 from jseq.convert.common.found import pick
-from jseq.convert.common.subclasses import departures, derives_from, hooks_of, not_imported
+from jseq.convert.common.subclasses import departures, derives_from, hooks_of
 from jseq.convert.imported import Imported
-from jseq.convert.torch.weights import EXPECTED, find_torch, is_recurrent_weight
+from jseq.convert.torch.weights import EXPECTED, MODES, find_torch, is_recurrent_weight
 
 # MegEngine's cells have PyTorch's names.
 _PACKAGES = ("torch.nn.modules.", "megengine.module.")
-_MODES = {"RNN_TANH": "tanh", "RNN_RELU": "relu"}
 
 
 def from_torch(
@@ -47,14 +46,13 @@ def from_torch(
     if is_module:
         module = functools.reduce(lambda m, key: getattr(m, key, m), name.split("."), source)
         if derives_from(module, _PACKAGES, "RNNBase", "RNNCellBase"):
-            draft.notes += departures(module, _PACKAGES) + _other_departures(module, name, arrays)
+            draft.departures += departures(module, _PACKAGES) + _other_departures(module, name, arrays)
         else:
-            draft.notes.append(
-                f"assumed that {type(module).__name__} computes what PyTorch's own "
-                f"{draft.kind.upper()} does; pass its state_dict() to confirm that"
+            draft.departures.append(
+                f"{type(module).__name__} is not PyTorch's own {draft.kind.upper()}"
             )
         # An `RNN` runs its `mode`, even if its `nonlinearity` was changed later.
-        mode = _MODES.get(str(getattr(module, "mode", None)))
+        mode = MODES.get(str(getattr(module, "mode", None)))
         recorded = mode or getattr(module, "nonlinearity", None)
         if recorded and nonlinearity not in (None, recorded):
             raise ValueError(f"nonlinearity is {nonlinearity!r}, but the module's is {recorded!r}")
@@ -81,4 +79,4 @@ def _other_departures(module: Any, name: str, state_dict: Mapping[str, Any]) -> 
             saved.to(weight), weight, rtol=0, atol=0, equal_nan=True
         ):
             facts.append(f"{layer} runs a {key} that its state_dict does not hold")
-    return [not_imported(fact) for fact in facts[:1]]
+    return facts[:1]

@@ -10,14 +10,18 @@ from jseq.convert.common.arrays import Cell, kind_of, make_cell, take
 from jseq.convert.common.draft import Draft
 from jseq.convert.common.found import Found, add_layer, refusal
 
+_Matches = dict[str, re.Match[str]]
 _PARAMETER = re.compile(
     r"(?:^|(?<=[./_]))(?P<role>weight|bias|w|b)_(?P<link>ih|hh|hr)"
-    r"(?P<cell>_l\d{1,9}(?:_reverse)?)?(?P<tail>[._].*)?$"
+    r"(?P<cell>_l\d{1,9}(?:_reverse)?)?(?P<tail>[\W_].*|(?<=\d)[a-z].*)?$"
 )
 _OPTIMISER_TAIL = re.compile(
     r"\.(step|(max_)?exp_\w+|momentum_buffer|square_avg|grad_avg|acc_delta|sum)$"
 )
-_QUANTISED = re.compile(r"(?:^|\.)_all_weight_values\.|(?:^|\.)_packed_weight_ih$")
+QUANTISED = re.compile(r"(?:^|\.)(_all_weight_values\.|_packed_weight_ih\b|[ih]gates\._packed)")
+# What a wrapper puts before the weights that it derives its layer's from.
+_ORIGINALS = re.compile(r"(?<![^./])(\w*_)?(raw|orig|original)s?(_\w*)?[./_]\Z")
+MODES = {"RNN_TANH": "tanh", "RNN_RELU": "relu"}
 EXPECTED = "names that end in weight_ih_l0 and weight_hh_l0, or weight_ih and weight_hh"
 NO_NONLINEARITY = (
     "a plain RNN's weights do not record its nonlinearity: "
@@ -26,32 +30,59 @@ NO_NONLINEARITY = (
 
 
 def is_recurrent_weight(name: str) -> bool:
-    return bool(_PARAMETER.search(name) or _QUANTISED.search(name))
+    return bool(_PARAMETER.search(name) or QUANTISED.search(name))
 
 
 def find_torch(arrays: Mapping[str, Any], known_to_be_torch: bool = False) -> Found:
-    layers: dict[str, dict[str, re.Match[str]]] = {}
+    layers: dict[str, _Matches] = {}
     for key in arrays:
-        if quantised := _QUANTISED.search(key):
+        if quantised := QUANTISED.search(key):
             layers.setdefault(key[: quantised.start()] + ".", {})[key] = quantised
         elif (match := _PARAMETER.search(key)) and not _OPTIMISER_TAIL.search(key):
             prefix = key[: match.start()].removesuffix("parametrizations.")
             layers.setdefault(prefix, {})[key] = match
     # Statistics that are kept for each weight, such as its gradient's norm, bear the same names.
     layers = {p: m for p, m in layers.items() if not _are_statistics(arrays, m)} or layers
+    layers = _with_originals(layers)
     found: Found = {}
     for prefix, matches in layers.items():
         read: Any = functools.partial(_read_layer, arrays, prefix, matches, known_to_be_torch)
-        if any(match.re is _QUANTISED for match in matches.values()):
+        if any(match.re is QUANTISED for match in matches.values()):
             read = refusal(
-                "PyTorch's dynamically quantised layers are unsupported: "
+                "PyTorch's quantised layers are unsupported: "
                 "save the model before quantising it"
             )
         add_layer(found, prefix[:-1], read)
     return found
 
 
-def _are_statistics(arrays: Mapping[str, Any], matches: dict[str, re.Match[str]]) -> bool:
+def _with_originals(layers: dict[str, _Matches]) -> dict[str, _Matches]:
+    """A wrapper's weights go to the layers within it, whose own are then only derived copies."""
+    joined = dict(layers)
+    for prefix, matches in layers.items():
+        links = {m["link"] for m in matches.values() if m.re is _PARAMETER and not m["tail"]}
+        is_whole = links >= {"ih", "hh"} and not prefix.endswith(("raw_", "orig_"))
+        if is_whole or any(match.re is QUANTISED for match in matches.values()):
+            continue
+        wrapper = _ORIGINALS.sub("", prefix)
+        # One may be named for its path, as in "module_weight_hh_l0_raw".
+        wrapper = re.sub(r"(?<=[^./])_\Z", "", wrapper)
+        for inner in [name for name in joined if name != prefix and name.startswith(wrapper)]:
+            if _repeats_a_weight(matches, layers[inner]):
+                joined[inner] = joined[inner] | matches
+                joined.pop(prefix, None)
+    return joined
+
+
+def _repeats_a_weight(first: _Matches, second: _Matches) -> bool:
+    ours, theirs = (
+        {(m["role"], m["cell"]) for m in matches.values() if m.re is _PARAMETER}
+        for matches in (first, second)
+    )
+    return bool(ours & theirs)
+
+
+def _are_statistics(arrays: Mapping[str, Any], matches: _Matches) -> bool:
     weights = [key for key, m in matches.items() if m.re is _PARAMETER and m["role"][0] == "w"]
     return bool(weights) and all(len(getattr(arrays[key], "shape", ())) < 2 for key in weights)
 
@@ -59,10 +90,10 @@ def _are_statistics(arrays: Mapping[str, Any], matches: dict[str, re.Match[str]]
 def _read_layer(
     arrays: Mapping[str, Any],
     prefix: str,
-    matches: dict[str, re.Match[str]],
+    matches: _Matches,
     known_to_be_torch: bool,
 ) -> Draft:
-    if derived := [key for key, match in matches.items() if match["tail"]]:
+    if derived := [key for key, m in matches.items() if m["tail"] or key[: m.start()] != prefix]:
         raise ValueError(
             f"{derived[0]} belongs to a custom or reparametrised layer (weight norm, pruning, "
             "weight drop): save the plain weights that it computes"
@@ -88,7 +119,8 @@ def _read_layer(
     if not prefix.endswith("_"):
         inside = [key for key in arrays if key.startswith(prefix) and key not in matches]
         inside = [key for key in inside if getattr(arrays[key], "shape", ())]  # Not counters.
-        draft.note_ignored([key for key in inside if prefix or not _PARAMETER.search(key)])
+        extras = {key: arrays[key] for key in inside if prefix or not _PARAMETER.search(key)}
+        draft.note_extras(prefix, extras)
     return draft
 
 
