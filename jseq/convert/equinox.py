@@ -8,7 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jseq.convert.common.arrays import group_by_module, kind_of, make_cell, others_within, stack_axes, take
+from jseq.convert.common.arrays import (
+    group_by_module,
+    kind_of,
+    make_cell,
+    others_within,
+    stack_axes,
+    take,
+)
 from jseq.convert.common.draft import REPARAMETRISED, Draft
 from jseq.convert.common.found import Found, add_layer, pick, refusal
 from jseq.convert.common.subclasses import departures, derives_from

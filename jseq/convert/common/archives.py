@@ -1,23 +1,33 @@
-"""The members of a zip archive, read within a budget."""
+"""The members of zip, tar and compressed files, read within a budget."""
 
+import bz2
+import contextlib
+import gzip
+import lzma
 import struct
+import tarfile
 import zipfile
 import zlib
-from typing import IO
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
 
-from jseq.convert.common.guards import Budget, parsing
+from jseq.convert.common.guards import Budget, check_depth, parsing
 
 # zipfile raises the last four for impossible offsets, versions and names.
 _ERRORS = (
-    *(zipfile.BadZipFile, zlib.error, struct.error, EOFError),
+    *(zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, struct.error, EOFError),
     *(OSError, OverflowError, NotImplementedError, ValueError),
 )
+_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f": gzip.open, b"B": bz2.open, b"\xfd": lzma.open}
+_ENTRY_BYTES = 4096  # About what a file or folder costs on disk.
+_PIECE_BYTES = 2**20
 _ENCRYPTED = 0x1
 
 
-def open_archive(file: IO[bytes]) -> zipfile.ZipFile:
+def open_archive(path: Path) -> zipfile.ZipFile:
     with parsing(*_ERRORS):
-        return zipfile.ZipFile(file)
+        return zipfile.ZipFile(path)
 
 
 def read_member(archive: zipfile.ZipFile, name: str, budget: Budget) -> bytes:
@@ -27,11 +37,62 @@ def read_member(archive: zipfile.ZipFile, name: str, budget: Budget) -> bytes:
 
 
 def read_start(archive: zipfile.ZipFile, name: str, size: int) -> bytes:
-    info = archive.getinfo(name)
+    with _open_member(archive, archive.getinfo(name)) as stream, parsing(*_ERRORS):
+        return stream.read(size)
+
+
+def unpack(kind: str, path: Path, folder: Path, budget: Budget) -> None:
+    """Writes an archive's plain files under `folder`. It makes no links, so none can lead out."""
+    with contextlib.closing(_files(kind, path)) as files:
+        for name, size, stream in files:
+            parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
+            check_depth(len(parts), name)
+            target = folder.joinpath(*parts)
+            if ".." in parts or not target.is_relative_to(folder):
+                raise ValueError(f"the archive's member {name!r} lies outside it")
+            budget.spend(name, [size + len(parts) * _ENTRY_BYTES])
+            with parsing(FileExistsError, IsADirectoryError, NotADirectoryError, ValueError):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                copy = target.open("wb")
+            with copy:
+                while piece := _next_piece(stream):
+                    budget.spend(name, [0 if size else len(piece)])
+                    copy.write(piece)
+
+
+def _next_piece(stream: Any) -> bytes:
+    with parsing(*_ERRORS):
+        return stream.read(_PIECE_BYTES)
+
+
+def _files(kind: str, path: Path) -> Generator[tuple[str, int, Any], None, None]:
+    """Each one's name, its size or 0 if that is not declared, and its content."""
+    if kind == "zip archive":
+        with open_archive(path) as archive:
+            for info in archive.infolist():
+                if not info.filename.endswith(("/", "\\")):
+                    with _open_member(archive, info) as stream:
+                        yield info.filename, info.file_size, stream
+    elif kind == "tar archive":
+        with parsing(*_ERRORS), tarfile.open(path, "r:") as tar:
+            for member in tar:
+                if member.isfile() or member.islnk():  # The latter is a copy of another member.
+                    with parsing(KeyError, RecursionError):
+                        content = tar.extractfile(member)
+                    if content:
+                        yield member.name, member.size, content
+    else:
+        with path.open("rb") as file:
+            opener = _DECOMPRESSORS[file.read(1)]
+        with opener(path) as stream:
+            yield path.stem.strip(".") or "content", 0, stream
+
+
+def _open_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Any:
     # zipfile bounds how much one read may expand only for these two methods.
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise ValueError(f"{name} is compressed by a method other than deflate")
+        raise ValueError(f"{info.filename} is compressed by a method other than deflate")
     if info.flag_bits & _ENCRYPTED:
-        raise ValueError(f"{name} is encrypted: unpack the archive with its password")
-    with parsing(*_ERRORS), archive.open(info) as stream:
-        return stream.read(size)
+        raise ValueError(f"{info.filename} is encrypted: unpack the archive with its password")
+    with parsing(*_ERRORS):
+        return archive.open(info)

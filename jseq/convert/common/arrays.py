@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jseq.convert.common.guards import MAX_REPEATS, check_depth
+from jseq.convert.common.names import respelled
 
 Cell = dict[str, np.ndarray]
 GATE_ORDER = {"lstm": "ifgo", "gru": "rzn", "rnn": "h"}
@@ -100,7 +101,7 @@ def flatten(tree: Any, separator: str) -> dict[str, Any]:
             visit(child, (*path, *map(str, key if isinstance(key, tuple) else (key,))))
 
     visit(tree, ())
-    return leaves
+    return respelled(leaves, separator)
 
 
 def _has_structure(node: Any) -> bool:

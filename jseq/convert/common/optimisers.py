@@ -1,14 +1,29 @@
 """An optimiser's state mirrors the weights, names and all, but is no layer."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
-from jseq.convert.common.found import Found
+from jseq.convert.common.draft import warn
+from jseq.convert.common.found import Found, refusal
+from jseq.convert.common.names import overlooked
 
 _OPTIMISER = r"opt(im|imi[sz]er)?"
 _STATE = re.compile(
     rf"/({_OPTIMISER}_?states?|param_states|{_OPTIMISER}(s|_\w+)?(/\d+)?/state|\d+/trace)/"
 )
 _ADAM_TWINS = {"/mu/": "/nu/", "/nu/": "/mu/"}
+
+
+def only_layers(found: Found, arrays: Mapping[str, Any]) -> Found:
+    """Without an optimiser's copies, and with a word on what looks like a layer but was missed."""
+    missed = dict.fromkeys(overlooked(arrays, found), refusal(""))
+    if found and (names := [n for n in without_optimiser_layers(found | missed) if n in missed]):
+        warn(
+            f"skipped {names[:4]}, which may be recurrent layers: "
+            "their weights do not have the names of any framework's standard cell"
+        )
+    return without_optimiser_layers(found)
 
 
 def without_optimiser_layers(found: Found) -> Found:

@@ -24,7 +24,7 @@ def is_orbax(folder: Path) -> bool:
     return _is_checkpoint(folder) or bool(_steps(folder))
 
 
-def read_orbax(folder: Path) -> dict[str, Stored]:
+def read_orbax(folder: Path, budget: Budget) -> dict[str, Stored]:
     """`folder` holds one tree, or a step's named items, or a `CheckpointManager`'s steps."""
     if not _is_checkpoint(folder):
         *earlier, folder = _steps(folder)
@@ -38,7 +38,6 @@ def read_orbax(folder: Path) -> dict[str, Stored]:
             f"{folder} has no {_TREE_MARK} file, so it is incomplete, holds no tree of arrays or "
             "is from a very old Orbax. If Orbax can restore it, pass the result to from_flax"
         )
-    budget = Budget(sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()))
     arrays: dict[str, Stored] = {}
     for tree in trees:
         # "default" is Orbax's name for the only item.

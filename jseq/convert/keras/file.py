@@ -2,15 +2,14 @@
 
 import collections
 import contextlib
-import io
 import json
 import re
-import zipfile
 from collections.abc import Iterator
-from typing import IO, Any
+from pathlib import Path
+from typing import Any
 
-from jseq.convert.common.archives import read_member
-from jseq.convert.common.found import Found, add_layer, refusal
+from jseq.convert.common.draft import Draft
+from jseq.convert.common.found import Found, add_layer, amended, refusal
 from jseq.convert.common.guards import Budget, Damaged, check_depth, parsing
 from jseq.convert.keras.hdf5 import Hdf5
 from jseq.convert.keras.layer import (
@@ -22,7 +21,10 @@ from jseq.convert.keras.layer import (
     names_a_class,
 )
 from jseq.convert.keras.weights import find_keras, group_cells, group_layers, layer_scope
+from jseq.convert.shards import shards_of
 
+_SHARD = re.compile(r"_\d{5}\.weights\.h5\Z")
+_ARCHIVED = re.compile(r"model(_\d{5})?\.weights\.h5")
 _KERAS1_WEIGHT = re.compile(r"_U(_[ifcozrh])?(:\d+)?$")
 _WORD_START = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")
 _CELL_VARIABLE = re.compile(
@@ -35,27 +37,30 @@ _BARE_CELL_NAME = re.compile(r"(?:^|/)(lstm|gru|simple_rnn)_cell(_\d+)?$")
 Variables = dict[str, dict[str, list[Any]]]
 
 
-def find_in_hdf5(file: IO[bytes], budget: Budget, resources: contextlib.ExitStack) -> Found:
-    store = Hdf5(file, budget, resources)
+def find_in_hdf5(shards: list[Path], budget: Budget, resources: contextlib.ExitStack) -> Found:
+    store, path = Hdf5(shards, budget, resources), shards[0]
     root = "model_weights" if "model_weights" in store.groups else ""
     version = Version(store.text(root, "keras_version") or store.text("", "keras_version"))
-    if not store.texts(root, "layer_names"):
-        return _find_by_position(store, None, version) or find_keras(store.arrays)
-    config = store.text("", "model_config")
-    return _find_by_name(store, root, _parse(config) if config else None, version)
+    if store.texts(root, "layer_names"):
+        config = store.text("", "model_config")
+        return _find_by_name(store, root, _parse(config) if config else None, version)
+    # A `.keras` archive, zipped or not, has these two beside its weights.
+    model, metadata = (
+        _parse(file.read_bytes()) if _ARCHIVED.fullmatch(path.name) and file.is_file() else {}
+        for file in (path.with_name("config.json"), path.with_name("metadata.json"))
+    )
+    version = Version(str(metadata.get("keras_version", version.text)))
+    found = _find_by_position(store, model, version) or find_keras(store.arrays)
+    if len(shards) == 1 and _SHARD.search(path.name) and not shards_of(path):
+        return {name: amended(read, _doubt_a_missing_bias) for name, read in found.items()}
+    return found
 
 
-def find_in_zip(archive: zipfile.ZipFile, budget: Budget, resources: contextlib.ExitStack) -> Found:
-    members = archive.namelist()
-    if "model.weights.h5" not in members:
-        raise ValueError(f"the .keras archive has no model.weights.h5, only {members[:5]}")
-
-    def read_json(name: str) -> Any:
-        return _parse(read_member(archive, name, budget)) if name in members else {}
-
-    model, metadata = read_json("config.json"), read_json("metadata.json")
-    store = Hdf5(io.BytesIO(read_member(archive, "model.weights.h5", budget)), budget, resources)
-    return _find_by_position(store, model, Version(str(metadata.get("keras_version", ""))))
+def _doubt_a_missing_bias(draft: Draft) -> None:
+    if not all("bias" in cell for cell in draft.params.values()):
+        draft.departures.append(
+            "it has no bias, which may lie in another shard: put their .weights.json beside it"
+        )
 
 
 def _parse(text: str | bytes) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import itertools
-from typing import IO, Any
+from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,15 +19,17 @@ _ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError
 class Hdf5:
     """`arrays` and `groups` are by path, with no leading slash. The root group's is ""."""
 
-    def __init__(self, file: IO[bytes], budget: Budget, resources: contextlib.ExitStack) -> None:
+    def __init__(self, shards: list[Path], budget: Budget, resources: contextlib.ExitStack) -> None:
         self._h5py = require("h5py", "Reading a Keras file")
         self._budget = budget
         self._seen: set[Any] = set()
         self.arrays: dict[str, Stored] = {}
-        self.groups: dict[str, Any] = {}
-        with parsing(*_ERRORS):
-            root = resources.enter_context(self._h5py.File(file, "r"))
-        self._visit(root, ())
+        self.groups: dict[str, list[Any]] = {}  # One for each shard that has it.
+        for shard in shards:
+            file = resources.enter_context(shard.open("rb"))
+            with parsing(*_ERRORS):
+                root = resources.enter_context(self._h5py.File(file, "r"))
+            self._visit(root, ())
 
     def texts(self, group: str, attribute: str) -> list[str]:
         """An attribute's strings. Keras splits a long list into `attribute0`, `attribute1`..."""
@@ -42,10 +45,9 @@ class Hdf5:
         return "".join(self.texts(group, attribute))
 
     def _attribute(self, group: str, name: str) -> list[Any]:
-        if group not in self.groups:
-            return []
         with parsing(*_ERRORS):
-            value = self.groups[group].attrs.get(name, ())
+            held = (part.attrs[name] for part in self.groups.get(group, ()) if name in part.attrs)
+            value = next(held, ())
         return list(np.ravel(np.array(value, object)))
 
     def _visit(self, group: Any, parts: tuple[str, ...]) -> None:
@@ -56,7 +58,7 @@ class Hdf5:
         if seen:
             raise ValueError(f"the HDF5 group {group.name} is linked twice, which Keras never does")
         self._seen.add(group.id)
-        self.groups["/".join(parts)] = group
+        self.groups.setdefault("/".join(parts), []).append(group)
         for key, link in links.items():
             # Some versions of Keras joined paths with the separator of Windows.
             child = (*parts, str(key).replace("\\", "/"))

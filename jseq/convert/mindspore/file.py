@@ -30,9 +30,11 @@ def opens_checkpoint(head: bytes) -> bool:
         return False
     entry_size, name_size = (_varint(memoryview(number), 0)[0] for number in start.groups())
     name, rest = head[start.end() :][:name_size], head[start.end() + name_size :]
-    # A tensor's message, or a hash table's, follows the name.
+    # A tensor's message, or a hash table's, follows the name. TensorFlow has an operator's name.
     return name_size < entry_size and (
-        rest[:1] in (b"\x12", b"\x1a") if rest else bool(re.fullmatch(rb"[\w.]+", name))
+        bool(re.match(rb"\x1a|\x12(?![\x01-\x7f][A-Z_])", rest))
+        if rest
+        else bool(re.fullmatch(rb"[\w.]+", name))
     )
 
 

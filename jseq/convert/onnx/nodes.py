@@ -3,7 +3,7 @@
 import functools
 import re
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -88,11 +88,11 @@ def from_onnx(model: Any) -> dict[str, Imported]:
     return import_layers(found)
 
 
-def find_onnx_file(file: IO[bytes], path: Path, budget: Budget) -> Found:
+def find_onnx_file(path: Path, budget: Budget) -> Found:
     onnx = require("onnx", "Reading an ONNX model")
     if path.stat().st_size >= _MAX_MODEL_BYTES:
         raise ValueError(f"{path} is over the limit of 2 GiB for an ONNX model")
-    content = file.read()
+    content = path.read_bytes()
     with parsing(require("google.protobuf.message", "ONNX", "protobuf").DecodeError):
         model = onnx.ModelProto.FromString(content)
     # Opsets came with version 3 of the format.

@@ -1,63 +1,69 @@
 """The weights within a checkpoint's pickle, whatever stands beside them."""
 
-from collections.abc import Iterator
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jseq.convert.common.arrays import Stored
-from jseq.convert.common.draft import warn
-from jseq.convert.common.found import Found
+from jseq.convert.common.found import Found, amended
 from jseq.convert.common.guards import MAX_DEPTH, MAX_REPEATS
-from jseq.convert.common.optimisers import without_optimiser_layers
+from jseq.convert.common.names import respelled
+from jseq.convert.common.optimisers import only_layers
+from jseq.convert.torch.pickled_modules import OPERATOR, apply_module, is_module
 from jseq.convert.torch.pickles import Recipe
-from jseq.convert.torch.tensors import Tensors, is_array
-from jseq.convert.torch.weights import find_torch, is_recurrent_weight
+from jseq.convert.torch.tensors import Tensors, is_array, sole_object
+from jseq.convert.torch.weights import QUANTISED, find_torch, is_recurrent_weight
 
-IF_TRUSTED = "If you trust it, run torch.save({}.state_dict(), 'weights.pt') and load that"
-_LOAD = "torch.load(path, weights_only=False)"
-
-# The keys and indices that lead to a value. An object's attribute is an `_Attribute`.
+# The keys and indices that lead to a value.
 Path = tuple[str | int, ...]
+# A module's tables, whose names its state_dict leaves out.
+_TABLES = ("_parameters", "_buffers", "_modules")
 
 
-class _Attribute(str):
-    pass
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    root: Any
+    tensors: Tensors
+    # TorchScript's source files by path. They are only searched, as text.
+    sources: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def contents(self) -> tuple[dict[str, Stored], dict[str, Recipe]]:
+        """Its arrays and its modules, by name."""
+        arrays: dict[str, Stored] = {}
+        modules = {}
+        for path, node in _Walk().leaves(self.root, 0):
+            self.tensors.budget.spend("a name", [sum(len(str(key)) for key in path)])
+            name = ".".join(map(str, path))
+            if not is_array(node):
+                modules[name] = node
+            elif name in arrays and is_recurrent_weight(name):
+                raise ValueError(f"two entries are both named {name!r}")
+            elif path and (isinstance(path[-1], str) or QUANTISED.search(name)):  # It has a name.
+                arrays[name] = self.tensors.describe(name, node)
+        return arrays, modules
 
 
-def find_in_checkpoint(root: Any, tensors: Tensors) -> Found:
-    if _is_module(root):
-        raise ValueError(_pickled_module((), root))
+def find_in_checkpoints(shards: Iterable[Checkpoint]) -> Found:
     arrays: dict[str, Stored] = {}
-    modules = []
-    for path, node in _Walk().leaves(root, 0):
-        tensors.budget.spend("a name", [sum(len(str(key)) for key in path)])
-        name = ".".join(map(str, path))
-        if not is_array(node):
-            modules.append(_pickled_module(path, node))
-        elif name in arrays and is_recurrent_weight(name):
-            raise ValueError(f"two entries are both named {name!r}")
-        elif path and isinstance(path[-1], str):  # A weight has a name.
-            arrays[name] = tensors.describe(name, node)
-    found = without_optimiser_layers(find_torch(arrays))
-    if modules and not found:
-        raise ValueError(modules[0])
-    for reason in modules:
-        warn(f"skipped recurrent layers: {reason}")
-    return found
-
-
-def _pickled_module(path: Path, module: Recipe) -> str:
-    where = "".join(f".{key}" if isinstance(key, _Attribute) else f"[{key!r}]" for key in path)
-    return (
-        f"{f'the entry {where}' if path else 'this'} is a pickled module ({module.name}), and "
-        f"loading one runs its code. {IF_TRUSTED.format(_LOAD + where)}"
-    )
-
-
-def _is_module(node: Any) -> bool:
-    return isinstance(node, Recipe) and (
-        node.name.startswith("torch.nn.modules.")
-        or (isinstance(node.state, Recipe) and node.state.get("_parameters") is not None)
-    )
+    amendments = {}
+    for shard in shards:
+        own, modules = shard.contents()
+        arrays |= own
+        for name, module in modules.items():
+            amendments[name] = functools.partial(apply_module, module, shard.sources)
+        if any(map(OPERATOR.search, shard.sources.values())) and not any(
+            map(is_recurrent_weight, own)
+        ):
+            raise ValueError(
+                "this TorchScript archive runs a recurrent layer whose weights have lost their "
+                "names, as in a frozen module or a traced function: save the module as it is"
+            )
+    arrays = respelled(arrays, ".")
+    return {
+        name: amended(read, amendments[name]) if name in amendments else read
+        for name, read in only_layers(find_torch(arrays), arrays).items()
+    }
 
 
 class _Walk:
@@ -68,6 +74,8 @@ class _Walk:
         self._repeats = 0
 
     def leaves(self, node: Any, depth: int) -> list[tuple[Path, Recipe]]:
+        if (inner := sole_object(node)) is not None:
+            node = inner
         if is_array(node):
             return [((), node)]
         # Bookkeeping may be of any depth, and refer to itself. Weights do neither.
@@ -80,15 +88,13 @@ class _Walk:
             return self._known[id(node)]
         self._known[id(node)] = []
         leaves = [
-            ((key, *path), leaf)
+            (path if key in _TABLES else (key, *path), leaf)
             for key, child in _children(node)
             for path, leaf in self.leaves(child, depth + 1)
         ]
-        if isinstance(node, Recipe) and _is_module(node):
-            recurrent = any(
-                not is_array(leaf) or is_recurrent_weight(str(path[-1])) for path, leaf in leaves
-            )
-            leaves = [((), node)] * recurrent
+        own = (str(path[0]) for path, _ in leaves if len(path) == 1)
+        if isinstance(node, Recipe) and is_module(node) and any(map(is_recurrent_weight, own)):
+            leaves.append(((), node))
         self._known[id(node)] = leaves
         return leaves
 
@@ -106,7 +112,7 @@ def _children(node: Recipe | list[Any] | tuple[Any, ...]) -> Iterator[tuple[str 
         yield _label(key, index), value
     if isinstance(node.state, Recipe) and node.state.name == "dict":
         for index, (key, value) in enumerate(node.state.entries):
-            yield _Attribute(_label(key, index)), value
+            yield _label(key, index), value
     else:
         others.append(node.state)
     yield from enumerate(others)

@@ -2,47 +2,64 @@
 
 import functools
 import io
+import re
 import zipfile
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 from jseq.convert.common.archives import read_member
-from jseq.convert.common.found import Found
 from jseq.convert.common.guards import Budget, Damaged
-from jseq.convert.torch.checkpoint import IF_TRUSTED, find_in_checkpoint
+from jseq.convert.torch.checkpoint import Checkpoint
 from jseq.convert.torch.pickles import read_pickle
 from jseq.convert.torch.tensors import Storage, Tensors, resolve_id
 
-# The pickled number that opens the format from before PyTorch 1.6.
-LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+# The pickled number that opens the format from before PyTorch 1.6, in binary or as text.
+LEGACY_MAGIC = (
+    rb"\x80.{1,10}\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19|L119547037146038801333356L"
+)
 _BYTE_ORDERS = {b"little": "<", b"big": ">"}
 
 
-def find_in_zip(archive: zipfile.ZipFile, budget: Budget) -> Found:
+def is_checkpoint(members: Iterable[str]) -> bool:
+    """Anyone may call a file data.pkl, so it must have PyTorch's other files beside it."""
+    names = {member.partition("/")[0] for member in members}
+    return "data.pkl" in names and (
+        names <= {"data.pkl", "data"} or bool(names & {"version", ".data", "constants.pkl"})
+    )
+
+
+def read_zip(archive: zipfile.ZipFile, budget: Budget) -> Checkpoint:
     members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-    if "constants.pkl" in members or any(name.startswith("code/") for name in members):
-        raise ValueError(
-            "this is a TorchScript archive, and loading one runs its code. "
-            + IF_TRUSTED.format("torch.jit.load(path)")
-        )
     # Under `set_crc32_options(False)`, PyTorch writes zeros in place of the checksums.
     if not any(info.CRC for info in members.values()):
         for info in members.values():
             del info.CRC
+    return _read(members, lambda name: read_member(archive, members[name].filename, budget), budget)
 
+
+def read_unzipped(folder: Path, budget: Budget) -> Checkpoint:
+    members = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
+    return _read(members, lambda name: members[name].read_bytes(), budget)
+
+
+def _read(members: Collection[str], content: Callable[[str], bytes], budget: Budget) -> Checkpoint:
     @functools.cache  # On a GPU, all the weights of a layer are views of one storage.
     def read(name: str) -> bytes:
         if name not in members:
             raise Damaged(f"the archive lacks {name}")
-        return read_member(archive, members[name].filename, budget)
+        return content(name)
 
     byte_order = _BYTE_ORDERS.get(read("byteorder")) if "byteorder" in members else "<"
     if byte_order is None:
         raise Damaged("its byte order is neither little nor big")
     root = read_pickle(io.BytesIO(read("data.pkl")), budget, resolve_id)
-    return find_in_checkpoint(root, Tensors(lambda key: read(f"data/{key}"), byte_order, budget))
+    tensors = Tensors(lambda key: read(f"data/{key}"), byte_order, budget)
+    sources = {name: read(name) for name in members if re.fullmatch(r"code/.*\.py", name)}
+    return Checkpoint(root, tensors, {k: v.decode(errors="replace") for k, v in sources.items()})
 
 
-def find_in_legacy(content: bytes, budget: Budget) -> Found:
+def read_legacy(content: bytes, budget: Budget) -> Checkpoint:
     """Five pickles, then each storage after its number of elements. All is little-endian."""
     stream = io.BytesIO(content)
     storages: dict[str, Storage] = {}
@@ -69,4 +86,4 @@ def find_in_legacy(content: bytes, budget: Budget) -> Found:
         if end > len(content):
             raise Damaged(f"it ends within a storage of {count:,} elements")
         data[key], start = memoryview(content)[start + 8 : end], end
-    return find_in_checkpoint(root, Tensors(data.__getitem__, "<", budget))
+    return Checkpoint(root, Tensors(data.__getitem__, "<", budget))

@@ -46,7 +46,9 @@ def from_torch(
     if is_module:
         module = functools.reduce(lambda m, key: getattr(m, key, m), name.split("."), source)
         if derives_from(module, _PACKAGES, "RNNBase", "RNNCellBase"):
-            draft.departures += departures(module, _PACKAGES) + _other_departures(module, name, arrays)
+            draft.departures += departures(module, _PACKAGES) + _other_departures(
+                module, name, arrays
+            )
         else:
             draft.departures.append(
                 f"{type(module).__name__} is not PyTorch's own {draft.kind.upper()}"

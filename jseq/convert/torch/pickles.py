@@ -76,6 +76,8 @@ def _result(opcode: str, argument: Any, operands: list[Any]) -> Any:
             return Recipe(f"{module}.{name}")
         case "EXT1" | "EXT2" | "EXT4" | "PERSID" | "NEXT_BUFFER", _:
             return Recipe("")
+        case "REDUCE", [Recipe("copy_reg._reconstructor"), (Recipe(name), _, content)]:
+            return Recipe(name, (content,))  # As protocols 0 and 1 make an object.
         case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX", [Recipe(name), tuple(arguments), *_]:
             return Recipe(name, arguments)
         case "OBJ", [Recipe(name), *rest]:

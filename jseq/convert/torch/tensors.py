@@ -26,6 +26,7 @@ _WRAPPER = re.compile(
     r"torch\.(nn\.parameter\.Parameter|_utils\._rebuild_(parameter|device_tensor_from)\w*)"
 )
 _NUMPY_ARRAY = re.compile(r"numpy\._?core\.(multiarray\._reconstruct|numeric\._frombuffer)")
+_JAX_ARRAY = re.compile(r"jax\.[\w.]+\._reconstruct_array")  # Around a NumPy array's recipe.
 _UNREADABLE = {
     "torch._utils._rebuild_qtensor": "is quantised: dequantise quantised weights first",
     "torch._utils._rebuild_meta_tensor_no_storage": "is on the meta device, so it has no values",
@@ -105,6 +106,10 @@ class Tensors:
                 | Recipe(arguments=(data, dtype, shape, order))
             ) if _NUMPY_ARRAY.fullmatch(node.name):
                 read = functools.partial(self._numpy_array, name, shape, dtype, order, data)
+            case Recipe(maker, (Recipe(inner_maker), tuple(arguments), state, _)) if (
+                _JAX_ARRAY.fullmatch(maker)
+            ):
+                return self.describe(name, Recipe(inner_maker, arguments, state), depth + 1)
             case Recipe(maker):
                 return unreadable(name, _UNREADABLE.get(maker, f"is made by {maker}, unsupported"))
             case _:
@@ -180,8 +185,17 @@ def is_array(node: Any) -> bool:
         node.name in _UNREADABLE
         or re.match(r"torch\._(utils|tensor)\._rebuild_", node.name)
         or (node.arguments and _WRAPPER.fullmatch(node.name))
-        or _NUMPY_ARRAY.fullmatch(node.name)
+        or (_NUMPY_ARRAY.fullmatch(node.name) and sole_object(node) is None)
+        or _JAX_ARRAY.fullmatch(node.name)
     )
+
+
+def sole_object(node: Any) -> Any:
+    """The tree within an array of no axes, which is how NumPy saves what is not an array."""
+    match node:
+        case Recipe(maker, state=(_, (), _, _, [inner])) if _NUMPY_ARRAY.fullmatch(maker):
+            return inner
+    return None
 
 
 def _sizes(name: str, sizes: Any) -> tuple[int, ...]:

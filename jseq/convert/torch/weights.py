@@ -19,8 +19,8 @@ _OPTIMISER_TAIL = re.compile(
     r"\.(step|(max_)?exp_\w+|momentum_buffer|square_avg|grad_avg|acc_delta|sum)$"
 )
 QUANTISED = re.compile(r"(?:^|\.)(_all_weight_values\.|_packed_weight_ih\b|[ih]gates\._packed)")
-# What a wrapper puts before the weights that it derives its layer's from.
-_ORIGINALS = re.compile(r"(?<![^./])(\w*_)?(raw|orig|original)s?(_\w*)?[./_]\Z")
+# The part of a path that marks a weight as the original of another.
+_ORIGINAL = re.compile(r"(?<![^./])(?:\w*[_\d])?(?:raw|orig|original)s?(?![a-z])")
 MODES = {"RNN_TANH": "tanh", "RNN_RELU": "relu"}
 EXPECTED = "names that end in weight_ih_l0 and weight_hh_l0, or weight_ih and weight_hh"
 NO_NONLINEARITY = (
@@ -43,43 +43,31 @@ def find_torch(arrays: Mapping[str, Any], known_to_be_torch: bool = False) -> Fo
             layers.setdefault(prefix, {})[key] = match
     # Statistics that are kept for each weight, such as its gradient's norm, bear the same names.
     layers = {p: m for p, m in layers.items() if not _are_statistics(arrays, m)} or layers
-    layers = _with_originals(layers)
+    originals = _originals(arrays, layers)
     found: Found = {}
     for prefix, matches in layers.items():
-        read: Any = functools.partial(_read_layer, arrays, prefix, matches, known_to_be_torch)
+        read: Any = functools.partial(
+            _read_layer, arrays, prefix, matches, originals, known_to_be_torch
+        )
         if any(match.re is QUANTISED for match in matches.values()):
             read = refusal(
-                "PyTorch's quantised layers are unsupported: "
-                "save the model before quantising it"
+                "PyTorch's quantised layers are unsupported: save the model before quantising it"
             )
         add_layer(found, prefix[:-1], read)
     return found
 
 
-def _with_originals(layers: dict[str, _Matches]) -> dict[str, _Matches]:
-    """A wrapper's weights go to the layers within it, whose own are then only derived copies."""
-    joined = dict(layers)
+def _originals(arrays: Mapping[str, Any], layers: dict[str, _Matches]) -> dict[str, str]:
+    """The arrays that a wrapper may derive its layer's weights from, with the wrapper's prefix."""
+    marked = {key: key[: m.start()] for key in arrays if (m := _ORIGINAL.search(key))}
     for prefix, matches in layers.items():
-        links = {m["link"] for m in matches.values() if m.re is _PARAMETER and not m["tail"]}
-        is_whole = links >= {"ih", "hh"} and not prefix.endswith(("raw_", "orig_"))
-        if is_whole or any(match.re is QUANTISED for match in matches.values()):
-            continue
-        wrapper = _ORIGINALS.sub("", prefix)
-        # One may be named for its path, as in "module_weight_hh_l0_raw".
-        wrapper = re.sub(r"(?<=[^./])_\Z", "", wrapper)
-        for inner in [name for name in joined if name != prefix and name.startswith(wrapper)]:
-            if _repeats_a_weight(matches, layers[inner]):
-                joined[inner] = joined[inner] | matches
-                joined.pop(prefix, None)
-    return joined
-
-
-def _repeats_a_weight(first: _Matches, second: _Matches) -> bool:
-    ours, theirs = (
-        {(m["role"], m["cell"]) for m in matches.values() if m.re is _PARAMETER}
-        for matches in (first, second)
-    )
-    return bool(ours & theirs)
+        named = [match for match in matches.values() if match.re is _PARAMETER]
+        if any(m["tail"] for m in named) or not {"ih", "hh"} <= {m["link"] for m in named}:
+            marked |= {key: min(prefix, marked.get(key, prefix), key=len) for key in matches}
+        elif not prefix.endswith("_"):  # A whole layer, whatever it is called.
+            for key in matches:
+                marked.pop(key, None)
+    return marked
 
 
 def _are_statistics(arrays: Mapping[str, Any], matches: _Matches) -> bool:
@@ -91,9 +79,17 @@ def _read_layer(
     arrays: Mapping[str, Any],
     prefix: str,
     matches: _Matches,
+    originals: Mapping[str, str],
     known_to_be_torch: bool,
 ) -> Draft:
-    if derived := [key for key, m in matches.items() if m["tail"] or key[: m.start()] != prefix]:
+    shapes = {tuple(getattr(arrays[key], "shape", ())) for key in matches}
+    derived = [key for key, match in matches.items() if match["tail"]] + [
+        key
+        for key, wrapper in originals.items()
+        if prefix.startswith(wrapper) and key not in matches
+        if tuple(getattr(arrays[key], "shape", ())) in shapes
+    ]
+    if derived:
         raise ValueError(
             f"{derived[0]} belongs to a custom or reparametrised layer (weight norm, pruning, "
             "weight drop): save the plain weights that it computes"
