@@ -13,6 +13,8 @@ from onnx import helper, numpy_helper
 
 VECTORS = TESTS / "vectors"
 
+FLAX_DEFAULTS = {"activation": "tanh", "gate_activation": "sigmoid", "reverse": False}
+
 
 class Vector:
     def __init__(self, name):
@@ -52,6 +54,14 @@ def torch_weights(prefix="", gates=4, seed=0):
     rng = np.random.default_rng(seed)
     shapes = {"weight_ih": (7,), "weight_hh": (3,), "bias_ih": (), "bias_hh": ()}
     return {f"{prefix}{k}_l0": normal(rng, 3 * gates, *shape) for k, shape in shapes.items()}
+
+
+def zipped(members, compression=zipfile.ZIP_DEFLATED):
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w", compression) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return stream.getvalue()
 
 
 def repacked(path, changed):

@@ -24,7 +24,7 @@ def swapped(tree, dtype=">f4"):
     [
         (convert.from_torch, "torch/gru_bi_lengths"),
         (convert.from_mindspore, "mindspore/gru_uni"),
-        (convert.from_flax, "flax_linen/GRUCell"),
+        (lambda weights: convert.from_flax(weights, **DEFAULTS), "flax_linen/GRUCell"),
         (convert.from_haiku, "haiku/gru"),
         (convert.from_equinox, "equinox/gru"),
         (lambda weights: convert.from_keras(weights, **DEFAULTS), "keras/lstm"),

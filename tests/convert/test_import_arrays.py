@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness import assert_close, assert_same, run_python
-from saved_models import Vector, torch_weights
+from saved_models import FLAX_DEFAULTS, Vector, torch_weights
 
 from jseq import convert
 
@@ -54,7 +54,9 @@ def test_source_is_left_untouched(importer, name):
 
 def test_one_cell_may_serve_both_flax_directions():
     weights = Vector("flax_nnx/GRUCell").weights
-    params = convert.from_flax({"forward_rnn": weights, "backward_rnn": weights}).params
+    params = convert.from_flax(
+        {"forward_rnn": weights, "backward_rnn": weights}, **FLAX_DEFAULTS
+    ).params
     assert_same(params["l0"], params["l0_reverse"])
 
 
@@ -112,12 +114,34 @@ def test_bad_state_dict(weights, cause):
     [
         (convert.from_torch, torch_weights("cell."), "cell.norm.weight"),
         (convert.from_flax, Vector("flax_linen/LSTMCell").weights, "cell/LayerNorm_0/scale"),
+        (convert.from_torch, torch_weights(), "norm.weight"),
         (convert.from_haiku, Vector("haiku/lstm").weights, "lstm/layer_norm/scale"),
     ],
 )
-def test_custom_cell_with_more_weights_is_reported(importer, weights, extra):
-    with pytest.warns(UserWarning, match=rf"ignored \['{extra}'\]"):
+def test_custom_cell_with_more_weights_is_refused(importer, weights, extra):
+    with pytest.raises(ValueError, match=rf"holds \['{extra}'\]"):
         importer(weights | {extra: ones(12)})
+
+
+def test_layer_with_no_name_may_stand_beside_a_head():
+    with pytest.warns(UserWarning, match=r"ignored \['head'\]"):
+        convert.from_torch(torch_weights() | {"head": ones(5, 3)})
+
+
+@pytest.mark.parametrize(
+    "original",
+    [
+        *("rnn.weight_hh_l0_raw", "rnn.weight_hh_l0", "rnn.raw_weight_hh_l0", "rnn.weight_hh_l0_v"),
+        *("rnn.raw_weights.weight_hh_l0", "rnn.module_weight_hh_l0_raw", "rnn.weight_hh_l0raw"),
+        *("rnn.module.weight_hh_l0_orig", "rnn.module.raw_weight_hh_l0"),
+        *("rnn.parametrizations.weight_hh_l0.original", "rnn.raw_weights.0"),
+    ],
+)
+def test_layer_whose_true_weight_lies_elsewhere_is_refused(original):
+    weights = torch_weights("rnn.module.") | torch_weights("other.") | {original: ones(12, 3)}
+    with pytest.raises(ValueError, match="weight drop"):
+        convert.from_torch(weights, prefix="rnn.module")
+    assert convert.from_torch(weights, prefix="other").kind == "lstm"
 
 
 @pytest.mark.parametrize(

@@ -185,12 +185,12 @@ def test_go_backwards(path):
     assert layer.options == {"reverse": True}
 
 
-def test_merge_mode_is_left_to_the_caller(path):
+def test_merge_mode_is_refused_unless_the_caller_takes_it_on(path):
     spec = keras_spec("Bidirectional", "bi", layer=keras_spec("LSTM", "lstm"), merge_mode="sum")
-    with pytest.warns(UserWarning, match="merge_mode='sum'"):
-        BILSTM.check(
-            convert.load(write_keras2(path, {"bi": both_directions("bi")}, specs=[spec]))["bi"]
-        )
+    write_keras2(path, {"bi": both_directions("bi")}, specs=[spec])
+    with pytest.raises(ValueError, match=r"merge_mode='sum'.*plain=True"):
+        convert.load(path)
+    BILSTM.check(convert.load(path, options={"bi": {"plain": True}})["bi"])
 
 
 @pytest.mark.parametrize(

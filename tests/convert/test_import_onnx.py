@@ -2,10 +2,12 @@
 
 import functools
 import importlib
+import pickle
 
 import jax
 import numpy as np
 import onnx
+import oracle
 import pytest
 from harness import assert_close, assert_same
 from onnx import helper, numpy_helper
@@ -218,17 +220,66 @@ def with_initial_state(value, form):
 
 
 @pytest.mark.parametrize("form", ["stored", "expanded", "filled", "before opset 9", "scaled"])
-def test_constant_initial_state_is_reported_unless_zero(form):
-    LSTM.check(convert.from_onnx(with_initial_state(0, form))["rnn"])
-    with pytest.warns(UserWarning, match="initial state initial_h .* not (be )?zero"):
+def test_initial_state_of_zeros_is_no_option(form):
+    layer = convert.from_onnx(with_initial_state(0, form))["rnn"]
+    assert not layer.options
+    LSTM.check(layer)
+
+
+@pytest.mark.parametrize("form", ["expanded", "before opset 9"])
+def test_initial_state_that_is_neither_zero_nor_one_for_all_rows_is_refused(form):
+    with pytest.raises(ValueError, match=r"initial state initial_h .* not (be )?zero"):
         convert.from_onnx(with_initial_state(0.5, form))
 
 
-@pytest.mark.parametrize("source", ["x", "B"])
-def test_initial_state_computed_by_any_operator(source, recwarn):
-    nodes = [make_node("Tanh", [source], ["h"]), lstm_node(["x", "W", "R", "B", "", "h"])]
-    convert.from_onnx(onnx_model(nodes, WEIGHTS))
-    assert sum("initial state" in str(warning.message) for warning in recwarn) == (source == "B")
+def with_learned_state(vector, first, operator, layout=0):
+    """Each state is made for the batch size of x, as PyTorch exports `expand` and `repeat`."""
+    model, axis = onnx_of(vector, layout=layout), 1 - layout
+    nodes = [
+        make_node("Shape", ["x"], ["shape"]),
+        make_node("Gather", ["shape", "axis"], ["batch"]),
+        make_node("Concat", np.roll(["batch", "one", "one"], axis).tolist(), ["sizes"], axis=0),
+        *(make_node(operator, [f"{name}0", "sizes"], [name]) for name in first),
+    ]
+    (node,) = model.graph.node
+    node.input[:] = [*node.input[:4], "", *first]
+    rows = {f"{name}0": np.expand_dims(row, axis) for name, row in first.items()}
+    return onnx_model([*nodes, node], tensors(**vector.weights, **rows, axis=[axis], one=[1]))
+
+
+@pytest.mark.parametrize(("operator", "layout"), [("Expand", 0), ("Tile", 0), ("Expand", 1)])
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_learned_initial_state(name, operator, layout):
+    vector = next(
+        vector
+        for path in sorted(VECTORS.glob(f"onnx/{name}*.npz"))
+        if len((vector := Vector(f"onnx/{path.stem}")).weights["W"]) == 2
+        and "P" not in vector.weights
+    )
+    rng, x = np.random.default_rng(0), vector.arrays["x"]
+    first = {k: rng.standard_normal((2, 3), np.float32) for k in "hc"[: 1 + (name == "lstm")]}
+    layer = convert.from_onnx(with_learned_state(vector, first, operator, layout))["rnn"]
+    layer = pickle.loads(pickle.dumps(layer))
+    assert "learned first state" in repr(layer)
+    plain = convert.from_onnx(onnx_of(vector))["rnn"]
+    state = tuple(np.repeat(row[:, None], x.shape[1], 1) for row in first.values())
+    state = state if name == "lstm" else state[0]
+    wanted = oracle.run(name, plain.params, x, state, **plain.options)
+    assert_close(getattr(jseq, name)(layer.params, x, **layer.options), wanted)
+    zeros = jax.tree.map(np.zeros_like, state)
+    assert_close(layer(x, zeros), oracle.run(name, plain.params, x, **plain.options))
+
+
+def test_initial_state_that_differs_by_row_is_refused():
+    nodes = [lstm_node(["x", "W", "R", "B", "", "h"])]
+    model = onnx_model(nodes, WEIGHTS + tensors(h=np.eye(3, dtype="f4")[None]))
+    with pytest.raises(ValueError, match=r"not one \[1, 3\] for every row"):
+        convert.from_onnx(model)
+
+
+def test_initial_state_computed_from_an_input_is_the_callers():
+    nodes = [make_node("Tanh", ["x"], ["h"]), lstm_node(["x", "W", "R", "B", "", "h"])]
+    assert not convert.from_onnx(onnx_model(nodes, WEIGHTS))["rnn"].options
 
 
 def test_initial_state_looked_up_by_an_input_is_the_callers():

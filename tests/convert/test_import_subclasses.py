@@ -45,8 +45,8 @@ def with_dense(dense):
         lambda: doubling(jseq.nnx.GRU).from_params(problem("gru")[0], batch_first=False),
     ],
 )
-def test_nnx_subclass_is_reported(build):
-    with pytest.warns(UserWarning, match="Doubling overrides (__call__|initialize_carry)\\."):
+def test_nnx_subclass_is_refused(build):
+    with pytest.raises(ValueError, match=r"Doubling overrides (__call__|initialize_carry)\."):
         convert.from_flax(nnx.Sequential(build()))
 
 
@@ -55,10 +55,10 @@ def test_nnx_cell_that_computes_something_else_is_refused():
         convert.from_flax(gru_cell(doubling(nnx.GRUCell)))
 
 
-def test_nnx_initial_state_is_reported():
+def test_nnx_initial_state_is_refused():
     cell = gru_cell()
     cell.carry_init = nnx.initializers.ones
-    with pytest.warns(UserWarning, match="carry_init"):
+    with pytest.raises(ValueError, match="carry_init"):
         convert.from_flax(cell)
 
 
@@ -132,7 +132,7 @@ def test_mindspore_subclasses_and_hooks():
     for cell, cause in (
         (doubling(gru, "construct")(vector.weights), "Doubling overrides construct"),
         (hooked, "GRU has hooks in _forward_hook"),
-        (network(vector.weights), "assumed that Doubling computes"),
+        (network(vector.weights), "Doubling is not MindSpore's own GRU"),
     ):
-        with pytest.warns(UserWarning, match=cause):
+        with pytest.raises(ValueError, match=cause):
             convert.from_mindspore(network(rnn=cell))

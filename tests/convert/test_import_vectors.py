@@ -51,7 +51,10 @@ def import_vector(vector):
                 reverse=meta.get("go_backwards", False),
             )
         case "flax_linen" | "flax_nnx":
-            return convert.from_flax(weights, activation=nonlinearity)
+            gate = None if meta["cell"] == "rnn" else "sigmoid"
+            return convert.from_flax(
+                weights, activation=nonlinearity or "tanh", gate_activation=gate, reverse=False
+            )
         case "haiku":
             return convert.from_haiku(weights)
         case "equinox":

@@ -1,7 +1,6 @@
 """`load` and the command line: telling formats apart, picking layers, and bad files."""
 
 import contextlib
-import gzip
 import io
 import pickle
 import re
@@ -24,6 +23,7 @@ from saved_models import (
     onnx_model,
     torch_weights,
     write_keras2,
+    zipped,
 )
 
 from jseq import convert
@@ -53,14 +53,6 @@ def save(tmp_path):
         return path
 
     return write
-
-
-def zipped(members, compression=zipfile.ZIP_DEFLATED):
-    stream = io.BytesIO()
-    with zipfile.ZipFile(stream, "w", compression) as archive:
-        for name, content in members.items():
-            archive.writestr(name, content)
-    return stream.getvalue()
 
 
 @pytest.mark.parametrize("name", FILES[:4])
@@ -190,7 +182,6 @@ def with_declared_size(archive, size):
 
 
 LEGACY_HEAD = b"".join(pickle.dumps(value, 2) for value in (0x1950A86A20F9469CFC6C, 1001, {}))
-PICKLED_MODULE = b"\x80\x02ctorch.nn.modules.rnn\nLSTM\n)\x81."
 CHECKSUMMED = mindspore_checkpoint(torch_weights(), checksum=True)
 BAD_FILES = {
     "is empty": b"",
@@ -198,23 +189,25 @@ BAD_FILES = {
     "web page": b"\n<!DOCTYPE html><html>Not found</html>",
     "is not a safetensors, npz": b"\n\nJust some words.\n",
     "Python pickle": pickle.dumps(torch_weights()),
-    "is compressed": gzip.compress(b"model"),
+    "compressed by an unsupported method": b"7z\xbc\xaf",
     "single .npy": npy_header((0,)),
-    "zip archive of \\['notes.txt'\\]": zipped({"notes.txt": "hello"}),
+    "zip archive .* holds \\['notes.txt'\\]": zipped({"notes.txt": "hello"}),
     "no recurrent layer in the zip": {"fc.weight": np.ones((2, 2))},
     "no recurrent layer in the safetensors": safetensors.numpy.save({"fc.weight": np.ones(2)}),
     "no recurrent layer in the MindSpore": (VECTORS / "mindspore/dtypes.ckpt").read_bytes(),
     "no recurrent layer in the ONNX": onnx_model(
         [helper.make_node("Relu", ["x"], ["y"])]
     ).SerializeToString(),
-    "TorchScript .*torch.jit.load": zipped({"m/data.pkl": "", "m/constants.pkl": ""}),
-    "pickled module .*state_dict": zipped({"m/data.pkl": PICKLED_MODULE}),
-    "pickled module \\(torch.nn.modules.rnn.LSTM": LEGACY_HEAD + PICKLED_MODULE + b"].",
+    "lost their names": zipped(
+        {"m/data.pkl": "N.", "m/constants.pkl": "", "m/code/__torch__.py": "torch.lstm(x)"}
+    ),
     "not a storage": LEGACY_HEAD + b"\x80\x02(J\xff\xff\xff\x7ftQ.",
     "torch.export": zipped({"m/archive_format": "pt2"}),
     "data.pkl declares": with_declared_size(zipped({"m/data.pkl": "."}), 2**31),
     "model.weights.h5 declares": with_declared_size(zipped({"model.weights.h5": ""}), 2**31),
-    "no model.weights.h5": zipped({"config.json": "{}", "metadata.json": "{}"}),
+    "holds \\['config.json', 'metadata.json'\\]": zipped(
+        {"config.json": "{}", "metadata.json": "{}"}
+    ),
     "other than deflate": zipped({"a.npy": npy_header((0,))}, zipfile.ZIP_BZIP2),
     "weight_ih.npy declares": zipped({"weight_ih.npy": npy_header((2**20, 2**20))}),
     "pickled objects": torch_weights() | {"weight_ih_l0": np.array([{}])},

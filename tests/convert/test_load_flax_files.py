@@ -14,7 +14,7 @@ import pytest
 from flax import linen, nnx, serialization
 from flax.training.train_state import TrainState
 from harness import assert_close, assert_same, normal, problem, random_like
-from saved_models import Vector
+from saved_models import FLAX_DEFAULTS, Vector
 
 import jseq
 from jseq import convert
@@ -89,7 +89,7 @@ def test_nnx_state(tmp_path):
     with ocp.StandardCheckpointer() as checkpointer:
         restored = checkpointer.restore(save_orbax(tmp_path / "params", state))
     for source in (restored, {"model": state}):
-        assert_close(run(convert.from_flax(source)), wanted)
+        assert_close(run(convert.from_flax(source, **FLAX_DEFAULTS)), wanted)
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
@@ -104,8 +104,10 @@ def test_jseqs_own_layers(save, kind, tmp_path):
     with assumes():
         folder = save_orbax(tmp_path / "nnx", nnx.state(nnx.Dict(rnn=layer)))
         assert_same(convert.load(folder)["rnn"].params, params)
-    for source in (variables, layer, nnx.state(layer)):
-        assert_same(convert.from_flax(source).params, params)
+    for source in (variables, nnx.state(layer)):
+        with assumes():
+            assert_same(convert.from_flax(source).params, params)
+    assert_same(convert.from_flax(layer).params, params)
 
 
 def test_jseqs_nnx_layer_records_its_options():
@@ -113,7 +115,7 @@ def test_jseqs_nnx_layer_records_its_options():
     options = {"activation": jax.nn.relu, "reverse": True, "reset_after": False}
     layer = jseq.nnx.GRU.from_params(params, batch_first=False, **options)
     assert convert.from_flax(layer).options == options
-    assert convert.from_flax(params, **options).options == options
+    assert convert.from_flax(params, gate_activation="sigmoid", **options).options == options
 
 
 def test_checkpoint_manager(tmp_path):
@@ -130,8 +132,8 @@ def test_checkpoint_manager(tmp_path):
 
 def test_folders_of_separate_runs_are_not_steps(tmp_path):
     shutil.copytree(save_orbax(tmp_path / "seed_0", GRU.weights), tmp_path / "seed_1")
-    with pytest.raises(ValueError, match=r"not an Orbax checkpoint.*seed_0"):
-        convert.load(tmp_path)
+    with assumes():
+        assert list(convert.load(tmp_path)) == ["seed_0", "seed_1"]
 
 
 @pytest.mark.parametrize("pattern", ["_METADATA", "manifest.ocdbt", "ocdbt.process_0/d/*"])
@@ -158,8 +160,8 @@ def test_bidirectional_made_inside_compact(tmp_path):
     with pytest.raises(ValueError, match=r"'backward_rnn'.*reverse=True"):
         convert.from_flax(variables)
     both = {"forward_rnn": cells["GRUCell_0"], "backward_rnn": cells["GRUCell_1"]}
-    assert_close(run(convert.from_flax(both)), wanted)
-    backward = convert.from_flax(variables, prefix="GRUCell_1", reverse=True)
+    assert_close(run(convert.from_flax(both, **FLAX_DEFAULTS)), wanted)
+    backward = convert.from_flax(variables, prefix="GRUCell_1", **FLAX_DEFAULTS | {"reverse": True})
     assert_close(run(backward), wanted[..., 6:])
     with pytest.warns(UserWarning, match="assumed .* reverse=False"):
         convert.load(save_msgpack(tmp_path / "model", variables))
@@ -194,7 +196,7 @@ def test_each_member_of_a_stack_is_what_it_is_alone(name):
     importers = {"haiku": convert.from_haiku, "equinox": convert.from_equinox}
     importer = importers.get(name.partition("/")[0], convert.from_flax)
     members, stacked = members_of(weights, 6)
-    with assumes() if "Simple" in name else contextlib.nullcontext():
+    with assumes() if importer is convert.from_flax else contextlib.nullcontext():
         grid = importer(jax.tree.map(lambda a: a.reshape(2, 3, *a.shape[1:]), stacked))
         alone = importer(members[5])
     assert_same(jax.tree.map(lambda a: np.asarray(a)[1, 2], grid.params), alone.params)

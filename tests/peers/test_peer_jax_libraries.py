@@ -31,7 +31,9 @@ def test_linen(cell, bidirectional):
 
     model = linen.Bidirectional(rnn(), rnn(), time_major=True) if bidirectional else rnn()
     variables = randomised(jax.eval_shape(model.init, KEY, X))
-    layer = convert.from_flax(linen.FrozenDict(variables), activation=jnp.tanh)
+    layer = convert.from_flax(model.bind(variables))
+    with pytest.warns(UserWarning, match="assumed activation=tanh"):
+        assert_close(convert.from_flax(linen.FrozenDict(variables)).params, layer.params)
     assert_close(layer(X)[0], model.apply(variables, X))
 
 
@@ -46,7 +48,8 @@ def test_linen_model_with_inline_cells_and_partitioned_weights():
     variables = randomised(jax.eval_shape(Model().init, KEY, X))
     with pytest.raises(ValueError, match=r"\['GRUCell_0', 'LSTMCell_0'\]"):
         convert.from_flax(variables)
-    first, second = (convert.from_flax(variables, prefix=p) for p in ("GRUCell_0", "LSTMCell_0"))
+    with pytest.warns(UserWarning, match="assumed"):
+        first, second = (convert.from_flax(variables, prefix=f"{p}Cell_0") for p in ("GRU", "LSTM"))
     assert_close(second(first(X)[0])[0], Model().apply(variables, X))
 
 
@@ -65,7 +68,8 @@ def test_nnx(cell, form):
     nnx.update(model, randomised(nnx.state(model, nnx.Param)))
     layer = convert.from_flax(nnx.Sequential(nnx.Linear(7, 7, rngs=nnx.Rngs(0)), model))
     assert_close(layer(X)[0], model(X))
-    bare = convert.from_flax(nnx.state(model), activation=jax.nn.soft_sign)
+    with pytest.warns(UserWarning, match="assumed"):
+        bare = convert.from_flax(nnx.state(model))
     assert_close(bare.params, layer.params)
 
 
@@ -73,7 +77,7 @@ def test_nnx_features_that_jseq_lacks_are_refused():
     with pytest.raises(ValueError, match="residual"):
         convert.from_flax(nnx.SimpleCell(4, 4, residual=True, rngs=nnx.Rngs(0)))
     merged = nnx.Bidirectional(nnx_rnn("GRUCell"), nnx_rnn("GRUCell"), merge_fn=jnp.add)
-    with pytest.warns(UserWarning, match="merge_fn"):
+    with pytest.raises(ValueError, match="merge_fn"):
         convert.from_flax(merged)
 
 
@@ -154,7 +158,7 @@ def test_equinox_cell_that_computes_something_else():
         def __call__(self, x, h):
             return super().__call__(2 * x, h)
 
-    with pytest.warns(UserWarning, match="Doubled overrides __call__"):
+    with pytest.raises(ValueError, match="Doubled overrides __call__"):
         convert.from_equinox([Doubled(7, 4, key=KEY)])
     with pytest.raises(ValueError, match="WeightNorm"):
         convert.from_equinox(equinox.nn.WeightNorm(equinox.nn.GRUCell(7, 4, key=KEY), "weight_hh"))

@@ -84,6 +84,24 @@ def test_whole_model(tmp_path, file):
     assert_close(run_in_turn(imported[name] for name in names), model(X))
 
 
+def test_unzipped_model(tmp_path):
+    model = randomised(keras.Sequential([layers.GRU(4, activation="relu", **EVERY_STEP)]))
+    model.save(tmp_path / "model", zipped=False)
+    assert_close(run_in_turn(convert.load(tmp_path / "model").values()), model(X))
+
+
+def test_shards(tmp_path):
+    both = layers.Bidirectional(layers.GRU(3, **EVERY_STEP), name="b")
+    model = randomised(keras.Sequential([layers.LSTM(4, name="a", **EVERY_STEP), both]))
+    model.save_weights(tmp_path / "m.weights.json", max_shard_size=300 / 2**30)
+    paths = list(tmp_path.iterdir())
+    assert len(paths) > 3
+    for path in (tmp_path, *paths):
+        with pytest.warns(UserWarning, match="assumed"):
+            imported = convert.load(path)
+        assert_close(run_in_turn([imported["a"], imported["b"]]), model(X))
+
+
 def test_weights_only(tmp_path):
     model = whole_model("tanh")
     model.save_weights(tmp_path / "model.weights.h5")
@@ -136,7 +154,7 @@ def test_layer_that_was_changed_after_it_was_built():
     original = patched.cell.call
     patched.cell.call = functools.wraps(original)(lambda x, *a, **k: original(2 * x, *a, **k))
     for layer, cause in ((randomised(swapped), "Doubled"), (patched, "GRUCell")):
-        with pytest.warns(UserWarning, match=f"{cause} overrides call"):
+        with pytest.raises(ValueError, match=f"{cause} overrides call"):
             convert.from_keras(layer)
     with pytest.raises(ValueError, match="Doubled"):
         convert.from_keras(randomised(layers.RNN(Doubled(3))))

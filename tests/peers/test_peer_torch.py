@@ -19,6 +19,7 @@ import torch
 from harness import KINDS, assert_close, normal, problem
 from peer_runs import run_torch
 from torch import nn
+from torch.nn.utils import prune
 
 import jseq
 from jseq import convert
@@ -26,7 +27,7 @@ from jseq import convert
 X = normal(np.random.default_rng(0), 5, 3, 7)
 LENGTHS = [5, 2, 4]
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", r"error:.*(assumed|ignored \[|Only the)"
+    "ignore::DeprecationWarning", r"error:.*(assumed|ignored \[|skipped)"
 )
 
 
@@ -132,34 +133,113 @@ def test_onnx_export_of_a_model(path):
     assert_close(gru(X), run_torch(model.blocks[0], X))
 
 
-def test_onnx_export_of_a_learned_initial_state(path):
+@pytest.mark.parametrize("axes", [{"x": [0, 1]}, None], ids=["any batch", "fixed batch"])
+@pytest.mark.parametrize(
+    "spread",
+    [
+        lambda h, n: h.repeat(1, n, 1),
+        lambda h, n: h.tanh().expand(-1, n, -1).contiguous(),
+        lambda h, n: h + torch.zeros(4, n, 4),
+    ],
+)
+@pytest.mark.parametrize("cls", [nn.LSTM, nn.GRU, nn.RNN])
+def test_onnx_export_of_a_learned_initial_state(path, cls, spread, axes):
     class Learned(nn.Module):
         def __init__(self):
             super().__init__()
-            self.gru, self.h = nn.GRU(7, 4), nn.Parameter(torch.ones(1, 1, 4))
+            self.rnn = cls(7, 4, num_layers=2, bidirectional=True)
+            self.h, self.c = (nn.Parameter(torch.randn(4, 1, 4)) for _ in range(2))
 
         def forward(self, x):
-            return self.gru(x, self.h.repeat(1, x.shape[1], 1))[0]
+            h, c = (spread(state, x.shape[1]) for state in (self.h, self.c))
+            return self.rnn(x, (h, c) if cls is nn.LSTM else h)[0]
 
-    axes = {"input_names": ["x"], "dynamic_axes": {"x": [0, 1]}}
-    torch.onnx.export(Learned(), (torch.tensor(X),), path, dynamo=False, **axes)
-    with pytest.warns(UserWarning, match="initial state"):
+    model, names = Learned(), {"input_names": ["x"], "dynamic_axes": axes}
+    torch.onnx.export(model, (torch.tensor(X),), path, dynamo=False, **names)
+    first, second = convert.load(path).values()
+    assert_close(second(first(X[:, :2])[0])[0], model(torch.tensor(X[:, :2])).detach().numpy())
+
+
+class Zoo(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(7, 4, num_layers=2, bidirectional=True, proj_size=2)
+        self.gru, self.tanh = nn.GRU(7, 4, bias=False), nn.RNN(7, 4)
+        self.relu = nn.RNN(7, 4, nonlinearity="relu")
+        self.lstm_cell, self.gru_cell = nn.LSTMCell(7, 4), nn.GRUCell(7, 4)
+        self.tanh_cell, self.relu_cell = nn.RNNCell(7, 4), nn.RNNCell(7, 4, nonlinearity="relu")
+
+    def forward(self, x):
+        a, b, c, d = self.lstm(x)[0], self.gru(x)[0], self.tanh(x)[0], self.relu(x)[0]
+        e, f = self.lstm_cell(x[0])[0], self.gru_cell(x[0])
+        return a, b, c, d, e, f, self.tanh_cell(x[0]), self.relu_cell(x[0])
+
+
+SAVERS = {
+    "scripted": lambda model, path: torch.jit.script(model).save(str(path)),
+    "traced": lambda model, path: torch.jit.trace(model, torch.tensor(X)).save(str(path)),
+    "pickled": torch.save,
+    "old format": lambda model, path: torch.save(model, path, _use_new_zipfile_serialization=False),
+    "protocol 1": lambda model, path: torch.save(
+        model, path, pickle_protocol=1, _use_new_zipfile_serialization=False
+    ),
+}
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_whole_module(path, saver):
+    SAVERS[saver](model := Zoo(), path)
+    layers = convert.load(path)
+    assert list(layers) == [name for name, _ in model.named_children()]
+    for (name, layer), wanted in zip(layers.items(), model(torch.tensor(X)), strict=True):
+        y = layer(X)[0]
+        assert_close(y[0] if "cell" in name else y, wanted.detach().numpy())
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_layer_saved_alone(path, saver):
+    SAVERS[saver](module := nn.RNN(7, 4, nonlinearity="relu"), path)
+    assert_close(convert.load(path)[""](X), run_torch(module, X))
+
+
+class OwnCell(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight_ih, self.weight_hh = (nn.Parameter(torch.ones(16, n)) for n in (7, 4))
+
+    def forward(self, x):
+        return x @ self.weight_ih.T
+
+
+def doubled(module, inputs, outputs):
+    return 2 * outputs[0], outputs[1]
+
+
+def test_whole_module_that_may_compute_something_else(path):
+    SAVERS["scripted"](OwnCell(), path)
+    with pytest.raises(ValueError, match="OwnCell is not PyTorch's own LSTM"):
+        convert.load(path)
+    torch.save(OwnCell(), path)
+    with pytest.warns(UserWarning, match="assumed that OwnCell computes"):
+        convert.load(path)
+    for saver in ("pickled", "protocol 1"):
+        SAVERS[saver](changed(lambda m: m.register_forward_hook(doubled)), path)
+        with pytest.raises(ValueError, match="hooks in _forward_hooks"):
+            convert.load(path)
+    torch.save(changed(lambda m: prune.random_unstructured(m, "weight_hh_l0", 0.5)), path)
+    with pytest.raises(ValueError, match="reparametrised"):
         convert.load(path)
 
 
-def test_torchscript_is_refused_and_its_advice_works(path):
-    torch.jit.script(Model()).save(str(path))
-    with pytest.raises(ValueError, match=r"TorchScript.*torch.jit.load\(path\).state_dict"):
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_torchscript_without_plain_weights(path):
+    torch.jit.freeze(torch.jit.script(Model().eval())).save(str(path))
+    with pytest.raises(ValueError, match="frozen"):
         convert.load(path)
-    torch.save(torch.jit.load(path).state_dict(), path)
-    check_model(convert.load(path), Model())
-
-
-@pytest.mark.parametrize("as_zip", [True, False], ids=["zip", "old format"])
-def test_pickled_module_is_refused(path, as_zip):
-    torch.save(Model(), path, _use_new_zipfile_serialization=as_zip)
-    with pytest.raises(ValueError, match=r"pickled module.*state_dict"):
-        convert.load(path)
+    for saver in ("scripted", "pickled"):
+        SAVERS[saver](torch.ao.quantization.quantize_dynamic(Model()), path)
+        with pytest.raises(ValueError, match="quantised layers"):
+            convert.load(path)
 
 
 @pytest.mark.parametrize("as_zip", [True, False], ids=["zip", "old format"])
@@ -239,12 +319,8 @@ def test_state_dict_within_an_object(path):
 
 
 def test_pickled_module_within_a_checkpoint(path):
-    torch.save({"run": Settings(Model()), "model": Model().state_dict()}, path)
-    with pytest.warns(UserWarning, match=r"skipped .*\['run'\].weights is a pickled module"):
-        check_model(convert.load(path), Model(), "model.")
-    torch.save({"loss": nn.MSELoss(), "model": Model()}, path)
-    with pytest.raises(ValueError, match=r"False\)\['model'\].state_dict\(\)"):
-        convert.load(path)
+    torch.save({"loss": nn.MSELoss(), "run": Settings(Model())}, path)
+    check_model(convert.load(path), Model(), "run.weights.")
 
 
 def test_checkpoint_without_checksums(path):
@@ -330,25 +406,24 @@ def halve_bias(module, state_dict, prefix, metadata):
         (changed(lambda m: setattr(m, "forward", lambda x: x)), "GRU overrides forward"),
         (changed(lambda m: m.register_forward_hook(print)), "hooks in _forward_hooks"),
         (changed(lambda m: m.register_forward_pre_hook(print)), "hooks in _forward_pre_hooks"),
-        (changed(lambda m: m.register_full_backward_hook(print)), "hooks in _backward_hooks"),
         (changed(lambda m: m.register_state_dict_post_hook(halve_bias)), "runs a bias_ih_l0"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_subclasses_and_hooks_are_reported(module, cause):
+def test_subclasses_and_hooks_are_refused(module, cause):
     for source in (module, nn.Sequential(nn.ReLU(), module)):
-        with pytest.warns(UserWarning, match=cause):
+        with pytest.raises(ValueError, match=cause):
             convert.from_torch(source)
 
 
-def test_hook_on_every_module_is_reported():
+def test_hook_on_every_module_is_refused():
     hook = nn.modules.module.register_module_forward_hook(print)
-    with hook, pytest.warns(UserWarning, match="every module has hooks"):
+    with hook, pytest.raises(ValueError, match="every module has hooks"):
         convert.from_torch(nn.GRU(7, 4))
 
 
 @pytest.mark.filterwarnings("error")
-def test_subclass_that_computes_the_same_is_not_reported():
+def test_subclass_that_computes_the_same_is_imported():
     class Initialised(nn.RNN):
         def __init__(self):
             super().__init__(7, 4, nonlinearity="relu")
@@ -363,9 +438,9 @@ def test_subclass_that_computes_the_same_is_not_reported():
     assert_close(convert.from_torch(module)(X), run_torch(module, X))
 
 
-def test_custom_module_with_pytorchs_names_is_reported():
+def test_custom_module_with_pytorchs_names_is_refused():
     module = nn.ParameterDict(nn.LSTMCell(7, 4).named_parameters())
-    with pytest.warns(UserWarning, match="assumed that ParameterDict computes"):
+    with pytest.raises(ValueError, match="ParameterDict is not PyTorch's own"):
         convert.from_torch(module)
 
 

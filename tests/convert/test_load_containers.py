@@ -1,0 +1,203 @@
+"""Models within folders and archives, cut into shards, or flattened with any separator."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import tarfile
+import tempfile
+import zipfile
+
+import h5py
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import pytest
+import safetensors.numpy
+from flax import serialization, traverse_util
+from harness import assert_same, problem
+from saved_models import VECTORS, Vector, keras_spec, onnx_of, write_keras3, zipped
+
+from jseq import convert
+
+TORCH, FLAX, KERAS = map(Vector, ("torch/lstm_bi", "flax_linen/GRUCell", "keras/lstm"))
+CHECKPOINT = (VECTORS / "torch/lstm_bi.pt").read_bytes()
+AGENT = {"data": b"{}", "version": b"2.0", "run/policy.pth": CHECKPOINT, "run/log.txt": b"done"}
+assuming = pytest.mark.usefixtures("recwarn")
+
+
+def tarred(members):
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w") as archive:
+        for name, content in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return stream.getvalue()
+
+
+def write(folder, members):
+    for name, content in members.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder
+
+
+@pytest.fixture
+def load(tmp_path):
+    return lambda content: convert.load(write(tmp_path, {"model": content}) / "model")
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        zipped,
+        tarred,
+        lambda members: gzip.compress(tarred(members)),
+        lambda members: bz2.compress(tarred(members)),
+        lambda members: tarred({"./inner.zip": zipped(members)}),
+        lambda members: lzma.compress(CHECKPOINT, preset=0),
+    ],
+)
+def test_archive(load, pack, tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    TORCH.check(load(pack(AGENT))["model"])
+    assert not any(scratch.iterdir())
+
+
+def test_layers_of_several_files_bear_their_names(tmp_path):
+    write(tmp_path, AGENT | {"best.safetensors": safetensors.numpy.save(TORCH.weights)})
+    layers = convert.load(tmp_path)
+    assert list(layers) == ["best.safetensors", "run/model"]
+    for layer in layers.values():
+        TORCH.check(layer)
+
+
+def test_file_that_cannot_be_read_is_mentioned(load):
+    with pytest.warns(UserWarning, match=r"skipped .*model/critic.pth is truncated"):
+        TORCH.check(load(zipped(AGENT | {"critic.pth": CHECKPOINT[:999]}))["model"])
+    with pytest.raises(ValueError, match=r"model/critic.pth is a Git LFS pointer"):
+        load(zipped({"critic.pth": b"version https://git-lfs.github.com"}))
+
+
+def test_onnx_keeps_its_external_data_within_an_archive(load, tmp_path):
+    vector = Vector("onnx/lstm")
+    onnx.save(onnx_of(vector), tmp_path / "a.onnx", save_as_external_data=True, size_threshold=0)
+    vector.check(load(tarred({p.name: p.read_bytes() for p in tmp_path.iterdir()}))["rnn"])
+
+
+def test_archive_stays_within_its_folder_and_its_budget(load, monkeypatch):
+    with pytest.raises(ValueError, match="lies outside it"):
+        load(tarred({"../policy.pth": CHECKPOINT}))
+    with pytest.raises(ValueError, match="truncated or damaged"):
+        load(gzip.compress(tarred(AGENT))[:-99])
+    monkeypatch.setattr("jseq.convert.common.guards.FREE_BYTES", 2**16)
+    with pytest.raises(ValueError, match="over the limit"):
+        load(gzip.compress(bytes(2**21)))
+
+
+@pytest.mark.parametrize("name", ["keras/stack.keras", "torch/lstm_bi.pt"])
+def test_unzipped_file(tmp_path, name):
+    with zipfile.ZipFile(VECTORS / name) as archive:
+        archive.extractall(tmp_path)
+    ours, wanted = convert.load(tmp_path), convert.load(VECTORS / name)
+    assert repr(ours) == repr(wanted)
+    assert_same(*([layer.params for layer in layers.values()] for layers in (ours, wanted)))
+
+
+def test_keras_weights_take_the_configuration_beside_them(tmp_path):
+    model = keras_spec("Sequential", "m", layers=[keras_spec("LSTM", "a", activation="relu")])
+    (tmp_path / "config.json").write_text(json.dumps(model))
+    path = write_keras3(tmp_path / "model", {"layers/lstm/cell": KERAS.keras_weights()})
+    assert convert.load(path)["a"].options == {"activation": jax.nn.relu}
+
+
+@assuming
+def test_keras_shards(tmp_path):
+    group, names = "/layers/lstm/cell/vars", ["m_00000.weights.h5", "m_00001.weights.h5"]
+    for index, array in enumerate(KERAS.keras_weights()):
+        with h5py.File(tmp_path / names[index // 2], "a") as file:
+            file[f"{group}/{index}"] = array
+    with pytest.raises(ValueError, match="may lie in another shard"):
+        convert.load(tmp_path / names[0])
+    (tmp_path / "m.weights.json").write_text(json.dumps({"weight_map": {group: names}}))
+    for name in (*names, "m.weights.json", ""):
+        (layer,) = convert.load(tmp_path / name).values()
+        KERAS.check(layer)
+    (tmp_path / names[1]).unlink()
+    with pytest.raises(ValueError, match=r"m_00001\.weights\.h5' is missing"):
+        convert.load(tmp_path / names[0])
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_safetensors_shards(tmp_path, has_index):
+    places = {k: f"m-0000{1 + ('bias' in k)}-of-00002.safetensors" for k in TORCH.weights}
+    for name in set(places.values()):
+        part = {key: array for key, array in TORCH.weights.items() if places[key] == name}
+        safetensors.numpy.save_file(part, tmp_path / name)
+    if has_index:
+        (tmp_path / "m.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    for path in (tmp_path, *tmp_path.iterdir()):
+        TORCH.check(convert.load(path)[""])
+
+
+@assuming
+@pytest.mark.parametrize(
+    "join",
+    [
+        *(separator.join for separator in (",", "|", "::", "_", "__", "-", " ", "\\", " > ")),
+        str,
+        lambda path: "".join(f"[{part!r}]" for part in path),
+    ],
+)
+def test_any_separator(load, join):
+    names = ("flax_linen/GRUCell", "flax_linen/LSTMCell", "flax_nnx/LSTMCell", "keras/lstm_bi")
+    for vector in map(Vector, (*names, "haiku/lstm", "haiku/gru", "torch/lstm_bi")):
+        arrays = {
+            join(("net", *k.replace(".", "/").split("/"))): v for k, v in vector.weights.items()
+        }
+        (layer,) = load(safetensors.numpy.save(arrays)).values()
+        vector.check(layer)
+    params = problem("gru", layers=2, bidirectional=True)[0]
+    arrays = {join(k): np.asarray(v) for k, v in traverse_util.flatten_dict(params).items()}
+    assert_same(load(safetensors.numpy.save(arrays))[""].params, params)
+    assert_same(convert.from_flax(arrays).params, params)
+
+
+@assuming
+@pytest.mark.parametrize("key", ["émetteur", "模型", "n" * 40, "n" * 300])
+def test_msgpack_with_any_first_key(load, key):
+    FLAX.check(load(serialization.to_bytes({key: dict(FLAX.weights)}))[key])
+
+
+@assuming
+@pytest.mark.parametrize("as_array", [np.asarray, jnp.asarray])
+def test_tree_that_numpy_pickled(tmp_path, as_array):
+    tree = traverse_util.unflatten_dict(jax.tree.map(as_array, FLAX.weights), sep="/")
+    np.save(tmp_path / "tree.npy", {"params": tree})
+    np.savez(tmp_path / "tree.npz", params=tree, settings={"rate": 0.1}, note=None)
+    for path in tmp_path.iterdir():
+        FLAX.check(convert.load(path)["params"])
+
+
+def test_numpy_pickle_with_no_layer_is_named_and_not_run(tmp_path):
+    class MakesAFile:
+        def __reduce__(self):
+            return open, (str(tmp_path / "marker"), "w")
+
+    np.save(tmp_path / "tree.npy", {"a": MakesAFile()})
+    np.savez(tmp_path / "tree.npz", a=MakesAFile())
+    for name in ("tree.npy", "tree.npz"):
+        with pytest.raises(ValueError, match="pickled objects"):
+            convert.load(tmp_path / name)
+    assert not (tmp_path / "marker").exists()
+
+
+def test_what_is_only_named_like_a_layer_is_mentioned(load):
+    others = {"decoder.gru_cell.x2h.weight": np.ones((9, 3)), "rnn_head.weight": np.ones((2, 3))}
+    arrays = {f"lstm.{key}": array for key, array in TORCH.weights.items()} | others
+    with pytest.warns(UserWarning, match=r"skipped \['decoder.gru_cell'\]"):
+        TORCH.check(load(safetensors.numpy.save(arrays))["lstm"])
