@@ -114,13 +114,20 @@ def test_silero_safetensors():
     assert_close(layer(inputs_for(layer)), run_torch(module, inputs_for(layer)))
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [("silero_vad.jit", "TorchScript"), ("silero_vad_op18_ifless.onnx", "separate operations")],
-)
-def test_silero_files_that_cannot_be_imported(name, cause):
-    with pytest.raises(ValueError, match=cause):
-        convert.load(package_file(SILERO, name))
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_silero_torchscript():
+    path = package_file(SILERO, "silero_vad.jit")
+    layers, weights = convert.load(path), torch.jit.load(path).state_dict()
+    assert len(layers) == 2
+    for name, layer in layers.items():
+        module = torch.nn.LSTM(128, 128)
+        module.load_state_dict({k: weights[f"{name}.{k[:-3]}"] for k in module.state_dict()})
+        assert_close(layer(inputs_for(layer)), run_torch(module, inputs_for(layer)))
+
+
+def test_silero_file_with_its_cell_written_out():
+    with pytest.raises(ValueError, match="separate operations"):
+        convert.load(package_file(SILERO, "silero_vad_op18_ifless.onnx"))
 
 
 def test_resemblyzer():
