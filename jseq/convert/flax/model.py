@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jseq._src.activations import same_function
+from jseq._src.jax_utils.activations import same_function
 from jseq.convert.common.activations import Activation
 from jseq.convert.common.arrays import flatten
 from jseq.convert.common.draft import TIME_REVERSED, UNMERGED, Draft
