@@ -7,15 +7,25 @@ D directions and G gates (4 in an LSTM, 3 in a GRU, 1 in a plain RNN).
 import importlib as _importlib
 import typing as _typing
 
+from jseq._src import pickles as _pickles
 from jseq._src.api.cell_steps import gru_step, lstm_gates, lstm_step, rnn_step
 from jseq._src.api.explain import explain
 from jseq._src.api.fuse import fuse, scan
-from jseq._src.api.init import init_gru, init_lstm, init_rnn, init_stack, zero_state
+from jseq._src.api.init import (
+    glorot_uniform,
+    init_gru,
+    init_lstm,
+    init_rnn,
+    init_stack,
+    orthogonal_per_gate,
+    zero_state,
+)
 from jseq._src.api.linear import linear_recurrence
 from jseq._src.api.prepared import prepare
 from jseq._src.api.recurrent import gru, lstm, rnn
 from jseq._src.api.sequence import reverse_sequence, sequence_mask
 from jseq._src.api.unroll import unroll
+from jseq._src.core.params import Layout, Prepared
 
 if _typing.TYPE_CHECKING:
     from jseq import convert as convert
@@ -47,6 +57,9 @@ __all__ = [
     "zero_state",
 ]
 
+_pickles.publish(__name__, Layout, Prepared, glorot_uniform, orthogonal_per_gate)
+_pickles.forward_moved_modules()
+
 # Flax is slow to import, so these load on first use.
 _LAZY_MODULES = ("convert", "linen", "nnx")
 
@@ -58,4 +71,4 @@ def __getattr__(name: str) -> _typing.Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_LAZY_MODULES})
+    return sorted([*__all__, *_LAZY_MODULES, "__version__"])

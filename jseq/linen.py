@@ -29,10 +29,6 @@ class _Layer(flax_options.Recurrent, linen.Module, kw_only=True):
         self._check_options()
         super().__post_init__()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Pickles of jseq 0.1 have no `bias_init`, and the class's own would be bound as a method.
-        vars(self).update({"bias_init": zeros} | state)
-
     @linen.compact
     def __call__(
         self,

@@ -1,6 +1,7 @@
 """Trained recurrent weights from other frameworks, and back to PyTorch and ONNX."""
 
-from jseq.convert import old_paths
+from jseq._src import pickles as _pickles
+from jseq.convert.common.activations import Parametric, exact_gelu, identity, keras2_hard_sigmoid
 from jseq.convert.equinox import from_equinox
 from jseq.convert.flax.model import from_flax
 from jseq.convert.haiku import from_haiku
@@ -29,4 +30,4 @@ __all__ = [
     "to_torch",
 ]
 
-old_paths.register()
+_pickles.publish(__name__, Parametric, exact_gelu, identity, keras2_hard_sigmoid)

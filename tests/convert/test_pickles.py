@@ -74,10 +74,3 @@ def test_old_layer(name):
 def test_old_pickles_open_before_jseq_is_imported():
     code = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb'))[1]['linear'])"
     assert "<Imported rnn 2 -> 3" in run_python("-c", code, OLD / "layers.pickle")
-
-
-def test_old_references_to_the_public_functions():
-    functions = pickle.loads((OLD / "functions.pickle").read_bytes())
-    assert len(functions) == 12
-    for name, partial in functions.items():
-        assert partial.func is getattr(convert, name)

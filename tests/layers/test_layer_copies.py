@@ -40,10 +40,3 @@ def test_a_copy_keeps_its_values_and_its_kernel(kind, kernels, framework, copier
     activation = {"activation": lambda a: a * (a > 0)} if kind == "rnn" else {}
     assert_close(run(x), oracle.run(kind, params, x, **activation))
     assert kernels_called(lambda x: run(x), x) == kernels
-
-
-def test_a_linen_layer_that_was_pickled_before_bias_init_still_initialises():
-    layer = jseq.linen.RNN(6, batch_first=False)
-    del vars(layer)["bias_init"]
-    variables = jax.eval_shape(COPIERS["pickle"](layer).init, jax.random.key(0), problem("rnn")[1])
-    assert variables["params"]["l0"]["bias"].shape == (6,)

@@ -24,7 +24,8 @@ from doctest import ELLIPSIS, NORMALIZE_WHITESPACE, testmod
 from importlib import import_module
 flags = ELLIPSIS | NORMALIZE_WHITESPACE
 results = {name: testmod(import_module(name), optionflags=flags) for name in NAMES}
-assert all(result.attempted and not result.failed for result in results.values()), results
+assert not any(result.failed for result in results.values()), results
+assert sum(result.attempted for result in results.values()) == PROMPTS, results
 """
 
 
@@ -33,7 +34,6 @@ def run_script(tmp_path_factory):
     """Runs code as a user's script, in a new interpreter and an empty folder."""
     # The programs are tiny, so compiling them is nearly all of the time.
     quick_compilation = {
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("compiled")),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
@@ -66,11 +66,11 @@ def script_of(markdown):
     return script
 
 
-def modules_with_examples(folder, import_root):
+def prompts_by_module(folder, import_root):
     for file in sorted(folder.rglob("*.py")):
-        if ">>> " in file.read_text("utf-8"):
+        if count := file.read_text("utf-8").count(">>> "):
             name = ".".join(file.relative_to(import_root).with_suffix("").parts)
-            yield name.removesuffix(".__init__")
+            yield name.removesuffix(".__init__"), count
 
 
 def page_name(page):
@@ -104,12 +104,12 @@ def test_examples_run(page, run_script):
 
 
 def test_docstring_examples_print_what_they_show(run_script):
-    names = [
-        *modules_with_examples(ROOT / "jseq", ROOT),
-        *modules_with_examples(ROOT / "examples", ROOT / "examples"),
-    ]
-    assert "jseq.nnx" in names
-    setup = f"import sys; sys.path.append({str(ROOT / 'examples')!r}); NAMES = {names}"
+    # doctest finds a public function in the module that exports it.
+    prompts = {"jseq": 0, "jseq.convert": 0} | dict(prompts_by_module(ROOT / "jseq", ROOT))
+    prompts |= prompts_by_module(ROOT / "examples", ROOT / "examples")
+    assert prompts["jseq.nnx"]
+    setup = f"import sys; sys.path.append({str(ROOT / 'examples')!r})\n"
+    setup += f"NAMES, PROMPTS = {list(prompts)}, {sum(prompts.values())}"
     run_script("docstrings", setup + RUN_DOCSTRINGS)
 
 

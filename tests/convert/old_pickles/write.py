@@ -1,9 +1,8 @@
-"""Wrote the pickles beside it with jseq 0.1.0 (commit e6161ce). They are frozen.
+"""Wrote the pickle beside it with jseq 0.1.0 (commit e6161ce). It is frozen.
 
 PYTHONPATH=THAT_CHECKOUT python tests/convert/old_pickles/write.py NEW_FOLDER
 """
 
-import functools
 import pickle
 import sys
 from pathlib import Path
@@ -54,6 +53,4 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     kept = {name: layer for name, layer in layers() if can_be_pickled(layer)}
     (folder / "layers.pickle").write_bytes(pickle.dumps((WEIGHTS, kept)))
-    functions = {name: functools.partial(getattr(convert, name)) for name in convert.__all__}
-    (folder / "functions.pickle").write_bytes(pickle.dumps(functions))
     print(*kept)
