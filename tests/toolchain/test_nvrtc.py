@@ -2,6 +2,7 @@
 
 import functools
 import types
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -56,6 +57,21 @@ def test_spills_are_seen(major):
     too_large = SMALL._replace(plan=plan.Plan(3, 512, 1, False, 128, 1, False))
     assert compiler(major).cubin(too_large.source(), (8, 0)).spilled_bytes > 100
     assert compiler(major).version.startswith(f"{major}.")
+
+
+@pytest.mark.parametrize("minor, uncached", [(8, False), (9, True)])
+def test_nvrtcs_own_cache_is_off_where_it_has_one(minor, uncached, monkeypatch):
+    """A hit in it has no log, and so no spills. It is in use only where there is a driver."""
+    library = mock.Mock(wraps=compiler(12)._library)
+
+    def version(*numbers):
+        for number, value in zip(numbers, (12, minor), strict=True):
+            number._obj.value = value
+
+    library.nvrtcVersion = version
+    monkeypatch.setattr("ctypes.CDLL", lambda _: library)
+    assert Nvrtc(12).cubin(SMALL.source(), (9, 0)).image
+    assert (b"--no-cache" in library.nvrtcCompileProgram.call_args.args[2]) == uncached
 
 
 def test_cubins_are_kept_and_a_damaged_one_is_made_again(cache, monkeypatch):

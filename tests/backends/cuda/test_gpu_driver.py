@@ -232,6 +232,7 @@ def test_once_proven_it_is_the_default_but_for_single_steps(install):
 
 
 @pytest.mark.parametrize("kind, dtype", [("lstm", jnp.float32), ("gru", jnp.bfloat16)])
+@pytest.mark.quick(1)
 def test_each_kernel_is_checked_on_its_first_use_only(kind, dtype):
     unproven = backend(proven=False)
 
@@ -242,7 +243,7 @@ def test_each_kernel_is_checked_on_its_first_use_only(kind, dtype):
             jax.jit(jax.grad(lambda p: function(p, x)[0].sum())).lower(params)
         return sum(name == "cuLaunchKernelEx" for name, *_ in calls)
 
-    assert [launches_while_compiling(steps) for steps in (5, 9)] == [2, 0]
+    assert [launches_while_compiling(steps) for steps in (5, 9)] == [6, 0]  # 3 of each pass
 
 
 @pytest.mark.parametrize(
@@ -251,13 +252,28 @@ def test_each_kernel_is_checked_on_its_first_use_only(kind, dtype):
         ("c = f * c + i * g", "c = f * c - i * g", "differs from the scan"),
         ("tape[5] = c", "tape[5] = g", "differs from the scan"),
         ("dc *= f, dh = 0", "dc *= i, dh = 0", "differs from the scan"),
-        ("Mail mail(scratch);", "Mail mail(scratch); __trap();", "first run failed"),
+        ("Mail mail(scratch);", "Mail mail(scratch); __trap();", "trial run failed"),
     ],
 )
+@pytest.mark.quick(2)
 def test_the_check_catches_a_wrong_kernel(old, new, reason):
     train = with_gradients(sequence_function("lstm", backend(edited(old, new), proven=False)))
     with pytest.raises(NotImplementedError, match=reason):
         train(ARGS, cotangents_for(oracle.run("lstm", *ARGS)))
+
+
+def test_the_check_catches_a_kernel_that_fails_only_in_its_third_call():
+    # The emulator runs the threads in turn, and only the first of them counts.
+    counted = "static int calls; calls += !(threadIdx.x | blockIdx.x | blockIdx.y);"
+    wrong = edited("Mail mail(scratch);", f"Mail mail(scratch); {counted} if (calls > 2) __trap();")
+    with pytest.raises(NotImplementedError, match="trial run failed"):
+        compiled(backend(wrong, proven=False))
+
+
+def test_a_pass_is_planned_once():
+    tasks = []
+    compiled(backend(planner=lambda task, limits: tasks.append(task) or plan.ranked(task, limits)))
+    assert len(tasks) == 1
 
 
 def test_the_check_is_not_disturbed_by_the_callers_settings():
@@ -272,6 +288,7 @@ def test_the_check_is_not_disturbed_by_the_callers_settings():
     "settings, says",
     [({}, "runs when named"), ({"major": 7}, "none, since it needs compute capability 8.0")],
 )
+@pytest.mark.quick(1)
 def test_the_report_says_whether_the_kernel_runs(settings, says, install, capsys):
     install(backend(proven=False))
     with emulator.changed(**settings):

@@ -17,6 +17,7 @@ from jseq._src.backends.cuda.kernel import Kernel, first_that_fits
 from jseq._src.backends.cuda.plan import Limits, Plan, Task, ranked
 from jseq._src.backends.interface import Backend, Job
 from jseq._src.core import dtypes
+from jseq._src.core.cells import Kind
 from jseq._src.core.operands import Layer, Outputs
 
 
@@ -51,26 +52,13 @@ class Cuda(Backend):
         return passes.backward(self._compiled(job), job, layer, tape, cotangents)
 
     def _compiled(self, job: Job) -> passes.Compiled:
-        device, kind, directions = self.find_gpu(), job.spec.equations.kind, len(job.spec.reversed)
+        kind, directions = job.spec.equations.kind, len(job.spec.reversed)
         dtype = job.layer.x.dtype if job.layer.x.dtype in dtypes.HALF else np.dtype(np.float32)
-        terms, cells = (
-            _terms(job.spec.equations.precision, dtype),
-            directions * math.prod(job.members),
-        )
+        terms = _terms(job.spec.equations.precision, dtype)
+        cells = directions * math.prod(job.members)
         task = Task(kind.gates, job.hidden, terms, job.is_backward, job.rows, cells)
-        if not (plans := self.planner(task, device.limits)):
-            precision = " with precision='highest'" * (terms == 2)
-            raise Unavailable(
-                f"a layer of {job.hidden} units{precision} is too wide for the registers of the "
-                f"{device.limits.name}"
-            )
         flagged = bool(jax.tree.leaves(job.layer.flags))
-        kernels = [Kernel(kind, plan, directions, dtype, flagged, job.is_taped) for plan in plans]
-        kernel, cubin = first_that_fits(kernels, device.compile)
-        compiled = passes.Compiled(device, kernel, cubin.image)
-        if fault := _fault_of(compiled, self.proven):
-            raise Unavailable(fault)
-        return compiled
+        return _build(self, task, kind, directions, dtype, flagged, job.is_taped)
 
 
 CUDA = Cuda()
@@ -82,6 +70,24 @@ def _terms(precision: Any, dtype: np.dtype) -> int:
     if not all(isinstance(level, lax.Precision) for level in levels):
         raise Unavailable(f"it has the precisions 'default' and 'highest', but not {precision}")
     return 2 if lax.Precision.HIGHEST in levels and dtype == np.float32 else 1
+
+
+@functools.lru_cache(maxsize=64)  # `refuses` builds the kernel that the pass then launches.
+def _build(backend: Cuda, task: Task, kind: Kind, *settings: Any) -> passes.Compiled:
+    """Plans, compiles and checks a kernel. `settings` are the fields of `Kernel` after its plan."""
+    device = backend.find_gpu()
+    if not (plans := backend.planner(task, device.limits)):
+        precision = " with precision='highest'" * (task.terms == 2)
+        raise Unavailable(
+            f"a layer of {task.hidden} units{precision} is too wide for the registers of the "
+            f"{device.limits.name}"
+        )
+    kernels = [Kernel(kind, plan, *settings) for plan in plans]
+    kernel, cubin = first_that_fits(kernels, device.compile)
+    compiled = passes.Compiled(device, kernel, cubin.image)
+    if fault := _fault_of(compiled, backend.proven):
+        raise Unavailable(fault)
+    return compiled
 
 
 @functools.cache

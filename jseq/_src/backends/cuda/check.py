@@ -1,5 +1,6 @@
 """Holds a newly compiled kernel to the scan, on a small input."""
 
+import functools
 import threading
 from concurrent.futures import Future
 from typing import Any
@@ -21,6 +22,8 @@ from jseq._src.core.operands import Flags, Layer, Outputs
 
 # Enough steps to use each slot of the messages with each tag, and to prefetch.
 _STEPS, _INPUTS = 6, 8
+# XLA launches a program directly at first, then records it as a CUDA graph, then replays that.
+_CALLS = 3
 # Of each result's norm: a few times what rounding the operands costs.
 _TOLERANCES = {"float32": 5e-3, "float16": 1e-2, "bfloat16": 5e-2, "highest": 5e-5}
 
@@ -41,14 +44,13 @@ def check(compiled: passes.Compiled) -> None:
     try:
         error = outcome.result()
     except jax.errors.JaxRuntimeError as failure:
-        raise Unavailable(f"its first run failed: {failure}") from None
+        raise Unavailable(f"its trial run failed: {failure}") from None
     if not error < _TOLERANCES["highest" if kernel.plan.terms == 2 else kernel.dtype.name]:
-        raise Unavailable(f"in its first run it differs from the scan by {error:.1e}")
+        raise Unavailable(f"in its trial run it differs from the scan by {error:.1e}")
 
 
 def _largest_error(compiled: passes.Compiled) -> float:
     kernel, device = compiled.kernel, compiled.gpu.device
-    layer, cotangents = jax.device_put(_problem(kernel), device)
     equations = Equations(kernel.kind, precision=lax.Precision.HIGHEST)
     spec = Spec(equations, (False, True)[: kernel.directions], ())
 
@@ -61,7 +63,8 @@ def _largest_error(compiled: passes.Compiled) -> float:
             real_only(jnp.concatenate(planes_of(a), -1), layer.flags.mask) for a in rows
         ]
 
-    @jax.jit
+    # Autotuning the products would take several times as long as the rest of the check.
+    @functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
     def on_both(layer: Layer, cotangents: Outputs) -> tuple[Any, Any]:
         wide = layer._replace(x=cast(layer.x, np.float32))
         wanted: Any = cotangents._replace(tape=(Wanted(),) * kernel.directions)
@@ -78,13 +81,15 @@ def _largest_error(compiled: passes.Compiled) -> float:
     def error(actual: np.ndarray, expected: np.ndarray) -> Any:
         return np.linalg.norm(actual.astype(np.float32) - expected) / np.linalg.norm(expected)
 
-    errors = jax.tree.map(error, *jax.device_get(on_both(layer, cotangents)))
+    # Each call has its own input, so that what an earlier one left in a buffer cannot pass.
+    problems = (jax.device_put(_problem(kernel, seed), device) for seed in range(_CALLS))
+    errors = [jax.tree.map(error, *jax.device_get(on_both(*problem))) for problem in problems]
     return float(np.max(jax.tree.leaves(errors)))
 
 
-def _problem(kernel: Kernel) -> tuple[Layer, Outputs]:
+def _problem(kernel: Kernel, seed: int) -> tuple[Layer, Outputs]:
     """A whole team's rows and part of another's, and cotangents."""
-    rng, kind = np.random.default_rng(0), kernel.kind
+    rng, kind = np.random.default_rng(seed), kernel.kind
     rows, hidden, directions = kernel.plan.rows + 3, kernel.plan.hidden, kernel.directions
 
     def normal(*shape: int, scale: float = 0.5, dtype: Any = kernel.dtype) -> np.ndarray:

@@ -34,11 +34,14 @@ class Nvrtc:
         version = c_int(), c_int()
         self._library.nvrtcVersion(*map(byref, version))
         self.version = f"{version[0].value}.{version[1].value}"
+        # From 12.9 NVRTC has a cache, and a hit in it has no log of ptxas's to show the spills.
+        has_cache = (version[0].value, version[1].value) >= (12, 9)
+        self._options = (*_OPTIONS, "--no-cache") if has_cache else _OPTIONS
 
     def cubin(self, source: str, capability: tuple[int, int]) -> Cubin:
         """From the cache if it is there. A file starts with its hash, so damage is a miss."""
         text = (SOURCES / "hardware.cuh").read_text("utf-8") + source
-        key = repr((self.version, _OPTIONS, capability, text))
+        key = repr((self.version, self._options, capability, text))
         path = _cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
         with contextlib.suppress(OSError):
             stored = path.read_bytes()
@@ -55,7 +58,7 @@ class Nvrtc:
 
     def _compile(self, text: str, target: str) -> Cubin:
         library, program = self._library, c_void_p()
-        options = [option.encode() for option in (f"--gpu-architecture={target}", *_OPTIONS)]
+        options = [option.encode() for option in (f"--gpu-architecture={target}", *self._options)]
 
         def fetch(what: str) -> bytes:
             size = c_size_t()
