@@ -24,6 +24,8 @@ from bench.summary import summarise
 
 # Eight minutes, less the time to wind up.
 ACCELERATOR_DEADLINE_SECONDS = 465
+# Compiled side by side. With all at once, the deadline could pass before the first result.
+RACES_BUILT_AHEAD = 12
 
 
 def positive_number(text: str) -> float:
@@ -98,6 +100,15 @@ def progress_line(results: Mapping[Entry, Result]) -> str:
     return f"{family.label} ({unit}): {', '.join(parts) or 'skipped'}"
 
 
+def exit_status(results: Mapping[Entry, Result]) -> int:
+    """1 if an entry failed, or if nothing was timed: of the named kernel, where that entered."""
+    kernels = [result for entry, result in results.items() if entry.contender == "jseq-native"]
+    if not any(result.status == "done" for result in kernels or results.values()):
+        print(f"Every race{' of the kernel' * bool(kernels)} was skipped or failed.")
+        return 1
+    return int(any(result.status == "failed" for result in results.values()))
+
+
 def main(argv: Sequence[str]) -> int:
     began, started = time.monotonic(), datetime.datetime.now(datetime.UTC)
     parser = make_parser()
@@ -133,8 +144,6 @@ def main(argv: Sequence[str]) -> int:
             described = threads.submit(machine.describe)
             built = None if rules.accelerator else threads.submit(machine.PeakProbe, stem.parent)
             race.start(pool, {entry.contender for entries in races for entry in entries})
-        if rules.accelerator:
-            race.build_ahead(pool, [entry for entries in races for entry in entries])
         probe = built and built.result()
         run = {
             "command": shlex.join(["python", "-m", "bench", *argv]),
@@ -148,6 +157,9 @@ def main(argv: Sequence[str]) -> int:
         # With no monitor thread and no redraws of its own, the bar is still during a race.
         tqdm.monitor_interval = 0
         for done, entries in enumerate(tqdm(races, unit="race", leave=False, disable=None), 1):
+            if rules.accelerator and (done - 1) % RACES_BUILT_AHEAD == 0:
+                ahead = races[done - 1 :][:RACES_BUILT_AHEAD]
+                race.build_ahead(pool, [entry for entries in ahead for entry in entries])
             if probe:
                 probe.measure_if_due()
             finished = race.race(pool, entries, rules)
@@ -163,7 +175,7 @@ def main(argv: Sequence[str]) -> int:
     ending = f"Wrote {stem}.md and .json in {run['elapsed_seconds']:.0f} s."
     sections = [*details, report.overview(run), report.problems(run), ending]
     print("", *filter(None, sections), sep="\n\n")
-    return int(any(result.status == "failed" for result in results.values()))
+    return exit_status(results)
 
 
 if __name__ == "__main__":

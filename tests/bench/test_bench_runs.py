@@ -13,7 +13,7 @@ import pytest
 from harness import assert_close
 
 from bench import gpu_plans
-from bench.__main__ import main
+from bench.__main__ import exit_status, main
 from bench.cases import Case, make_data
 from bench.contenders import (
     COMPARED_LEAVES,
@@ -25,7 +25,7 @@ from bench.contenders import (
     ours,
 )
 from bench.pool import Pool
-from bench.race import Entry, Rules, race
+from bench.race import Entry, Result, Rules, race
 
 
 def expected_outputs(case):
@@ -53,6 +53,7 @@ def expected_outputs(case):
     ],
     ids=lambda value: getattr(value, "label", None),
 )
+@pytest.mark.quick(2)
 def test_contender_computes_the_case(contender, case):
     if contender is jax_cudnn and jax.default_backend() == "tpu":
         pytest.skip("no cuDNN on TPU")
@@ -121,6 +122,7 @@ def run_bench(tmp_path, arguments):
     return json.loads((tmp_path / "run.json").read_text()), (tmp_path / "run.md").read_text()
 
 
+@pytest.mark.full
 def test_run_on_cpu_writes_json_and_a_table(tmp_path):
     run, table = run_bench(tmp_path, "--case 5,3,4,6 --contenders jseq,flax")
     (row,) = run["suites"][0]["rows"]
@@ -129,6 +131,21 @@ def test_run_on_cpu_writes_json_and_a_table(tmp_path):
     assert row["peak_share"] == row["gflops"] / run["peak"]["gflops"]
     assert jseq["error"] < 1e-2 and "compile_seconds" in jseq
     assert "| 5,3,4,6,1,1 lstm inference |" in table
+
+
+def test_a_run_that_is_all_skipped_fails(tmp_path, capsys):
+    arguments = "scan-bfloat16 --accelerator --contenders jseq --deadline 1e-9"
+    assert main([*arguments.split(), f"--out={tmp_path / 'run'}"]) == 1
+    assert "Every race was skipped" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "kernel, peer, status", [("done", "skipped", 0), ("skipped", "done", 1), ("done", "failed", 1)]
+)
+def test_the_kernel_must_be_timed_and_nothing_fail(kernel, peer, status):
+    statuses = {"jseq-native": kernel, "flax": peer}
+    results = {Entry(name, Case(1, 1, 1, 1)): Result(one) for name, one in statuses.items()}
+    assert exit_status(results) == status
 
 
 def test_accelerator_harness_runs(tmp_path):
