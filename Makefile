@@ -5,7 +5,8 @@
 #   make test-peers            compare with other frameworks, on real trained models
 #   make test-toolchain        compile for GPUs with NVRTC and XLA, and emulate under sanitizers
 #   make bench [ARGS="..."]    race other frameworks; ARGS go to `python -m bench`
-#   make gpu                   test the kernel on an NVIDIA GPU and race it, within ten minutes
+#   make gpu-test              test the kernel on an NVIDIA GPU, within eight minutes
+#   make gpu-race              race it against cuDNN and Flax, within eight minutes
 #   make lint                  ruff and mypy
 #   make notebooks             run the notebooks; ARGS=--inplace saves their outputs
 #   make kernel                only build the kernel
@@ -17,6 +18,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= logical
+# For gpu-test and gpu-race, from the start of the build: eight minutes, less the time to wind up.
+GPU_SECONDS ?= 440
 
 ifeq ($(VENV),)
 python := $(PYTHON)
@@ -32,18 +35,19 @@ install := $(python) -m pip install --quiet --disable-pip-version-check
 has_xdist = $(shell $(python) -c "import xdist" 2>/dev/null && echo yes)
 # Workers share the machine: none may take every core for BLAS, or all of a GPU's memory.
 # The tests of one file share compiled programs, so they go to one worker.
-pytest = OPENBLAS_NUM_THREADS=1 XLA_PYTHON_CLIENT_PREALLOCATE=false $(python) -m pytest \
+# They start many interpreters, which should not each compile jseq's Python again.
+pytest = env -u PYTHONDONTWRITEBYTECODE OPENBLAS_NUM_THREADS=1 XLA_PYTHON_CLIENT_PREALLOCATE=false \
+	$(python) -m pytest \
 	$(if $(has_xdist),--numprocesses=$(WORKERS) --maxprocesses=8 --dist=loadfile)
 
-.PHONY: help demo test test-peers test-toolchain bench gpu lint notebooks kernel offline clean
+.PHONY: help demo test test-peers test-toolchain bench gpu-test gpu-race lint notebooks kernel offline clean
 .NOTPARALLEL:
 
 help:
 	@sed -n '/^$$/q; s/^# \{0,1\}//p' Makefile
 
-demo: kernel $(call needs,demo emulator)
+demo: kernel $(call needs,demo)
 	$(python) examples/stress.py $(WORDS)
-	@PYTHONPATH=tests:examples:$$PYTHONPATH $(python) -m emulator.demo
 
 test: kernel $(call needs,demo emulator test)
 	$(pytest) $(ARGS)
@@ -60,15 +64,23 @@ test-toolchain: kernel $(call needs,emulator test nvrtc cuda-plugin)
 bench: kernel $(call needs,demo bench openvino)
 	$(python) -m bench $(ARGS)
 
+# Starts the clock, builds, and stops if there is no GPU. In the same shell, $(seconds_left) follows.
+start_on_gpu = end=$$(($$(date +%s) + $(GPU_SECONDS))); \
+	$(MAKE) --no-print-directory kernel && $(python) -c 'import jax; jax.devices("cuda")' || exit
+seconds_left = $$(left=$$((end - $$(date +%s))); echo $$((left > 1 ? left : 1)))
+
+# On SIGINT pytest still reports its failures. Without --foreground it would get a second one.
+# The workers share their compiled programs. The tests run even if the self-check fails.
+gpu-test: $(call needs,kernel demo test)
+	$(start_on_gpu); timeout 90 $(python) -m jseq; status=$$?; \
+		JAX_COMPILATION_CACHE_DIR=build/jax-cache \
+		timeout --foreground --signal=INT --kill-after=30 $(seconds_left) \
+		$(pytest) --dist=worksteal -q -m gpu --results=build/gpu-tests.log $(ARGS) && exit $$status
+
 # PyTorch brings CUDA 13's libraries, which would overwrite those of CUDA 12.
-# The workers share their compiled programs. The race runs even if a test fails.
-gpu: kernel $(call needs,demo test $(if $(filter 12,$(CUDA)),,torch))
-	@$(python) -c 'import jax; jax.devices("cuda")'
-	$(python) -m jseq; status=$$?; \
-		JAX_COMPILATION_CACHE_DIR=build/jax-cache timeout 240 env $(pytest) --dist=worksteal -q \
-			-m gpu || status=1; \
-		$(python) -m bench --accelerator --deadline 270 --out build/bench/gpu 'cudnn-*' 'flax-*' \
-			&& exit $$status
+gpu-race: $(call needs,kernel demo test $(if $(filter 12,$(CUDA)),,torch))
+	$(start_on_gpu); $(python) -m bench --accelerator --deadline $(seconds_left) \
+		--out build/bench/gpu 'cudnn-*' 'flax-*' $(ARGS)
 
 lint: $(call needs,test lint)
 	$(python) -m ruff check .

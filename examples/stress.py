@@ -239,8 +239,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     start = time.perf_counter()
     params = train_with_progress(train_set, test_set, args.epochs, implementation)
     print(f"Trained in {time.perf_counter() - start:.1f} s, compilation and testing included.")
-    show_words(params, args.words or SAMPLE_WORDS, train_set, test_set)
     show_speed(params, test_set)
+    show_words(params, args.words or SAMPLE_WORDS, train_set, test_set)
 
 
 if __name__ == "__main__":

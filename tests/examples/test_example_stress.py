@@ -94,7 +94,7 @@ def test_the_demo_reaches_88_percent_on_both_implementations():
     printed = run_python(stress.__file__, "Celebration")
     assert "Carnegie Mellon University" in printed
     assert "runs on jseq's kernel" in printed
-    assert re.search(r"celebration +3rd", printed)
+    assert re.search(r"celebration +3rd", printed.splitlines()[-1])
     scores = dict(re.findall(r"(xla|native) .* words per second, ([\d.]+)% right", printed))
     assert float(scores["xla"]) >= 88
     assert float(scores["native"]) >= 88
