@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Keeps track of which C++ has passed on AVX-512. The record is committed, so a clean clone has it.
+# Keeps track of which C++ has passed on AVX-512. A pass is noted under build/. Copy that note
+# over avx512.passed and commit it, and a clean clone need not emulate.
 #
 #   avx512.sh present    succeeds if this CPU has AVX-512
 #   avx512.sh due        succeeds if it has not, and the sources are not those that last passed
@@ -7,7 +8,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/../../../.."
 export LC_ALL=C # for the order of the files
-passed=tests/backends/cpu/csrc/avx512.passed
+committed=tests/backends/cpu/csrc/avx512.passed
+noted=build/avx512.passed
 
 present() { grep -qsw avx512bw /proc/cpuinfo; }
 
@@ -18,7 +20,10 @@ digest() {
 
 case ${1-} in
 present) present ;;
-due) ! present && [ "$(digest)" != "$(cat "$passed" 2>/dev/null)" ] ;;
-record) digest >"$passed" ;;
+due) ! present && ! grep -qsx "$(digest)" "$committed" "$noted" ;;
+record)
+  mkdir -p build && digest >"$noted"
+  cmp -s "$noted" "$committed" || echo "AVX-512 has passed. To record that: cp $noted $committed"
+  ;;
 *) echo "Usage: $0 present|due|record" >&2 && exit 2 ;;
 esac

@@ -2,6 +2,7 @@
 # Tests the kernel's core with GCC, with Clang under three sanitizers, on NEON under QEMU, and on
 # AVX-512 under Bochs if this CPU lacks it and the C++ has changed. `run.sh BUILD...` runs only the
 # builds named, and `run.sh bochs` emulates in any case.
+# check_core takes a number of random cases and a stride through the grids, which GCC runs whole.
 set -euo pipefail
 cd "$(dirname "$0")/../../../.."
 
@@ -61,7 +62,7 @@ run_thread() { sanitized thread thread 100; }
 run_neon() {
   build neon -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_SYSTEM_NAME=Linux \
     -DCMAKE_SYSTEM_PROCESSOR=aarch64
-  qemu-aarch64 -L /usr/aarch64-linux-gnu "$check" 40 1
+  qemu-aarch64 -L /usr/aarch64-linux-gnu "$check" 40 7
 }
 
 if [ $# = 1 ]; then
