@@ -168,28 +168,29 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def sampled(cases, count, *marks):
-    """All `cases` as parameters: a seeded sample of `count` bears `marks`, the rest are `full`."""
+def ranks(count):
+    """A seeded order of cases: a sample of n has those whose rank is below n."""
+    return np.argsort(np.random.default_rng(0).permutation(count)).tolist()
+
+
+def sampled(cases, few, *marks, most=None):
+    """Parameters for `most` of the cases, or all. `few` bear `marks`, and the rest are `full`."""
     cases = [case if isinstance(case, tuple) else (case,) for case in cases]
-    chosen = set(np.random.default_rng(0).choice(len(cases), count, replace=False))
     return [
-        pytest.param(*case, marks=marks if index in chosen else pytest.mark.full)
-        for index, case in enumerate(cases)
+        pytest.param(*case, marks=marks if rank < few else pytest.mark.full)
+        for case, rank in zip(cases, ranks(len(cases)), strict=True)
+        if most is None or rank < most
     ]
 
 
 def start_python(*arguments, **environment):
     """Starts an interpreter on the CPU that can import this jseq and the tests' modules."""
-    path = [
-        str(TESTS),
-        str(TESTS / "backends/cpu"),
-        str(TESTS / "dispatch/sharding"),
-        str(TESTS / "linear"),
-        str(TESTS / "reference"),
-        str(Path(jseq.__file__).parents[1]),
-    ]
-    path += filter(None, [os.environ.get("PYTHONPATH")])
-    defaults = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(path)}
+    path = [TESTS, Path(jseq.__file__).parents[1], *filter(None, [os.environ.get("PYTHONPATH")])]
+    defaults = {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": str(jax.config.values["jax_disable_most_optimizations"]),
+        "PYTHONPATH": os.pathsep.join(map(str, path)),
+    }
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         env=os.environ | defaults | environment,

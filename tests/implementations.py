@@ -2,8 +2,8 @@
 
 import emulator
 import jax
-import numpy as np
 import pytest
+from harness import sampled
 
 from jseq._src.backends.xla import taped_scan
 
@@ -44,15 +44,15 @@ def sampled_on(cases, **counts):
 
     `scan=(3, 10)` runs three cases on the scan, and ten with `--full`. None means all.
     """
-    order = np.random.default_rng(0).permutation(len(cases)).tolist()
-    backends = dict(zip(("xla", "scan", "cpu", "gpu"), on_every_isa(IMPLEMENTATIONS), strict=True))
-    parameters = []
-    for key, (few, most) in counts.items():
-        backend = backends[key]
-        for rank, index in sorted(enumerate(order[:most]), key=lambda pair: pair[1]):
-            marks = [m for m in backend.marks if rank < few or m.name != "kernel"]
-            marks += [pytest.mark.full] * (rank >= few)
-            case = cases[index]
-            name = "-".join(map(str, (backend.id, *case))).replace(" ", "")
-            parameters.append(pytest.param(*backend.values, *case, id=name, marks=marks))
-    return parameters
+    backends = dict(zip(("xla", "scan", "cpu", "gpu"), IMPLEMENTATIONS, strict=True))
+    return [
+        pytest.param(
+            *backend.values,
+            *case.values,
+            id="-".join(map(str, (backend.id, *case.values))).replace(" ", ""),
+            marks=[*backend.marks, *case.marks],
+        )
+        for key, (few, most) in counts.items()
+        for backend in [backends[key]]
+        for case in sampled(cases, few, *[pytest.mark.kernel] * (backend is CPU), most=most)
+    ]

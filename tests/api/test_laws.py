@@ -74,14 +74,22 @@ OTHER_CELLS = {
     "rnn": Cell("rnn", "xla"),
     "custom": Cell("rnn", "unroll"),
 }
+# Without --full each back end but the CPU's has one kind of cell, and a real GPU has both.
+WAITING = ("gru-xla", "lstm-scan", "gru-emulated", "gru-reset-before", "rnn")
+
+
+def case(cell, name, marks=()):
+    return pytest.param(cell, id=name, marks=[*marks, *[pytest.mark.full] * (name in WAITING)])
+
+
 pytestmark = pytest.mark.parametrize(
     "cell",
     [
-        pytest.param(Cell(kind, *backend.values), id=f"{kind}-{backend.id}", marks=backend.marks)
+        case(Cell(kind, *backend.values), f"{kind}-{backend.id}", backend.marks)
         for backend in on_every_isa(IMPLEMENTATIONS)
         for kind in FUSED_KINDS
     ]
-    + [pytest.param(cell, id=name) for name, cell in OTHER_CELLS.items()],
+    + [case(cell, name) for name, cell in OTHER_CELLS.items()],
 )
 quick = settings(
     max_examples=20, deadline=None, derandomize=True, database=None, report_multiple_bugs=False,
@@ -113,6 +121,7 @@ def test_law_1_lengths_are_a_mask(cell, seed, lengths, mask, resets):
 @pytest.mark.parametrize(
     "steps, batch", [(0, B), (T, 0), pytest.param(0, 0, marks=pytest.mark.full)]
 )
+@pytest.mark.quick(5)
 def test_law_1_empty_input(cell, steps, batch):
     params, x, state = cell.problem(0, "both")
     args = params, x[:steps, :batch], rows(state, slice(batch))
@@ -126,6 +135,7 @@ def test_law_1_empty_input(cell, steps, batch):
 
 
 @pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.quick(7)
 def test_the_laws_hold_without_jit(cell, steps):
     params, x, state = cell.problem(0, "reverse")
     args, mask = (params, x[:steps], state), np.tri(steps, B, dtype=bool)

@@ -45,6 +45,7 @@ def exact_gradient(kind, params, x, state, **flags):
 
 @both_kinds
 @every_implementation
+@pytest.mark.quick(2)
 def test_checkpointed_chunks_give_the_whole_gradient(kind, implementation):
     args = problem(kind, 12, layers=2)
     flags = random_flags(args[1])
@@ -54,6 +55,7 @@ def test_checkpointed_chunks_give_the_whole_gradient(kind, implementation):
 
 @both_kinds
 @every_implementation
+@pytest.mark.quick(2)
 def test_truncated_backpropagation_sums_the_chunks_own_gradients(kind, implementation):
     params, x, state = args = problem(kind, 12)
     parts = []
@@ -67,6 +69,7 @@ def test_truncated_backpropagation_sums_the_chunks_own_gradients(kind, implement
 
 
 @every_implementation
+@pytest.mark.quick(1)
 def test_memory_is_linear_in_length_and_chunks_cut_it(implementation):
     function = sequence_function("lstm", implementation)
     whole = jax.jit(jax.grad(lambda *args: jnp.sum(function(*args[:3])[0] ** 2)))
@@ -108,6 +111,7 @@ def run_jseq(kind, implementation):
 
 @both_kinds
 @every_implementation
+@pytest.mark.quick(2)
 def test_error_stays_small_over_ten_thousand_steps(kind, implementation):
     y_error, *gradient_errors = errors_at_ten_thousand_steps(kind, run_jseq(kind, implementation))
     assert y_error < 1e-6

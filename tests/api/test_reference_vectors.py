@@ -119,6 +119,7 @@ def check_vector(name, function_for, relu):
 
 @pytest.mark.parametrize("implementation", on_every_isa(MAIN_IMPLEMENTATIONS))
 @pytest.mark.parametrize("name", FUSED_CASES)
+@pytest.mark.quick(30)
 def test_lstm_and_gru(name, implementation):
     check_vector(name, partial(sequence_function, implementation=implementation), jax.nn.relu)
 
@@ -135,6 +136,7 @@ def test_the_oracle(name):
 
 @pytest.mark.parametrize("implementation", on_every_isa(MAIN_IMPLEMENTATIONS))
 @pytest.mark.parametrize("name", GRADIENT_CASES)
+@pytest.mark.quick(4)
 def test_gradients(name, implementation):
     vector = Vector(name)
     run = with_gradients(sequence_function("lstm", implementation))

@@ -107,6 +107,7 @@ every_variant = pytest.mark.parametrize("kind, structure, options", VARIANTS.val
 
 
 @every_variant
+@pytest.mark.quick(4)
 def test_the_default_serves_every_variant(kind, structure, options):
     args = problem(kind, **structure)
     flags = random_flags(args[1])

@@ -60,6 +60,7 @@ HERE |= {"gpu": choose.CUDA} if HAS_GPU else {"gpu": ON_GPU, "cpu": choose.CPU}
     "first, second",
     [pytest.param(*two, marks=[pytest.mark.gpu] * ("gpu" in two)) for two in permutations(HERE, 2)],
 )
+@pytest.mark.quick(4)
 def test_any_back_end_reads_any_others_tape(kind, first, second):
     _, x, _ = args = problem(kind, bidirectional=True)
     flags = random_flags(x)

@@ -281,10 +281,11 @@ both_kinds = pytest.mark.parametrize("kind", FUSED_KINDS)
 
 
 def in_turn():
-    """Every transform on every back end. Without --full, kinds take turns and the scan waits."""
+    """Every transform on every back end. Without --full, kinds and slow back ends take turns."""
     for (m, name), (n, backend) in product(enumerate(TRANSFORMS), enumerate(IMPLEMENTATIONS)):
+        waits = {"xla": m % 3 != 0, "emulated": m % 3 != 1}.get(backend.id, backend is SCAN)
         for k, kind in enumerate(FUSED_KINDS):
-            marks = [*backend.marks, *[pytest.mark.full] * ((k + m + n) % 2 or backend is SCAN)]
+            marks = [*backend.marks, *[pytest.mark.full] * ((k + m + n) % 2 or waits)]
             label = f"{backend.id}-{kind}-{name}"
             yield pytest.param(name, kind, *backend.values, id=label, marks=marks)
 
@@ -299,6 +300,7 @@ def test_alone(name, kind, implementation):
 @pytest.mark.parametrize(
     "kind, implementation", [("gru", "native"), pytest.param("lstm", None, marks=pytest.mark.full)]
 )
+@pytest.mark.quick(10)
 def test_of_a_traced_step(name, kind, implementation):
     check(name, kind, implementation, traced=True)
 
@@ -372,11 +374,13 @@ def test_inside_fuse(name):
 
 
 @pytest.mark.parametrize("name", sampled(TRANSFORMS, 5))
+@pytest.mark.quick(2)
 def test_inside_cond_inside_scan(name):
     check(name, "lstm", None, outer=lambda function: inside_scan(inside_cond(function)))
 
 
 @pytest.mark.parametrize("name", sampled(TRANSFORMS, 5))
+@pytest.mark.quick(2)
 def test_around_scan_and_cond(name):
     check(name, "gru", None, inner=lambda function: inside_scan(inside_cond(function)))
 
@@ -419,6 +423,7 @@ def test_the_default_really_runs_the_kernel(kind, name, kernels):
 
 @both_kinds
 @pytest.mark.parametrize("implementation", [marked(DEFINITION, pytest.mark.full), *BACKENDS])
+@pytest.mark.quick(3)
 def test_any_part_of_the_gradient(kind, implementation):
     """Gradients that nobody asks for are skipped, and unused outputs have no cotangent."""
     case = case_for(kind)
@@ -474,6 +479,7 @@ def test_nested_vmap_over_inner_axes_equals_batch_axes(kind, implementation):
         ("rnn", {}, {}),
     ],
 )
+@pytest.mark.quick(2)
 def test_float64_gradients_match_finite_differences(kind, structure, options):
     args = oracle.widen(problem(kind, **structure))
     function = sequence_function(kind, "xla", **random_flags(args[1]), **options)

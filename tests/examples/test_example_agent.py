@@ -3,6 +3,7 @@ import re
 import jax
 import numpy as np
 import oracle
+import pytest
 import recurrent_agent as example
 
 
@@ -32,6 +33,7 @@ def test_acting_by_steps_equals_replaying_the_rollout():
     np.testing.assert_allclose(last_state, expected_state, atol=1e-5)
 
 
+@pytest.mark.full
 def test_the_agent_goes_from_chance_to_solving_the_maze(capsys):
     example.main()
     won = [int(percent) for percent in re.findall(r"(\d+)% won", capsys.readouterr().out)]

@@ -91,6 +91,7 @@ def test_gradients_outside_jit_compile_once_too():
 
 @pytest.mark.parametrize("rule", ["jvp", "vjp"])
 @pytest.mark.parametrize("entry", ["rnn", "unroll"])
+@pytest.mark.quick(2)
 def test_a_changed_derivative_rule_is_seen(rule, entry):
     def identity_with(slope):
         if rule == "jvp":

@@ -6,7 +6,7 @@ import optax
 import oracle
 from flax import linen, nnx
 from flax_layers import bound, every_framework, params_of
-from harness import assert_close, problem, run_python
+from harness import assert_close, problem
 
 import jseq
 
@@ -154,7 +154,3 @@ def test_nnx_layers_built_alike_share_a_graph_definition():
         return jseq.nnx.GRU(4, 6, batch_first=True, kernel_init=init, rngs=nnx.Rngs(0))
 
     assert nnx.graphdef(nnx.eval_shape(build)) == nnx.graphdef(nnx.eval_shape(build))
-
-
-def test_partitioned_initialisers_on_four_devices():
-    run_python("layers/partitioned_layers.py", JAX_NUM_CPU_DEVICES="4")

@@ -54,6 +54,7 @@ def loss_of(outputs):
 
 @every_mask
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.quick(4)
 def test_a_step_of_the_users_own(mask, reverse):
     params, x, state, _ = filter_problem(mask)
 
@@ -72,6 +73,7 @@ def test_a_step_of_the_users_own(mask, reverse):
 
 @every_mask
 @pytest.mark.parametrize("activation", [jnp.sqrt, lambda v: jnp.log(v) ** 2])
+@pytest.mark.quick(4)
 def test_an_activation_of_the_users_own(mask, activation):
     params, x, state = jax.tree.map(np.abs, problem("rnn", T, bias=False))
     x[~mask] = np.nan
@@ -90,6 +92,7 @@ def test_an_activation_of_the_users_own(mask, activation):
 
 @every_mask
 @pytest.mark.parametrize("shared", [True, False], ids=["shared", "ensemble"])
+@pytest.mark.quick(4)
 def test_the_gradient_of_a_vmap_over_rows(mask, shared):
     params, x, state, _ = filter_problem(mask)
     state = state + 0.1 * (not mask.any())

@@ -96,6 +96,7 @@ def test_variants_are_the_oracles(variant, batch):
 
 
 @pytest.mark.parametrize("kind, structure, options", VARIANTS)
+@pytest.mark.quick(4)
 def test_variants_run_on_the_kernel_by_default(kind, structure, options):
     function = gradient_of(sequence_function(kind, **options))
     text = jax.jit(function).lower(*problem(kind, **structure)).as_text()
@@ -184,6 +185,7 @@ SUPPORTED = {
 
 
 @pytest.mark.parametrize("name", SUPPORTED)
+@pytest.mark.quick(6)
 def test_a_step_that_the_kernel_runs(name):
     args = problem("rnn", T, B, INPUTS, H)
     assert_as_on_the_scan(rnn_with(SUPPORTED[name]), args, **random_flags(args[1]))

@@ -61,6 +61,6 @@ def check(seed):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("seed", sampled(range(40), 8, pytest.mark.kernel))
+@pytest.mark.parametrize("seed", sampled(range(40), 5, pytest.mark.kernel))
 def test_values_and_gradients(seed):
     check(seed)

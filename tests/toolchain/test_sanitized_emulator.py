@@ -4,13 +4,11 @@ import subprocess
 
 import emulator
 import pytest
-from harness import TESTS, run_python
+from harness import run_python
 
 RUN_CASES = """
 import sys
-sys.path.append(sys.argv.pop(1))
-import jax, test_gpu_plans
-jax.config.update("jax_disable_most_optimizations", True)
+from backends.cuda import test_gpu_plans
 for seed in sys.argv[1:]:
     test_gpu_plans.check_a_random_case(int(seed))
 """
@@ -42,9 +40,7 @@ def sanitized():
 
 @pytest.mark.parametrize("first", [100, 106])
 def test_random_cases_are_clean(first, sanitized):
-    output = run_python(
-        "-c", RUN_CASES, TESTS / "backends/cuda", *range(first, first + 6), **sanitized
-    )
+    output = run_python("-c", RUN_CASES, *range(first, first + 6), **sanitized)
     assert "Sanitizer" not in output
 
 

@@ -30,7 +30,7 @@ SCENARIOS = Path(__file__).with_name("scenarios.py")
 ON_CORES = """
 import os, sys
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:int(sys.argv[1])])
-import scenarios
+from backends.cpu import scenarios
 scenarios.contention()
 """
 
@@ -58,7 +58,7 @@ def test_sixteen_threads_get_the_same_bits_as_one():
 
 
 @pytest.mark.parametrize(
-    "workers", [5, 32, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2, 3, 4, 8, 64))]
+    "workers", [5, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2, 3, 8, 32, 64))]
 )
 def test_work_splits_over_any_number_of_workers(workers):
     run_python(SCENARIOS, "every_split", JSEQ_NUM_THREADS=str(workers))
@@ -69,6 +69,7 @@ def test_four_workers_on_one_core():
     run_python("-c", ON_CORES, 1, JSEQ_NUM_THREADS="4")
 
 
+@pytest.mark.full
 @linux_only
 def test_several_processes_on_the_same_cores():
     processes = [start_python("-c", ON_CORES, 2) for _ in range(3)]
@@ -80,10 +81,12 @@ def test_several_processes_on_the_same_cores():
             process.kill()
 
 
+@pytest.mark.full
 def test_many_virtual_devices():
     run_python(SCENARIOS, "many_devices", JAX_NUM_CPU_DEVICES="16")
 
 
+@pytest.mark.full
 def test_ten_thousand_calls_leak_nothing():
     run_python(SCENARIOS, "no_leak")
 

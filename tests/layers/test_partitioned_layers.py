@@ -1,14 +1,17 @@
-"""Partitioned initialisers shard a layer's weights and leave its values alone. Needs 4 devices."""
+"""Partitioned initialisers shard a layer's weights and leave its values alone."""
 
 import jax
 import numpy as np
 import oracle
+import pytest
+from dispatch.sharding.meshes import mesh_of
 from flax import linen, nnx
 from harness import assert_close, problem
 from jax.sharding import AxisType, PartitionSpec
 
 import jseq
 
+pytestmark = pytest.mark.cpu
 _, X, _ = problem("lstm", batch=4)
 COLUMNS = (None, "model")
 SPECS = {
@@ -35,7 +38,13 @@ def check(params, grads):
     assert_close(grads, oracle.gradients("lstm", params, X, zeros, (y, zeros))[0])
 
 
-def check_nnx():
+@pytest.fixture
+def mesh():
+    with jax.set_mesh(mesh := mesh_of(AxisType.Auto, data=2, model=2)):
+        yield mesh
+
+
+def test_nnx(mesh):
     layer = jseq.nnx.LSTM(4, 6, rngs=nnx.Rngs(0), **options(nnx))
     state = nnx.state(layer, nnx.Param)
     assert nnx.to_pure_dict(nnx.get_partition_spec(state)) == {"l0": SPECS}
@@ -43,17 +52,10 @@ def check_nnx():
     check(nnx.to_pure_dict(state), nnx.to_pure_dict(grads))
 
 
-def check_linen(mesh):
+def test_linen(mesh):
     layer, key = jseq.linen.LSTM(6, **options(linen)), jax.random.key(0)
     shapes = jax.eval_shape(layer.init, key, X)
     assert linen.get_partition_spec(shapes) == {"params": {"l0": SPECS}}
     variables = jax.jit(layer.init, out_shardings=linen.get_sharding(shapes, mesh))(key, X)
     grads = jax.jit(jax.grad(lambda v: 0.5 * (layer.apply(v, X)[0] ** 2).sum()))(variables)
     check(linen.unbox(variables)["params"], linen.unbox(grads)["params"])
-
-
-if __name__ == "__main__":
-    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
-    with jax.set_mesh(mesh):
-        check_nnx()
-        check_linen(mesh)

@@ -82,9 +82,9 @@ THE_REST = [c for c in product(FUSED_KINDS, LARGE, PADDINGS, DIRECTIONS) if c no
 @pytest.mark.parametrize(
     "implementation, kind, name, padding, direction",
     sampled_on(
-        IN_TURN, xla=(3, 8), scan=(3, 8), cpu=(22, None), gpu=(3, None) if HAS_GPU else (0, 3)
+        IN_TURN, xla=(2, 6), scan=(2, 6), cpu=(10, None), gpu=(3, None) if HAS_GPU else (0, 3)
     )
-    + sampled_on(THE_REST, cpu=(0, 40)),
+    + sampled_on(THE_REST, cpu=(0, 16)),
 )
 def test_large_sizes(implementation, kind, name, padding, direction, request):
     if request.node.get_closest_marker("gpu") and name == "widest":

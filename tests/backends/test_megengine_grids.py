@@ -1,4 +1,7 @@
-"""MegEngine's grids of sizes, against the oracle, within 1e-5."""
+"""MegEngine's grids of sizes, against the oracle, within 1e-5.
+
+The layers' grid is sampled here. cpu/csrc/check_core.cc runs all of it, on each instruction set.
+"""
 
 from itertools import product
 
@@ -18,14 +21,6 @@ LAYER_GRID = list(
 LAYER_AXES = "inputs, hidden, steps, batch, layers, bias, bidirectional"
 
 
-@pytest.fixture(autouse=True)
-def _drop_compiled_programs(request):
-    # Thousands of live executables would exhaust the process's memory maps.
-    yield
-    if request.node.get_closest_marker("full") and request.node.callspec.params["hidden"] == 17:
-        jax.clear_caches()
-
-
 def assert_within_1e5(actual, expected):
     assert_close(actual, expected)
     errors = jax.tree.map(lambda a, b: np.abs(np.asarray(a) - b).max(), actual, expected)
@@ -42,7 +37,7 @@ def test_cell(batch, inputs, hidden, bias_per_row):
 
 @pytest.mark.parametrize(
     f"implementation, {LAYER_AXES}",
-    sampled_on(LAYER_GRID, xla=(8, 24), scan=(4, 24), cpu=(40, None), gpu=(3, 12)),
+    sampled_on(LAYER_GRID, xla=(3, 16), scan=(2, 12), cpu=(24, 160), gpu=(2, 8)),
 )
 def test_layer(implementation, inputs, hidden, steps, batch, layers, bias, bidirectional):
     structure = {"layers": layers, "bias": bias, "bidirectional": bidirectional}

@@ -64,6 +64,7 @@ def test_result_dtypes(of_params, of_x, of_state, kind, implementation):
     [("lstm", BF16, BF16, F32), ("gru", F16, F16, F16), ("lstm", F32, BF16, BF16),
      ("gru", BF16, F32, F32)],
 )  # fmt: skip
+@pytest.mark.quick(4)
 def test_values_and_gradients_in_low_precision(kind, of_params, of_x, of_state, implementation):
     args = tuple(map(cast, problem(kind, 9, 3, 5, 19, layers=2), (of_params, of_x, of_state)))
     flags = random_flags(args[1])

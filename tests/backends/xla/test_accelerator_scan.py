@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-import test_transforms
+from dispatch import test_transforms
 from harness import (
     KINDS,
     assert_close,
@@ -109,6 +109,7 @@ def test_precision_reaches_every_product(kind, structure, options, platform):
         ("rnn", "bf16", {"activation": lambda a: a * np.ones(H, "f4")}),
     ],
 )
+@pytest.mark.quick(6)
 def test_half_precision_operands_on_accelerators(kind, dtype, options, platform, narrow):
     scan = {"implementation": "xla" if platform == "cpu" else None}
     function = partial(jseq.unroll, jseq.lstm_step, **scan)
@@ -159,6 +160,7 @@ class TestArithmetic:
         ],
     )
     @pytest.mark.parametrize("implementation", [DEFINITION, SCAN])
+    @pytest.mark.quick(2)
     def test_values_and_gradients_with_nan_padding(self, kind, steps, reverse, implementation):
         _, x, _ = args = problem(kind, steps, 6)
         flags = random_flags(x)
@@ -167,6 +169,7 @@ class TestArithmetic:
 
     @pytest.mark.parametrize("implementation", [DEFINITION, SCAN])
     @pytest.mark.parametrize("kind, dtype", [("lstm", jnp.bfloat16), ("gru", jnp.float16)])
+    @pytest.mark.quick(2)
     def test_half_precision(self, kind, dtype, implementation):
         """So many steps that a sum of gradients in half precision would stall."""
         params, x, state = problem(kind, 600, 1)

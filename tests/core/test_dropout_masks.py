@@ -82,6 +82,7 @@ def test_recurrent_dropout_keeps_one_mask_per_row_and_cell_across_resets(kind, o
 
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("kind", FUSED_KINDS)
+@pytest.mark.quick(1)
 def test_one_key_gives_the_same_masks_on_every_implementation(kind, kernel):
     args = problem(kind, layers=2, bidirectional=True)
     cotangents = cotangents_for(oracle.run(kind, *args))
