@@ -5,17 +5,20 @@ A page's ```python blocks run in order, as one script. The line before a block m
 """
 
 import importlib.util
+import multiprocessing
 import re
 
 import pytest
-from harness import TESTS, run_python
+from harness import TESTS
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("bench/*.md")]
 BLOCK = re.compile(r"^(?:<!-- (?P<note>.*?) -->\n+)?```python\n(?P<code>(?s:.*?))^```$", re.M)
 RUN_IN_ITS_FOLDER = """
-import os, runpy, sys
-script = sys.argv.pop()
+import jax, os, runpy, sys
+for name, value in settings.items():
+    jax.config.update(name, value)
+sys.argv = [script]
 os.chdir(os.path.dirname(script))
 runpy.run_path(script, run_name="__main__")
 """
@@ -31,17 +34,26 @@ assert sum(result.attempted for result in results.values()) == PROMPTS, results
 
 @pytest.fixture(scope="module")
 def run_script(tmp_path_factory):
-    """Runs code as a user's script, in a new interpreter and an empty folder."""
-    # The programs are tiny, so compiling them is nearly all of the time.
-    quick_compilation = {
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("compiled")),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    """Runs code as a user's script, in a new process and an empty folder."""
+    # The programs are tiny, so importing libraries and compiling are nearly all of the time.
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["jax", "flax.linen", "flax.nnx"])
+    settings = {
+        "jax_platforms": "cpu",
+        "jax_disable_most_optimizations": True,
+        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
+        "jax_persistent_cache_min_compile_time_secs": 0,
     }
 
     def run(name, code):
         script = tmp_path_factory.mktemp(name) / f"{name}.py"
         script.write_text(code, "utf-8")
-        run_python("-c", RUN_IN_ITS_FOLDER, script, **quick_compilation)
+        names = {"script": str(script), "settings": settings}
+        process = processes.Process(target=exec, args=(RUN_IN_ITS_FOLDER, names))
+        process.start()
+        process.join(timeout=900)
+        process.kill()
+        assert process.exitcode == 0, "the traceback is in the captured stderr"
 
     return run
 
@@ -103,13 +115,17 @@ def test_examples_run(page, run_script):
     run_script(f"{page.stem}_md", code)
 
 
+def test_a_wrong_example_fails(run_script):
+    with pytest.raises(AssertionError):
+        run_script("wrong", "raise KeyError")
+
+
 def test_docstring_examples_print_what_they_show(run_script):
     # doctest finds a public function in the module that exports it.
     prompts = {"jseq": 0, "jseq.convert": 0} | dict(prompts_by_module(ROOT / "jseq", ROOT))
     prompts |= prompts_by_module(ROOT / "examples", ROOT / "examples")
     assert prompts["jseq.nnx"]
-    setup = f"import sys; sys.path.append({str(ROOT / 'examples')!r})\n"
-    setup += f"NAMES, PROMPTS = {list(prompts)}, {sum(prompts.values())}"
+    setup = f"NAMES, PROMPTS = {list(prompts)}, {sum(prompts.values())}"
     run_script("docstrings", setup + RUN_DOCSTRINGS)
 
 
