@@ -136,7 +136,7 @@ def test_the_oracle(name):
 
 @pytest.mark.parametrize("implementation", on_every_isa(MAIN_IMPLEMENTATIONS))
 @pytest.mark.parametrize("name", GRADIENT_CASES)
-@pytest.mark.quick(4)
+@pytest.mark.quick(2)
 def test_gradients(name, implementation):
     vector = Vector(name)
     run = with_gradients(sequence_function("lstm", implementation))

@@ -63,6 +63,7 @@ def test_dropout_draws_afresh_for_each_layer_and_time():
 @pytest.mark.parametrize(
     "kind, options", [("lstm", {}), ("gru", {}), ("gru", {"reset_after": False}), ("rnn", {})]
 )
+@pytest.mark.quick(2)
 def test_recurrent_dropout_keeps_one_mask_per_row_and_cell_across_resets(kind, options):
     params, x, state = problem(kind, 5, ROWS, 4, WIDTH, bidirectional=True)
     resets = np.broadcast_to(np.arange(5)[:, None] == 2, (5, ROWS))
@@ -95,6 +96,7 @@ def test_one_key_gives_the_same_masks_on_every_implementation(kind, kernel):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.quick(1)
 def test_unroll_of_a_built_in_step_equals_its_sequence_function(kind):
     params, x, state = problem(kind, layers=2, bidirectional=True)
     x = x.swapaxes(0, 1)

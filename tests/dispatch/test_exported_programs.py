@@ -50,18 +50,19 @@ def symbolic(function, args, flags):
     return export.export(jax.jit(function), platforms=PLATFORMS)(*args, **flags)
 
 
-def test_programs_and_their_gradients_run_without_jseq(tmp_path):
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("kind", FUSED_KINDS)
+def test_programs_and_their_gradients_run_without_jseq(kind, tmp_path):
     jobs, expected = [], []
-    for kind in FUSED_KINDS:
-        exported = symbolic(sequence_function(kind), *inputs(kind, 5, 3))
-        assert exported.platforms == tuple(PLATFORMS)
-        serialised = exported.serialize(vjp_order=1)
-        for steps, batch in [(1, 1), (19, 7)]:
-            args, flags = inputs(kind, steps, batch)
-            outputs = oracle.run(kind, *args, **flags)
-            cotangents = cotangents_for(outputs)
-            jobs.append((serialised, args, flags, cotangents))
-            expected.append((outputs, oracle.gradients(kind, *args, cotangents, **flags)))
+    exported = symbolic(sequence_function(kind), *inputs(kind, 5, 3))
+    assert exported.platforms == tuple(PLATFORMS)
+    serialised = exported.serialize(vjp_order=1)
+    for steps, batch in [(1, 1), (19, 7)]:
+        args, flags = inputs(kind, steps, batch)
+        outputs = oracle.run(kind, *args, **flags)
+        cotangents = cotangents_for(outputs)
+        jobs.append((serialised, args, flags, cotangents))
+        expected.append((outputs, oracle.gradients(kind, *args, cotangents, **flags)))
 
     path = tmp_path / "jobs.pickle"
     path.write_bytes(pickle.dumps(jobs))

@@ -446,6 +446,7 @@ def test_any_part_of_the_gradient(kind, implementation):
 
 @both_kinds
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.quick(4)
 def test_vmap_over_flags_alone(kind, implementation):
     args = problem(kind, bidirectional=True)
     lengths = np.array([[5, 0, 2], [1, 4, 5]])
@@ -458,6 +459,7 @@ def test_vmap_over_flags_alone(kind, implementation):
 
 @both_kinds
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.quick(4)
 def test_nested_vmap_over_inner_axes_equals_batch_axes(kind, implementation):
     params, x, state = problem(kind, batch=(2, 3))
     flags = random_flags(x)

@@ -118,6 +118,7 @@ def test_recurrent_dropout_has_the_scans_masks_and_gradients():
 
 
 @pytest.mark.parametrize("cell", [nn.GRUCell(H), nn.LSTMCell(H), nn.OptimizedLSTMCell(H)])
+@pytest.mark.quick(1)
 def test_flax_cells(cell):
     x, carry = normal(RNG, T, B, INPUTS), cell.initialize_carry(jax.random.key(0), (B, INPUTS))
     params = jax.eval_shape(cell.init, jax.random.key(0), carry, x[0])

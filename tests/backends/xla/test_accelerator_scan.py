@@ -70,6 +70,7 @@ def products(lowered):
 
 @pytest.mark.parametrize("platform", ["cuda", "rocm", "tpu"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.quick(5)
 def test_only_the_recurrent_product_is_in_the_loop(kind, platform):
     args = problem(kind, T, B, INPUTS, H)
     function = sequence_function(kind, **random_flags(args[1]))
@@ -188,6 +189,7 @@ class TestArithmetic:
             ("rnn", {"bias": False}, {"reverse": True}),
         ],
     )
+    @pytest.mark.quick(1)
     def test_the_other_cells(self, kind, structure, options):
         args = problem(kind, 3, **structure)
         options = options | random_flags(args[1])

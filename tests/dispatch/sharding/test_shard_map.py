@@ -144,6 +144,7 @@ def test_pmap(kind):
 
 
 @pytest.mark.parametrize("how", ["automatic", "explicit", "shard_map"])
+@pytest.mark.quick(1)
 def test_padding_is_harmless_to_a_singular_cell_even_in_a_shard_with_no_real_step(how):
     params, x, state, mask = test_padding.filter_problem(np.array([0, 0, 5, 0, 2, 3, 1, 4]))
 
@@ -165,6 +166,7 @@ def test_padding_is_harmless_to_a_singular_cell_even_in_a_shard_with_no_real_ste
 
 
 @pytest.mark.parametrize("how", ["explicit", "shard_map"])
+@pytest.mark.quick(1)
 def test_an_activation_of_the_users_own(how):
     args, _ = sharded_problem("lstm", pass_state=False)
     function = forward("lstm", activation=lambda v: jnp.clip(v, -1, 0.5))

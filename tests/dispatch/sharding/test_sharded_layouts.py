@@ -43,6 +43,7 @@ def first_row(state):
 
 @both_meshes
 @cells("gru", "variant", "own")
+@pytest.mark.quick(4)
 def test_each_device_runs_its_own_rows(cell, axis_type):
     kind, structure, run, kernels = CELLS[cell]
     params, x, state = problem(kind, 5, 8, **structure)
