@@ -75,7 +75,7 @@ OTHER_CELLS = {
     "custom": Cell("rnn", "unroll"),
 }
 # Without --full each back end but the CPU's has one kind of cell, and a real GPU has both.
-WAITING = ("gru-xla", "lstm-scan", "gru-emulated", "gru-reset-before", "rnn")
+WAITING = ("gru-xla", "lstm-scan", "gru-emulated", "lstm-projected-peepholes", "rnn")
 
 
 def case(cell, name, marks=()):

@@ -133,6 +133,7 @@ def test_run_on_cpu_writes_json_and_a_table(tmp_path):
     assert "| 5,3,4,6,1,1 lstm inference |" in table
 
 
+@pytest.mark.full
 def test_a_run_that_is_all_skipped_fails(tmp_path, capsys):
     arguments = "scan-bfloat16 --accelerator --contenders jseq --deadline 1e-9"
     assert main([*arguments.split(), f"--out={tmp_path / 'run'}"]) == 1
@@ -148,6 +149,7 @@ def test_the_kernel_must_be_timed_and_nothing_fail(kernel, peer, status):
     assert exit_status(results) == status
 
 
+@pytest.mark.full
 def test_accelerator_harness_runs(tmp_path):
     arguments = "scan-bfloat16 --accelerator --case 9,3,4,6 --contenders jseq-unroll4"
     run, table = run_bench(tmp_path, arguments)

@@ -96,6 +96,7 @@ def test_the_workspace_does_not_grow_with_the_sequence():
     run_python(SCENARIOS, "bounded_workspace")
 
 
+@pytest.mark.full
 @linux_only
 def test_a_failed_allocation_is_an_exception():
     run_python(SCENARIOS, "memory_cap")
