@@ -24,7 +24,7 @@ WORDS: dict[str, dict] = {
     "gru": {"cell": "gru"},
     "training": {"task": "training"},
     **{flag: {flag: True} for flag in ("ragged", "resets", "stateful")},
-    **{dtype: {"dtype": dtype} for dtype in ("bfloat16", "float16", "mixed")},
+    **{dtype: {"dtype": dtype} for dtype in ("bfloat16", "float16", "mixed", "int8")},
 }
 
 
@@ -42,7 +42,8 @@ class Case:
     ragged: bool = False  # lengths uniform in 1..T
     resets: bool = False
     stateful: bool = False  # starts from a random state
-    dtype: str = "float32"  # "mixed" is float32 parameters with a bfloat16 input
+    # "mixed" is float32 parameters with a bfloat16 input, and "int8" is quantised from float32.
+    dtype: str = "float32"
     complex: bool = False  # for the cell "linear"
     constant: bool = False  # likewise: `a` is `[H]`
     variant: str = ""  # how the cell is changed: one of `VARIANTS` or `OWN_CELLS`

@@ -13,7 +13,9 @@ from bench.cases import Arrays, Case
 from bench.pool import Pool, Withdrawn
 
 # The largest difference allowed, as a share of the largest value in the same array.
-TOLERANCES = {"float32": 2e-4, "float16": 1e-2, "mixed": 5e-2, "bfloat16": 5e-2}
+TOLERANCES = {"float32": 2e-4, "float16": 1e-2, "mixed": 5e-2, "bfloat16": 5e-2, "int8": 5e-2}
+# On AVX2 the peers' int8 saturates or rounds to 7 bits. They race as they come all the same.
+PEERS_INT8_TOLERANCE = 0.75
 # There float32 products are TF32 or bfloat16, and the peers carry their state in bfloat16.
 ACCELERATOR_TOLERANCES = {"float32": 3e-2, "float16": 0.25, "mixed": 0.25, "bfloat16": 0.25}
 # The others are checked against the first of these that ran: never jseq if there is a peer.
@@ -67,9 +69,13 @@ def check_agreement(
 ) -> None:
     """Fails each entry that is not finite, or differs from the reference for its workload."""
 
+    def tolerance(entry: Entry) -> float:
+        is_loose = entry.case.dtype == "int8" and not entry.contender.startswith("jseq")
+        return PEERS_INT8_TOLERANCE if is_loose else tolerances[entry.case.dtype]
+
     def trust(entry: Entry) -> tuple:
         rank = [*REFERENCES, entry.contender].index(entry.contender)
-        return tolerances[entry.case.dtype], rank
+        return tolerance(entry), rank
 
     references: dict[Case, Entry] = {}
     for entry in sorted(outputs, key=trust):
@@ -81,7 +87,7 @@ def check_agreement(
         if reference == entry:
             continue
         error = relative_error(outputs[entry], outputs[reference])
-        if error <= tolerances[case.dtype]:
+        if error <= tolerance(entry):
             result.error = error
         else:
             result.status = "failed"

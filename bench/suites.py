@@ -28,6 +28,8 @@ class Suite:
     def columns(self, case: Case, contenders: Mapping[str, Contender]) -> dict[str, Entry]:
         """What is measured for one case, by column heading."""
         columns = {name: Entry(name, case) for name in (self.ours, *self.beside)}
+        if case.dtype == "int8" and not self.baseline:  # What the outputs are checked against.
+            columns["onnxruntime float32"] = Entry("onnxruntime", replace(case, dtype="float32"))
         columns |= {
             self.heading(name): Entry(name, replace(case, **self.baseline)) for name in self.peers
         }
@@ -182,6 +184,31 @@ def _by_shape(dense: list[Case], ragged: list[Case], short: list[Case]) -> list[
         *_both_tasks("ragged", "Ragged LSTM", ragged, PEERS),
         Suite("short", "Short sequences, inference", short, PEERS),
         Suite("prepared", "Short sequences, with jseq.prepare", short, PEERS, "jseq-prepared"),
+        Suite("constant", "Short sequences, with constant weights", short, PEERS, "jseq-constant"),
+    ]
+
+
+def _int8() -> list[Suite]:
+    def wide(least: int) -> list[Case]:
+        return [case for case in DENSE if case.hidden >= least]
+
+    def against_peers(name: str, title: str, cases: list[Case]) -> Suite:
+        peers = (*ONNX_RUNTIME, *PYTORCH)
+        return Suite(name, title, _vary(cases, dtype="int8"), peers, "jseq-constant")
+
+    return [
+        against_peers("int8", "Dense LSTM in int8", wide(128)),
+        against_peers("int8-short", "Short sequences in int8", SHORT),
+        against_peers("odd-int8", "LSTM in int8, at other sizes", ODD_DENSE + ODD_SHORT),
+        Suite(
+            "int8-gru",
+            "Dense GRU in int8 against float32",
+            _vary(wide(256), cell="gru", dtype="int8"),
+            ["jseq-constant"],
+            "jseq-constant",
+            baseline={"dtype": "float32"},
+            beside=["pytorch"],
+        ),
     ]
 
 
@@ -227,6 +254,7 @@ def for_cpu() -> list[Suite]:
         *_both_tasks("exported", "An exported scan against Flax", GRID, ["flax"], ours="jseq-scan"),
         *_half_precision("bfloat16"),
         *_half_precision("float16"),
+        *_int8(),
         *_both_tasks("gru", "Dense GRU", _vary(DENSE, cell="gru"), PEERS),
         *_changed_cells(),
         *(

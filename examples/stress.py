@@ -200,19 +200,21 @@ def show_words(params: Params, words: Sequence[str], train_set: Dataset, test_se
 
 def show_speed(params: Params, data: Dataset) -> None:
     print(f"\nPredicting the held-out words on {jax.default_backend()}, {BATCH_SIZE} at a time:")
-    for implementation in ("xla", "native"):
+    in_int8 = params | {"lstm": jseq.prepare(params["lstm"], dtype="int8")}
+    ways = {"xla": (params, "xla"), "native": (params, "native"), "int8": (in_int8, None)}
+    for name, (model, implementation) in ways.items():
         try:
-            score = accuracy(params, data, implementation)  # also compiles
+            score = accuracy(model, data, implementation)  # also compiles
         except NotImplementedError as reason:
-            print(f"  {implementation:6}  unavailable: {reason}")
+            print(f"  {name:6}  unavailable: {reason}")
             continue
         seconds = []
         for _ in range(3):
             start = time.perf_counter()
-            predict(params, data.letters, data.lengths, implementation)
+            predict(model, data.letters, data.lengths, implementation)
             seconds.append(time.perf_counter() - start)
         speed = len(data.words) / min(seconds)
-        print(f"  {implementation:6}  {speed:9,.0f} words per second, {score:.1%} right")
+        print(f"  {name:6}  {speed:9,.0f} words per second, {score:.1%} right")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,7 +1,7 @@
 """Who races. The sibling modules import their frameworks, so only workers import them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from bench.cases import Arrays, Case
@@ -51,11 +51,24 @@ def _is_linear(case: Case) -> bool:
 
 
 def _torch_can(case: Case) -> bool:
-    return not case.resets and case.dtype != "mixed"
+    return not case.resets and case.dtype != "mixed" and _is_servable(case)
+
+
+def _is_servable(case: Case) -> bool:
+    return case.dtype != "int8" or _not_training(case)
+
+
+def _is_float(case: Case) -> bool:
+    return case.dtype != "int8"
 
 
 def _onnx_can(case: Case) -> bool:
     return case.task != "training" and not case.resets and case.dtype == "float32"
+
+
+def _onnx_runtime_can(case: Case) -> bool:
+    has_int8 = case.dtype == "int8" and case.cell == "lstm"
+    return _onnx_can(replace(case, dtype="float32") if has_int8 else case)
 
 
 def _with_variants(name: str, module: str, can: Callable[[Case], bool]) -> list[Contender]:
@@ -77,18 +90,19 @@ def _with_variants(name: str, module: str, can: Callable[[Case], bool]) -> list[
 def for_cpu() -> dict[str, Contender]:
     on_cpu = {"JAX_PLATFORMS": "cpu"}
     contenders = [
-        Contender("jseq", _JSEQ, env=on_cpu),
+        Contender("jseq", _JSEQ, env=on_cpu, enters=_is_servable),
+        Contender("jseq-constant", _JSEQ, {"constant": True}, on_cpu, _not_training),
         Contender("jseq-prepared", _JSEQ, {"prepared": True}, on_cpu, _not_training),
         Contender("jseq-xla", _JSEQ, {"implementation": "xla"}, on_cpu),
         Contender("jseq-scan", _JSEQ, {"implementation": "scan"}, on_cpu),
-        Contender("flax", _FLAX, env=on_cpu),
+        Contender("flax", _FLAX, env=on_cpu, enters=_is_float),
         *(
             Contender(f"linear-{form}", _LINEAR, {"form": form}, on_cpu, _is_linear)
             for form in ("scan", "associative")
         ),
         Contender("plain-scan", _CHANGED, {"plain": True}, on_cpu, lambda case: case.is_own),
         *_with_variants("pytorch", _TORCH, _torch_can),
-        *_with_variants("onnxruntime", _ORT, _onnx_can),
+        *_with_variants("onnxruntime", _ORT, _onnx_runtime_can),
         *_with_variants("openvino", _OPENVINO, _onnx_can),
     ]
     return {contender.name: contender for contender in contenders}

@@ -47,17 +47,23 @@ def read_gradients(grads: dict) -> Arrays:
 
 def device_data(case: Case) -> Data:
     data = make_data(case)
-    mixed = case.dtype == "mixed"
-    param_dtype, x_dtype = map(jnp.dtype, ("float32", "bfloat16") if mixed else [case.dtype] * 2)
+    special = {"mixed": ("float32", "bfloat16"), "int8": ("float32", "float32")}
+    param_dtype, x_dtype = map(jnp.dtype, special.get(case.dtype, [case.dtype] * 2))
     params = jax.tree.map(lambda leaf: leaf.astype(param_dtype), data.params)
     return jax.device_put(data._replace(params=params, x=data.x.astype(x_dtype)))
 
 
 def recurrent_trial(
-    case: Case, forward: Forward, prepare: Callable = lambda params: params
+    case: Case, forward: Forward, prepare: Callable = lambda params: params, constant: bool = False
 ) -> Trial:
     data = device_data(case)
     data = data._replace(params=prepare(data.params))
+    if constant:
+        return jitted_trial(
+            lambda rest: forward(rest._replace(params=data.params)),
+            data._replace(params={}),
+            read=read_y,
+        )
 
     if case.task == "inference":
         return jitted_trial(lambda *fields: forward(Data(*fields)), *data, read=read_y)

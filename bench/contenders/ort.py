@@ -1,26 +1,42 @@
 """ONNX Runtime, fully optimised, with its inputs and its output bound in advance."""
 
 import os
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
+from onnxruntime import quantization
 
 from bench.cases import Case
-from bench.contenders import Trial, onnx_graph
+from bench.contenders import Trial, Unavailable, onnx_graph
 from bench.machine import usable_cores
 
 onnxruntime.disable_telemetry_events()
 
 
+def quantized(model: bytes) -> bytes:
+    """By `quantize_dynamic`, with its defaults: signed 8-bit weights over their whole range."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "int8.onnx"
+        quantization.quantize_dynamic(onnx.load_from_string(model), path)
+        result = onnx.load(path)
+    if any(node.op_type in ("LSTM", "GRU") for node in result.graph.node):
+        raise Unavailable("quantize_dynamic left a recurrent node in float32")
+    return result.SerializeToString()
+
+
 def build(case: Case, padded: bool = False, threads: int = 0) -> Trial:
     graph = onnx_graph.build_graph(case, padded=padded)
+    model = quantized(graph.model) if case.dtype == "int8" else graph.model
     options = onnxruntime.SessionOptions()
     # Its default, 0, takes every core of the machine, even those closed to this process.
     restricted = usable_cores() != os.cpu_count()
     options.intra_op_num_threads = threads or (usable_cores() if restricted else 0)
     start = time.perf_counter()
-    session = onnxruntime.InferenceSession(graph.model, options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     seconds = time.perf_counter() - start
     outputs = session.get_outputs()
 

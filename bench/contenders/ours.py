@@ -1,5 +1,6 @@
-"""jseq as users call it: the public function, under `jit`, with its parameters as arguments."""
+"""jseq as users call it: the public function, under `jit`."""
 
+import functools
 from typing import Any
 
 import jax
@@ -14,8 +15,13 @@ _USUAL_UNROLL = plan.ACCELERATOR_UNROLL
 
 
 def build(
-    case: Case, implementation: Any = None, unroll: int | None = None, prepared: bool = False
+    case: Case,
+    implementation: Any = None,
+    unroll: int | None = None,
+    prepared: bool = False,
+    constant: bool = False,
 ) -> Trial:
+    """The parameters are arguments, or with `constant` the jitted function closes over them."""
     if case.cell == "linear":
         return linear.build(case)
     if case.variant:
@@ -33,8 +39,9 @@ def build(
         y, h = jseq.gru(data.params, data.x, data.state[0] if data.state else None, **options)
         return y, (h,)
 
-    if prepared:
-        return jax_trials.recurrent_trial(case, forward, jseq.prepare)
     if implementation == "native" and jax.default_backend() == "tpu":
         raise Unavailable("jseq has no kernel for a TPU")
-    return jax_trials.recurrent_trial(case, forward)
+    if prepared or case.dtype == "int8":
+        prepare = functools.partial(jseq.prepare, dtype="int8" if case.dtype == "int8" else None)
+        return jax_trials.recurrent_trial(case, forward, prepare, constant)
+    return jax_trials.recurrent_trial(case, forward, constant=constant)

@@ -87,7 +87,8 @@ def build(
         raise Unavailable("a CUDA graph needs a GPU")
     if threads:
         torch.set_num_threads(threads)
-    data, dtype = make_data(case), getattr(torch, half or case.dtype)
+    is_int8 = case.dtype == "int8"
+    data, dtype = make_data(case), getattr(torch, "float32" if is_int8 else half or case.dtype)
 
     def tensor(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(device, dtype)
@@ -103,6 +104,8 @@ def build(
             model.weight(cell, "bias_hh").zero_()
             for leaf in COMPARED_LEAVES:
                 weights[f"{cell}/{leaf}"].copy_(tensor(leaves[leaf].T))
+    if is_int8:
+        model = torch.ao.quantization.quantize_dynamic(model, {nn.LSTM, nn.GRU}, torch.qint8)
     x, mask, lengths = tensor(data.x), tensor(case.mask()), torch.from_numpy(case.lengths()).long()
     state = data.state and [tensor(leaf) for leaf in data.state]
     packed = case.ragged and not padded

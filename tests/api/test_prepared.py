@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from flax import nnx
 from harness import (
     FUSED_KINDS,
     assert_close,
@@ -141,6 +142,54 @@ def test_cells_without_tuned_code_stay_as_they_are(kind, structure):
     prepared = jseq.prepare(params)
     assert_same(jax.tree.leaves(prepared), jax.tree.leaves(params))
     assert_close(getattr(jseq, kind)(prepared, x, state), oracle.run(kind, params, x, state))
+
+
+VARIANTS = [
+    ("lstm", {"activation": jax.nn.relu}),
+    ("lstm", {"gate_activation": jax.nn.hard_sigmoid}),
+    ("gru", {"reset_after": False}),
+]
+
+
+def layer_of(kind, params, **options):
+    return getattr(jseq.nnx, kind.upper()).from_params(params, batch_first=False, **options)
+
+
+@pytest.mark.parametrize("kind, options", VARIANTS)
+def test_a_layer_whose_options_make_it_a_variant_is_not_packed(kind, options):
+    params, _, _ = problem(kind)
+    prepared = jseq.prepare(layer_of(kind, params, **options))
+    assert_same(jax.tree.leaves(prepared), jax.tree.leaves(params))
+
+
+def test_a_standard_activation_under_another_name_is_packed():
+    layer = jseq.nnx.GRU(3, 4, activation=lambda a: jnp.tanh(a), batch_first=True, rngs=nnx.Rngs(0))
+    assert jseq.prepare(layer).packed
+
+
+def test_an_argument_overrides_a_layers_option_even_if_it_is_the_default():
+    params, x, _ = problem("gru")
+    held = {"activation": jax.nn.relu, "reverse": True, "reset_after": False}
+    defaults = {"activation": jnp.tanh, "reverse": False, "reset_after": True}
+    prepared = jseq.prepare(layer_of("gru", params, **held))
+    for given in ({}, {"reverse": False}, defaults):
+        expected = oracle.run("gru", params, x, **(held | given))
+        assert_close(jseq.gru(prepared, x, **given), expected)
+    with pytest.raises(ValueError, match=r"prepared from those of jseq\.gru"):
+        jseq.lstm(prepared, x)
+
+
+@pytest.mark.parametrize("kind", ["lstm", "rnn"])
+def test_a_float_dtype_casts_the_parameters(kind):
+    params, _, _ = problem(kind)
+    expected = jseq.prepare(jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), params))
+    for source in (params, jseq.prepare(params), layer_of(kind, params, dtype=jnp.float16)):
+        assert_same(jseq.prepare(source, dtype="bfloat16").cells, expected.cells)
+
+
+def test_float64_is_not_packed_since_the_kernel_lacks_it():
+    with jax.enable_x64():
+        assert not jseq.prepare(problem("lstm")[0], dtype="float64").packed
 
 
 def test_preparing_leaves_the_parameters_alone_and_can_be_repeated():

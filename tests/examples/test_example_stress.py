@@ -95,6 +95,7 @@ def test_the_demo_reaches_88_percent_on_both_implementations():
     assert "Carnegie Mellon University" in printed
     assert "runs on jseq's kernel" in printed
     assert re.search(r"celebration +3rd", printed.splitlines()[-1])
-    scores = dict(re.findall(r"(xla|native) .* words per second, ([\d.]+)% right", printed))
+    scores = dict(re.findall(r"(xla|native|int8) .* words per second, ([\d.]+)% right", printed))
     assert float(scores["xla"]) >= 88
     assert float(scores["native"]) >= 88
+    assert abs(float(scores["int8"]) - float(scores["native"])) < 0.3

@@ -38,7 +38,7 @@ FUNCTIONS = {
     "rnn_step": f"cell, x, h, *, {CELL}",
     "lstm_gates": "cell, x, h",
     "zero_state": "params, batch_shape=()",
-    "prepare": "params",
+    "prepare": "params, *, dtype=None",
     "unroll": f"step, params, x, state=None, *, {UNROLLING}, implementation=None",
     "init_stack": f"init_cell, key, input_size, output_size, *, {STACK}",
     "linear_recurrence": f"a, b, state=None, *, {TIMING}, batch_first=False, reverse=False",

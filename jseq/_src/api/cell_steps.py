@@ -21,7 +21,7 @@ from jseq._src.core.cells import (
 )
 from jseq._src.core.dtypes import arithmetic_dtype, cast, cast_like, common_dtype
 from jseq._src.core.params import Cell, read_cell
-from jseq._src.jax_utils import trace_cache
+from jseq._src.jax_utils import onnx_tracing, trace_cache
 
 
 def lstm_step(
@@ -170,7 +170,7 @@ def _compiled_step(
     return cast(new[0], common_dtype(cell, x)), public_state(cast_like(new, state))
 
 
-@jax.jit
+@onnx_tracing.jit
 def _gates(cell: Weights, x: Array, state: State) -> Array:
     def sums(equations: Equations, cell: Weights, x: Array, state: State) -> Array:
         return equations.from_input(cell, x) + equations.dot(state[0], cell.recurrent_kernel)
@@ -189,4 +189,4 @@ def _on_this_platform(
     if narrow.half is None:
         return function(equations, *operands)
     on_cpu, elsewhere = (functools.partial(function, one) for one in (equations, narrow))
-    return lax.platform_dependent(*operands, cpu=on_cpu, default=elsewhere)
+    return onnx_tracing.platform_dependent(*operands, cpu=on_cpu, default=elsewhere)

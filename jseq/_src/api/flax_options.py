@@ -147,7 +147,8 @@ class Recurrent(FlaxLayer):
             key = draw_key() if key is None else key
         if self.dtype is not None:
             dtype = checks.float_dtype("dtype", self.dtype)
-            params = cast(params, dtype)
+            with jax.ensure_compile_time_eval():  # Constants stay so, and are packed only once.
+                params = cast(params, dtype)
             if checks.is_array(x) and checks.is_float(x):  # Token ids must still get their error.
                 x = cast(checks.array("x", x), dtype)
         return _RUN[self._kind](params, x, state, key=key, **timing, **options)

@@ -13,7 +13,7 @@ from jseq._src.api.stack import Timing, checked_timing
 from jseq._src.core import checks
 from jseq._src.core.dtypes import cast, common_dtype
 from jseq._src.core.operands import Flags
-from jseq._src.jax_utils import sharded_types
+from jseq._src.jax_utils import onnx_tracing, sharded_types
 from jseq._src.linear.chain import Chain, Decay, Order, zeroed
 from jseq._src.linear.primitive import recomputed, solve
 from jseq._src.reference.directed import carried_steps
@@ -96,7 +96,7 @@ def _dtype_of(*arrays: Any, among: Any) -> np.dtype:
     return real
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6))
+@functools.partial(onnx_tracing.jit, static_argnums=(5, 6))
 def _run(
     a: Array,
     b: Array,

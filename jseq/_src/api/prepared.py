@@ -1,50 +1,117 @@
-"""`prepare`: parameters with their matrices packed ahead of time."""
+"""`prepare`: parameters with their matrices packed, or quantised, ahead of time."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 
-from jseq._src.core import checks
-from jseq._src.core.cells import KINDS
+from jseq._src.core import checks, packing, quantization
+from jseq._src.core.cells import KINDS, Equations
 from jseq._src.core.dtypes import cast
-from jseq._src.core.packing import MATRICES, pack
-from jseq._src.core.params import FlaxLayer, Params, Prepared, as_dicts, read_layout
+from jseq._src.core.matrix_forms import is_quantized, plain_and_packed
+from jseq._src.core.params import FlaxLayer, Layout, Params, Prepared, read_params
+
+_DTYPES = ("int8", "bfloat16", "float16", "float32", "float64")
+_pack = jax.jit(packing.pack, static_argnums=1)
 
 
-def prepare(params: Params | Prepared | FlaxLayer) -> Prepared:
-    """Rearranges parameters once, so that short calls on the CPU kernel need not do it each time.
+def prepare(params: Params | Prepared | FlaxLayer, *, dtype: DTypeLike | None = None) -> Prepared:
+    """Converts parameters for serving on the CPU kernel, once instead of on every call.
 
     Pass the result to `lstm`, `gru`, `rnn` or `zero_state` in place of `params`, also as an
-    argument of a jitted function. It gives the same results, and is faster when H is large and
-    T*B is small. Train and store `params` itself: this form may change in any release, and the
-    scan and the backward pass must first undo it.
+    argument of a jitted function. Without `dtype` it gives the same results, and is faster when H
+    is large and T*B is small. Train and store `params` itself: this form may change in any release,
+    and the scan and the backward pass must first undo it.
 
     Args:
         params: as from `jseq.init_lstm`, `jseq.init_gru` or `jseq.init_rnn`, or a layer of
-            `jseq.nnx`. A layer's `dtype` casts the parameters, and its activations, `reset_after`,
-            `reverse` and `precision` take the place of the functions' defaults.
+            `jseq.nnx`. A layer's activations, `reset_after`, `reverse` and `precision` apply to
+            each call that leaves those arguments out.
+        dtype: a float dtype to cast the parameters to, by default a layer's own. Or "int8", which
+            stores the matrices of the standard LSTM and GRU in 8 bits, and lets their products
+            round `x` and `h` too. The rest is then float32, and has no gradient in the parameters.
 
     Returns:
         An opaque tree of arrays. Only those of the standard LSTM and GRU change their shape.
 
+    Raises:
+        ValueError: if the cell cannot be prepared in that dtype.
+
     Example:
         >>> import jax, jax.numpy as jnp, jseq
-        >>> served = jseq.prepare(jseq.init_lstm(jax.random.key(0), 40, 256))
+        >>> served = jseq.prepare(jseq.init_lstm(jax.random.key(0), 40, 256), dtype="int8")
         >>> y, state = jax.jit(jseq.lstm)(served, jnp.ones((2, 8, 40)))
-        >>> y.shape
-        (2, 8, 256)
+        >>> y.shape, y.dtype
+        ((2, 8, 256), dtype('float32'))
     """
-    if isinstance(params, Prepared):
-        return params
+    dtype = None if dtype is None else _checked_dtype(dtype)
     options: dict[str, Any] = {}
-    if isinstance(params, FlaxLayer):
+    if isinstance(params, Prepared):
+        if dtype is None or (dtype == np.int8 and is_quantized(params.cells["l0"])):
+            return params
+        params, options = _unprepared(params), dict(params.options)
+    elif isinstance(params, FlaxLayer):
         params, options = params._params_and_options()
-    layout = read_layout(params)
-    cells = jax.tree.map(jnp.asarray, as_dicts(params))
-    if (dtype := options.pop("dtype", None)) is not None:
-        cells = cast(cells, checks.float_dtype("dtype", dtype))
-    packed = not layout.extra
-    for cell in cells.values() if packed else ():
-        cell |= {name: pack(cell[name], KINDS[layout.kind].gates) for name in MATRICES}
-    return Prepared(cells, layout, packed, tuple(options.items()))
+        if (own := options.pop("dtype", None)) is not None and dtype is None:
+            dtype = checks.float_dtype("dtype", own)
+
+    layout, cells = read_params(params)
+    cells = jax.tree.map(jnp.asarray, cells)
+    difference = _equations_of(layout, options).nonstandard(cells["l0"])
+    if dtype == np.int8:
+        _check_quantizable(cells, difference)
+        cells = _converted(quantization.quantize, layout, cast(cells, np.float32))
+    else:
+        cells = cells if dtype is None else cast(cells, dtype)
+        if not difference and all(a.dtype in packing.DTYPES for a in jax.tree.leaves(cells)):
+            cells = _converted(_pack, layout, cells)
+    return Prepared(cells, layout, tuple(options.items()))
+
+
+def _checked_dtype(dtype: Any) -> np.dtype:
+    expected = f"dtype must be one of {', '.join(_DTYPES)}"
+    try:
+        named = jnp.dtype(checks.static("dtype", dtype))
+    except TypeError:
+        raise TypeError(f"{expected}, got {checks.describe(dtype)}.") from None
+    if named.name not in _DTYPES:
+        raise ValueError(f"{expected}, got {named}.")
+    return jax.dtypes.canonicalize_dtype(named)
+
+
+def _unprepared(prepared: Prepared) -> Params:
+    _, cells = read_params(prepared)
+    if is_quantized(cells["l0"]):
+        raise ValueError("params is already rounded to int8. Prepare the original parameters.")
+    plain = {name: plain_and_packed(cell)[0] for name, cell in cells.items()}
+    return {name: {key: getattr(plain[name], key) for key in cell} for name, cell in cells.items()}
+
+
+def _equations_of(layout: Layout, options: dict[str, Any]) -> Equations:
+    chosen = {name: value for name, value in options.items() if name in Equations._fields}
+    equations = Equations(KINDS[layout.kind], **chosen)
+    return equations.recognised((1, layout.hidden_size), np.dtype(np.float32))
+
+
+def _check_quantizable(cells: Params, difference: str | None) -> None:
+    if difference:
+        raise ValueError(
+            f"dtype='int8' is for the standard LSTM and GRU, but this cell {difference}. "
+            "Prepare it in a float dtype."
+        )
+    rows = max(len(cell[name]) for cell in cells.values() for name in packing.MATRICES)
+    if rows > quantization.MOST_ROWS:
+        raise ValueError(
+            f"dtype='int8' takes matrices of at most {quantization.MOST_ROWS} rows, since it sums "
+            f"in 32 bits, but one has {rows}."
+        )
+
+
+def _converted(convert: Any, layout: Layout, cells: dict[str, Any]) -> dict[str, Any]:
+    gates = KINDS[layout.kind].gates
+    return {
+        name: cell | {key: convert(cell[key], gates) for key in packing.MATRICES}
+        for name, cell in cells.items()
+    }

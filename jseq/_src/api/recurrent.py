@@ -1,6 +1,8 @@
 """`lstm`, `gru` and `rnn`: check the arguments, then run the layers."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +16,25 @@ from jseq._src.core.checks import Shape
 from jseq._src.core.dropout import checked_dropout
 from jseq._src.core.dtypes import arithmetic_dtype
 from jseq._src.core.params import Layout, Params, Prepared, read_params
-from jseq._src.dispatch import choose
+from jseq._src.dispatch import choose, constant_weights
 from jseq._src.dispatch.choose import Implementation
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
+
+def _with_prepared_options(function: _Function) -> _Function:
+    """Puts a prepared layer's options in place of the arguments that a call leaves out."""
+
+    @functools.wraps(function)
+    def call(params: Any, *args: Any, **given: Any) -> Any:
+        if isinstance(params, Prepared) and params.layout.kind == function.__name__:
+            given = dict(params.options) | given
+        return function(params, *args, **given)
+
+    return cast(_Function, call)
+
+
+@_with_prepared_options
 def lstm(
     params: Params | Prepared,
     x: ArrayLike,
@@ -82,6 +99,7 @@ def lstm(
     return _check_and_run(equations, options, params, x, state, reset_state, timing, key)
 
 
+@_with_prepared_options
 def gru(
     params: Params | Prepared,
     x: ArrayLike,
@@ -122,6 +140,7 @@ def gru(
     return _check_and_run(equations, options, params, x, state, reset_state, timing, key)
 
 
+@_with_prepared_options
 def rnn(
     params: Params | Prepared,
     x: ArrayLike,
@@ -178,10 +197,7 @@ def _check_and_run(
     timing: Timing,
     key: Any,
 ) -> tuple[Array, Any]:
-    held = dict(params.options) if isinstance(params, Prepared) else {}
     layout, params = read_params(params, equations.kind.name)
-    if held:
-        equations, options = _with_a_layers_options(equations, options, held)
     stack = checked_stack(
         layout.num_layers, layout.directions, options.batch_first, options.reverse
     )
@@ -199,19 +215,10 @@ def _check_and_run(
     equations = equations.recognised((*batch, layout.hidden_size), dtype)
     arrays = params, x, state, reset_state, timing
     spec = choose.spec_for(backends, equations, stack.reversed, arrays)
-    return run_cells((spec, stack), *arrays, dropout)
-
-
-def _with_a_layers_options(
-    equations: Equations, options: _Options, held: dict[str, Any]
-) -> tuple[Equations, _Options]:
-    """A prepared layer's options, wherever the call has left the default."""
-    usual, chosen = Equations(equations.kind), {}
-    for name in ("activation", "gate_activation", "reset_after", "precision"):
-        given = getattr(equations, name)
-        chosen[name] = held.get(name, given) if given is getattr(usual, name) else given
-    reverse = checks.boolean("reverse", options.reverse) or held["reverse"]
-    return checked_equations(equations.kind.name, **chosen), options._replace(reverse=reverse)
+    run = functools.partial(run_cells, (spec, stack))
+    if dropout.recurrent is None and constant_weights.can_pack(spec, params, x):
+        return constant_weights.run_packed(run, equations.kind.gates, *arrays, dropout)
+    return run(*arrays, dropout)
 
 
 def _checked_state(layout: Layout, state: Any, batch: Shape) -> State:

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jseq._src.core import checks
+from jseq._src.jax_utils import onnx_tracing
 
 
 def saturated(lengths: Any) -> Any:
@@ -50,7 +51,7 @@ def sequence_mask(lengths: Any, maxlen: int | None = None, *, dtype: DTypeLike =
     return _mask(saturated(lengths), maxlen, jax.dtypes.canonicalize_dtype(dtype))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(onnx_tracing.jit, static_argnums=(1, 2))
 def _mask(lengths: Array, maxlen: int, dtype: np.dtype) -> Array:
     positions = lax.broadcast_to_rank(lax.iota(np.int32, maxlen), lengths.ndim + 1)
     return (positions < lengths[..., None]).astype(dtype)
@@ -91,7 +92,7 @@ def _axis(name: str, axis: Any, x: Array) -> int:
     return axis % x.ndim
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(onnx_tracing.jit, static_argnums=(2, 3))
 def _reverse(x: Array, lengths: Array, seq_axis: int, batch_axis: int) -> Array:
     if 0 in x.shape:
         return x

@@ -12,11 +12,12 @@ from jax import Array, lax
 
 from jseq._src.api.sequence import saturated, sequence_mask
 from jseq._src.backends.specs import CellSpec
-from jseq._src.core import checks, packing
-from jseq._src.core.cells import State, Weights, public_state
+from jseq._src.core import checks
+from jseq._src.core.cells import State, public_state
 from jseq._src.core.checks import Shape
 from jseq._src.core.dropout import Dropout
 from jseq._src.core.dtypes import arithmetic_dtype, cast, cast_like, common_dtype
+from jseq._src.core.matrix_forms import plain_and_packed
 from jseq._src.core.operands import Flags, Layer
 from jseq._src.core.params import Params, cell_name
 from jseq._src.dispatch.built_in import run_built_in
@@ -144,10 +145,8 @@ def run_cells(
     def run(
         index: int, named: tuple[Any, ...], x: Array, state: State, flags: Flags, fresh: Any
     ) -> Any:
-        cells, packed = tuple(Weights(**cell) for cell in named), None
-        if packing.is_packed(cells[0]):  # XLA drops the unpacking if only the packed form is read.
-            packed = tuple(Weights(cell.kernel, cell.recurrent_kernel) for cell in cells)
-            cells = tuple(map(packing.unpacked, cells))
+        cells, forms = zip(*map(plain_and_packed, named), strict=True)
+        packed = forms if forms[0] else None
         shape = (len(cells), *x.shape[1:-1], len(cells[0].recurrent_kernel))
         keep = dropout.recurrent_mask(index, shape, dtype)
         x = sharded_types.gathered_over(sharded_types.entries_of(x)[-1:], x)  # Products sum these.

@@ -1,7 +1,7 @@
 """The equations of the LSTM, the GRU and the plain RNN, and the table of those kinds."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -81,6 +81,21 @@ class Equations(NamedTuple):
             activation=standard(self.activation, jnp.tanh),
             gate_activation=standard(self.gate_activation, jax.nn.sigmoid),
         )
+
+    def nonstandard(self, cell: Mapping[str, Any]) -> str | None:
+        """What sets this cell apart from the standard LSTM and GRU, which have tuned kernels.
+
+        The activations must have been `recognised`.
+        """
+        differences = {
+            f"is a plain {self.kind.name.upper()}": not self.kind.pull_back,
+            "has a projection": cell.get("projection") is not None,
+            "has peepholes": cell.get("peephole") is not None,
+            "has reset_after=False": not self.reset_after,
+            "has an activation other than tanh": self.activation is not jnp.tanh,
+            "has a gate_activation other than sigmoid": self.gate_activation is not jax.nn.sigmoid,
+        }
+        return next((difference for difference, holds in differences.items() if holds), None)
 
     def in_half(self, dtype: np.dtype) -> "Equations":
         """With operands in `dtype` if that is half precision, unless an algorithm names others."""

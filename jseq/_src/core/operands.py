@@ -20,7 +20,7 @@ class Layer(NamedTuple):
     state: tuple[Any, ...]  # each [D, *batch, H], in the dtype of the arithmetic
     flags: Flags = Flags()
     keep: Any = None  # [D, *batch, H], the scaled masks of recurrent dropout
-    packed: tuple[Weights, ...] | None = None  # the matrices again, as `prepare` packed them
+    packed: tuple[Weights, ...] | None = None  # the matrices again, packed or `Quantized`
     reset_state: tuple[Any, ...] | None = None  # each [D, H], in the dtype of the arithmetic
 
     @property

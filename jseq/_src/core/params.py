@@ -4,12 +4,13 @@ import abc
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from jseq._src.core import checks, packing
+from jseq._src.core import checks, matrix_forms, packing, quantization
 from jseq._src.core.cells import KINDS
 from jseq._src.core.checks import Shape
 from jseq._src.jax_utils.activations import picklable
@@ -41,13 +42,6 @@ class Layout(NamedTuple):
     def state_widths(self) -> dict[str, int]:
         widths = self.output_size, self.hidden_size
         return dict(zip(KINDS[self.kind].state, widths, strict=False))
-
-    @property
-    def extra(self) -> str | None:
-        """What the cells have that a standard LSTM or GRU lacks."""
-        if not KINDS[self.kind].pull_back:
-            return f"plain {self.kind.upper()}"
-        return "projection" if self.proj_size else "peepholes" if self.use_peepholes else None
 
     def leaf_shapes(self, input_size: int) -> dict[str, Shape]:
         """The leaves of a cell that reads `input_size` features."""
@@ -83,7 +77,7 @@ class FlaxLayer:
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["cells"],
-    meta_fields=["layout", "packed", "options"],
+    meta_fields=["layout", "options"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prepared:
@@ -94,9 +88,12 @@ class Prepared:
 
     cells: dict[str, dict[str, Any]] = dataclasses.field(repr=False)
     layout: Layout
-    packed: bool
     # Those of the layer that it was prepared from, as (name, value).
     options: tuple[tuple[str, Any], ...] = dataclasses.field(default=(), repr=False)
+
+    @property
+    def packed(self) -> bool:
+        return matrix_forms.is_packed(self.cells["l0"])
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"options": tuple((k, picklable(v)) for k, v in self.options)}
@@ -162,19 +159,46 @@ def read_params(params: Any, kind: str | None = None) -> tuple[Layout, dict[str,
         return shapes
 
     # Any function may have been mapped over the leaves since.
-    _check_cells(params.cells, layout, leaf_shapes)
+    if matrix_forms.is_quantized(params.cells["l0"]):
+        _check_quantized(params.cells, layout)
+    else:
+        _check_cells(params.cells, layout, leaf_shapes)
     return layout, params.cells
+
+
+def _check_quantized(cells: Params, layout: Layout) -> None:
+    for name, shapes in _shapes_of_cells(layout, layout.leaf_shapes):
+        for key, shape in shapes.items():
+            expected: Any = jax.ShapeDtypeStruct(shape, np.float32)
+            if key in packing.MATRICES:
+                gates = KINDS[layout.kind].gates
+                expected = quantization.quantized_types(shape[0], gates, layout.hidden_size)
+            wanted, found = (
+                [f"{a.dtype}{list(a.shape)}" for a in jax.tree.leaves(tree)]
+                for tree in (expected, cells[name][key])
+            )
+            if wanted != found:
+                raise ValueError(
+                    f"params[{name!r}][{key!r}] was prepared in int8 as {', '.join(wanted)}, but "
+                    f"is now {', '.join(found)}. Change the parameters before preparing them."
+                )
 
 
 def _check_cells(
     params: Params, layout: Layout, leaf_shapes: Callable[[int], dict[str, Shape]]
 ) -> None:
     """Checks that each cell has the leaves that `leaf_shapes(its input width)` lists."""
+    for name, shapes in _shapes_of_cells(layout, leaf_shapes):
+        _check_leaves(f"params[{name!r}]", params[name], shapes)
+
+
+def _shapes_of_cells(
+    layout: Layout, leaf_shapes: Callable[[int], dict[str, Shape]]
+) -> Iterator[tuple[str, dict[str, Shape]]]:
     for layer in range(layout.num_layers):
         shapes = leaf_shapes(layout.directions * layout.output_size if layer else layout.input_size)
         for direction in range(layout.directions):
-            name = cell_name(layer, direction)
-            _check_leaves(f"params[{name!r}]", params[name], shapes)
+            yield cell_name(layer, direction), shapes
 
 
 def read_cell(cell: Any, kind: str) -> Layout:

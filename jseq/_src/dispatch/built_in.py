@@ -4,13 +4,12 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jseq._src.backends.interface import are_named
 from jseq._src.backends.specs import CellSpec, StepSpec
-from jseq._src.core.cells import Equations, State, Weights
+from jseq._src.core.cells import State, Weights
 from jseq._src.core.dtypes import cast
 from jseq._src.core.operands import Layer, StepLayer
 from jseq._src.dispatch.choose import Refusal
@@ -23,7 +22,8 @@ from jseq._src.rowir.obstacles import Unsupported
 
 
 def run_built_in(spec: CellSpec, layer: Layer) -> tuple[Array, State]:
-    if spec.backends and not _is_standard(spec.equations, layer):
+    is_variant = layer.keep is not None or spec.equations.nonstandard(layer.cells[0]._asdict())
+    if spec.backends and is_variant:
         return _run_variant(spec, layer)
     run = functools.partial(run_layer, spec, layer)
     if spec.backends and _has_sharded_units(layer):
@@ -35,17 +35,6 @@ def _has_sharded_units(layer: Layer) -> bool:
     """If so the scan's results have too, and a caller's loop may depend on those types."""
     arrays = jax.tree.leaves((layer.cells, layer.state, layer.reset_state))
     return any(jax.typeof(a).sharding.spec[-1] for a in arrays)
-
-
-def _is_standard(equations: Equations, layer: Layer) -> bool:
-    extras = layer.cells[0].projection, layer.cells[0].peephole, layer.keep
-    return bool(
-        equations.kind.pull_back
-        and equations.reset_after
-        and equations.activation is jnp.tanh
-        and equations.gate_activation is jax.nn.sigmoid
-        and all(extra is None for extra in extras)
-    )
 
 
 # Compiled apart, so that layers of one shape are traced only once.

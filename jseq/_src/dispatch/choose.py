@@ -14,7 +14,7 @@ from jseq._src.backends.xla.taped_scan import SCAN
 from jseq._src.core import checks
 from jseq._src.core.cells import Equations
 from jseq._src.core.dtypes import arithmetic_dtype
-from jseq._src.jax_utils import sharded_types
+from jseq._src.jax_utils import onnx_tracing, sharded_types
 
 Implementation = Literal["xla", "native"] | None
 
@@ -87,6 +87,8 @@ def spec_for(
 
 def able_to_take(backends: tuple[Backend, ...], arrays: Any) -> tuple[Backend, ...]:
     """`backends`, or none if the primitives cannot carry the arrays."""
+    if onnx_tracing.is_active():
+        return _none_of(backends, onnx_tracing.REASON)
     leaves = [a for a in jax.tree.leaves(arrays) if isinstance(a, jax.Array)]
     if any(map(sharded_types.has_pending_sums, leaves)):
         return _none_of(backends, "it takes no array whose sharding is reduced or unreduced")

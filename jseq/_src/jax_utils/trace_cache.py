@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jseq._src.jax_utils import jaxprs
+from jseq._src.jax_utils import jaxprs, onnx_tracing
 from jseq._src.jax_utils.fingerprints import fingerprint, has_users_rule, module_of, value_of
 from jseq._src.jax_utils.jaxprs import Traced
 
@@ -27,6 +27,8 @@ def jit_on_options(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(options: Any, *arrays: Any) -> Any:
+        if onnx_tracing.is_active():
+            return function(options, *arrays)
         if all(map(is_fixed, filter(callable, jax.tree.leaves(options, is_leaf=callable)))):
             return cached(options, *arrays)
         fresh = inlined(functools.partial(function, options))

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jseq._src.jax_utils import sharded_types
+from jseq._src.jax_utils import onnx_tracing, sharded_types
 from jseq._src.linear import parallel, sequential
 from jseq._src.linear.chain import Chain, Decay, Order, at, decayed, delayed, zeroed
 
@@ -19,6 +19,8 @@ _primitive = Primitive("jseq_linear_recurrence")
 
 def solve(chain: Chain, order: Order) -> Array:
     """`h` at every step, of which there must be at least one."""
+    if onnx_tracing.is_active():
+        return sequential.solve_by_scan(chain, order.reverse)
     # XLA's CPU code for the sum over time, in a constant `a`'s gradient, is slower across these.
     if single := [axis for axis, size in enumerate(chain.b.shape) if axis and size == 1]:
         return lax.expand_dims(

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
+from jseq._src.jax_utils import onnx_tracing
 from jseq._src.linear.chain import Chain, Order, at, decayed
 
 
@@ -25,3 +28,15 @@ def solve(chain: Chain, order: Order) -> Array:
     if state is not None:
         b = add(b, first, decayed(at(first, decay), state, order))
     return lax.fori_loop(1, b.shape[0], step, b)
+
+
+def solve_by_scan(chain: Chain, reverse: bool) -> Array:
+    """For ONNX Runtime, where updating `b` in place would copy it at every step."""
+    decay, b, state = chain
+
+    def step(h: Array, now: Any) -> tuple[Array, Array]:
+        h = decayed(now[0], h, Order(reverse)) + now[1]
+        return h, h
+
+    steps = jax.tree.map(lambda a: jnp.broadcast_to(a, (b.shape[0], *a.shape[1:])), decay), b
+    return onnx_tracing.scan(step, state[0], steps, reverse=reverse)[1]

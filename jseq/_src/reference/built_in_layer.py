@@ -5,11 +5,12 @@ import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jseq._src.core.cells import Equations, State
 from jseq._src.core.dtypes import arithmetic_dtype, cast
 from jseq._src.core.operands import Layer
+from jseq._src.jax_utils import onnx_tracing
 from jseq._src.reference import plan as plans
 from jseq._src.reference.built_in_cell import Loop, scan_cell
 from jseq._src.reference.directed import of_direction, run_directions, without_padding
@@ -26,7 +27,7 @@ def scan_layer(
         functools.partial(_planned_scan, planner, equations, reversed)
         for planner in (plans.cpu_plan, plans.accelerator_plan)
     )
-    return lax.platform_dependent(layer, cpu=on_cpu, default=elsewhere)
+    return onnx_tracing.platform_dependent(layer, cpu=on_cpu, default=elsewhere)
 
 
 def plan_loops(

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jseq._src.core import checks
 from jseq._src.core.dtypes import cast_like
 from jseq._src.core.operands import Flags
-from jseq._src.jax_utils import sharded_types, trace_cache
+from jseq._src.jax_utils import onnx_tracing, sharded_types, trace_cache
 from jseq._src.reference import padding
 from jseq._src.reference.plan import Plan
 
@@ -49,8 +49,9 @@ def carried_steps(flags: Flags, reverse: bool) -> Array | None:
     if reverse:
         # Seen backwards, a flag marks an episode's last step: the next real step is cleared.
         if real is not None:  # A masked step hands on the flag of the nearest later real step.
-            time = lax.broadcasted_iota(np.uint32, real.shape, 0)
-            ranks = jnp.where(real, 2 * time + clear.astype(np.uint32), np.uint32(2**32 - 2))
+            dtype = np.float32 if onnx_tracing.is_active() else np.uint32  # ONNX pools only floats.
+            time = lax.broadcasted_iota(dtype, real.shape, 0)
+            ranks = jnp.where(real, 2 * time + clear.astype(dtype), dtype(2**32 - 2))
             clear = lax.cummin(ranks, reverse=True) % 2 == 1
         clear = jnp.concatenate([clear[1:], jnp.zeros_like(clear[:1])])
     return ~clear if real is None else real & ~clear
@@ -149,7 +150,7 @@ def _loop(body: Callable[..., Any], state: Tree, xs: Tree, reverse: bool, unroll
     state = _with_final_types(step, state, jax.tree.map(first_step, xs))
     # Without jit, `lax.scan` is a Python loop, which cannot type the results of no steps.
     with jax.disable_jit(False) if jax.tree.leaves(xs)[0].shape[0] == 0 else nullcontext():
-        state, ys = lax.scan(step, state, xs, reverse=reverse, unroll=unroll)
+        state, ys = onnx_tracing.scan(step, state, xs, reverse=reverse, unroll=unroll)
     return ys, state
 
 

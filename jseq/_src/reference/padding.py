@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jseq._src.jax_utils import axes, jaxprs, sharded_types, trace_cache
+from jseq._src.jax_utils import axes, jaxprs, onnx_tracing, sharded_types, trace_cache
 
 Tree = Any
 # For each of the batch's axes that is longer than 1, where it is in an array, or else None.
@@ -26,7 +26,8 @@ def in_real_rows(function: Callable[..., Tree], real: Array, *arguments: Tree) -
 
     What the results hold in those rows is arbitrary.
     """
-    if trace_cache.jit_is_disabled() and not _is_traced(arguments):
+    takes_no_gradient = trace_cache.jit_is_disabled() and not _is_traced(arguments)
+    if takes_no_gradient or onnx_tracing.is_active():
         return function(*arguments)
     arguments, real = sharded_types.vary_together((arguments, real))
     program, captured = jaxprs.traced_flat(function, *arguments)
@@ -51,7 +52,7 @@ def unless_all_masked(tree: Tree, mask: Array | None) -> Tree:
 
     Under `shard_map` this holds only for the leaves that vary as the mask does.
     """
-    if mask is None:
+    if mask is None or onnx_tracing.is_active():
         return tree
 
     def gate(a: Any) -> Any:

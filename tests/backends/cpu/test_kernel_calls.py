@@ -6,7 +6,7 @@ import oracle
 import pytest
 from harness import FUSED_KINDS, assert_close, kernels_called, problem, sequence_function
 
-from jseq._src.backends.cpu.backend import FORWARD
+from jseq._src.backends.cpu.backend import FORWARD, FORWARD_INT8
 from jseq._src.backends.cpu.compiler.call import TARGET
 from jseq._src.backends.cpu.compiler.schedule import FIRST_STREAM, STEP
 
@@ -44,6 +44,31 @@ def call_forward(changes, cell="lstm", rank=0, directions=1, packed=False):
 def test_well_formed_operands_pass():
     assert_close(call_forward({}), list(RESULTS.values()))
     assert_close(call_forward(PACKED, packed=True), list(RESULTS.values()))
+
+
+def test_the_int8_handler_checks_its_matrices_and_scales():
+    columns = zeros(4, 1, 2, 16)
+    operands = OPERANDS | {
+        "kernel": zeros(4, 1, 1, 16, 4, dtype="u1"),
+        "recurrent_kernel": zeros(4, 1, 2, 16, 4, dtype="u1"),
+        "columns": columns, "rows": zeros(INPUTS), "h columns": columns, "h rows": zeros(H),
+    }  # fmt: skip
+    types = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in RESULTS.values()]
+    attributes = {"cell": "lstm", "rank": np.int32(0), "directions": np.int32(1), "packed": True}
+
+    def call(changes):
+        arrays = (operands | changes).values()
+        run = jax.ffi.ffi_call(FORWARD_INT8, types)
+        return jax.block_until_ready(run(*arrays, **attributes, reverse=False))
+
+    assert_close(call({}), list(RESULTS.values()))
+    for changes, cause in [
+        (PACKED, "kernel has the wrong"),
+        ({"rows": zeros(INPUTS - 1)}, "scales has the wrong"),
+        ({"x": zeros(T, B, INPUTS, dtype="f2")}, "x is not float32"),
+    ]:
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jseq: .*{cause}"):
+            call(changes)
 
 
 @pytest.mark.parametrize(

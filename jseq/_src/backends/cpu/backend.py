@@ -9,7 +9,7 @@ import numpy as np
 
 from jseq._src.backends import library
 from jseq._src.backends.cpu.compiler import passes
-from jseq._src.backends.cpu.cost import beats_the_scan, interpreting_pays, uses_packed
+from jseq._src.backends.cpu.cost import beats_the_scan, interpreting_pays, is_quantized, uses_packed
 from jseq._src.backends.interface import Backend, Job, gradient_types, selected
 from jseq._src.backends.library import pair
 from jseq._src.core import checks, dtypes
@@ -19,6 +19,8 @@ from jseq._src.rowir.obstacles import Unsupported
 
 # Compiled programs outlive a release, so any change to a handler's operands needs new names.
 FORWARD, BACKWARD, REPLAY = "jseq_forward_cpu4", "jseq_backward_cpu4", "jseq_replay_cpu4"
+FORWARD_INT8 = "jseq_forward_int8_cpu1"
+library.register(FORWARD_INT8, "cpu", {"execute": "jseq_forward_int8"})
 library.register(FORWARD, "cpu", {"execute": "jseq_forward"})
 library.register(BACKWARD, "cpu", {"execute": "jseq_backward"})
 library.register(REPLAY, "cpu", {"execute": "jseq_replay"})
@@ -62,7 +64,8 @@ class Cpu(Backend):
         y = job.wanted.y and types.y.update(dtype=_dtype_for(layer.x))
         tapes = tuple(types.tape or ()) if job.is_taped else ()
         results = [y, *pair(types.state), *pair(tape.gates for tape in tapes)]
-        y, h, c, *gates = _call(FORWARD, job, layer, [], results)
+        target = FORWARD_INT8 if is_quantized(job) else FORWARD
+        y, h, c, *gates = _call(target, job, layer, [], results)
         # XLA drops this call unless another back end, or another program, is to read the tape.
         states = tapes and _call(REPLAY, job, layer, gates, [*pair(t.states for t in tapes)])
         tape = tuple(map(Tape, gates, pair(states)))[: len(layer.cells)]
@@ -127,6 +130,10 @@ def _call(target: str, job: Job, layer: Layer, more: list[Any], results: list[An
     if layer.packed and packed:
         cells = tuple(Weights(*p[:2], *c[2:]) for p, c in zip(layer.packed, cells, strict=True))
     cells, x = jax.tree.map(lambda a: a.astype(_dtype_for(a)), (cells, layer.x))
+    if layer.packed and target == FORWARD_INT8:
+        pairs = zip(layer.packed, cells, strict=True)
+        cells = tuple(Weights(p[0].integers, p[1].integers, *c[2:]) for p, c in pairs)
+        more, packed = [a for p in layer.packed for m in p[:2] for a in (m.columns, m.rows)], True
     operands = [x, *layer.flags, *pair(layer.state), *_flat(cells)]
     operands += [*pair(layer.reset_state or ()), *more]
     return library.ffi_call(

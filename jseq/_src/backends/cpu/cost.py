@@ -3,24 +3,23 @@
 import math
 
 import jax
-import numpy as np
 
 from jseq._src.backends import costs
 from jseq._src.backends.costs import Way
 from jseq._src.backends.interface import Job
-from jseq._src.core import dtypes
-from jseq._src.core.packing import STRIP
+from jseq._src.core import packing
+from jseq._src.core.quantization import Quantized
 
 # Up to this many weights, one step of one row is faster as XLA's own code than as a call.
 _INLINED_WEIGHTS = 600_000
 # The kernel runs an ensemble's members in turn. With fewer rows each, one product by the matrices
 # that they share is faster.
 _FEW_ROWS = 4
-# Up to this many steps of single rows, unpacking would cost more than any filling does.
-_SHORT_CALL = 256
 
 
 def beats_the_scan(job: Job) -> bool:
+    if is_quantized(job):  # The scan rounds differently, and a row's result must not depend on B.
+        return True
     layer, members = job.layer, math.prod(job.members)
     if math.prod(layer.cells[0].recurrent_kernel.shape[:-2]) < members:
         wants = jax.tree.leaves(job.wanted.cells) if job.is_backward else []
@@ -33,12 +32,15 @@ def beats_the_scan(job: Job) -> bool:
     return sum(a.size for a in jax.tree.leaves(layer.cells)) > _INLINED_WEIGHTS
 
 
+def is_quantized(job: Job) -> bool:
+    return bool(job.layer.packed and isinstance(job.layer.packed[0].kernel, Quantized))
+
+
 def uses_packed(job: Job) -> bool:
-    """The kernel also multiplies by the zeros that fill up each gate's last strip."""
     matrices = jax.tree.leaves(job.layer.packed)
-    if not matrices or any(a.dtype not in (np.float32, *dtypes.HALF) for a in matrices):
+    if not matrices or any(a.dtype not in packing.DTYPES for a in matrices):
         return False
-    return 16 * (-job.hidden % STRIP) <= job.hidden or job.steps * job.rows <= _SHORT_CALL
+    return packing.pays(job.hidden, job.steps * job.rows)
 
 
 def interpreting_pays(job: Job) -> bool:

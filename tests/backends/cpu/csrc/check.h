@@ -94,6 +94,10 @@ inline Plan SomePlan(Plan chosen, Index rows, Index width) {
 // In check_products.cc.
 void CheckRandomProduct(const Routines& routines);
 void CheckNarrowing(const Routines& routines);
+// In check_int8.cc.
+void CheckRandomInt8(const Routines& routines);
+// In check_quota.cc.
+void CheckQuota();
 // In check_programs.cc.
 void CheckRandomProgram(const Routines& routines);
 

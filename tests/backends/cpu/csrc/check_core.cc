@@ -2,6 +2,8 @@
 //
 //   check_core RANDOM_CASES GRID_STRIDE [ISA]
 //
+// With ISA, only the instruction sets whose names start with that run.
+//
 // A random case has random sizes, flags, plans and threads: for a standard cell, forward and
 // backward, and then for a product and for a program. The grids are MegEngine's, of LSTM cells and
 // stacks: every GRID_STRIDE-th case of them runs, or none for 0.
@@ -13,17 +15,19 @@
 
 #include <chrono>
 #include <cstdio>
+#include <list>
 #include <thread>
 
 #include "check.h"
 #include "dispatch.h"
-#include "runtime/plan.h"
+#include "int8_matrix.h"
 #include "reference.h"
-#include "stored.h"
+#include "runtime/plan.h"
 #include "runtime/team.h"
+#include "stored.h"
 
 namespace jseq::widest {
-extern const Routines kRoutines, kWithDots;
+extern const Routines kRoutines, kWithInt8Dots, kWithDots;
 }
 
 namespace {
@@ -49,6 +53,7 @@ struct Problem {
   Arrays inputs;
   std::vector<uint8_t> mask, resets;
   std::map<std::string, Stored> stored;
+  std::list<Int8Matrix> int8_matrices;
 
   Problem(const Layer& sizes, Floats x, bool bias, bool state, Dtype dtype) : layer(sizes) {
     const Index H = layer.hidden, columns = layer.kind().gates * H;
@@ -115,6 +120,20 @@ struct Problem {
     for (int d = 0; d < layer.directions; ++d) {
       pack(layer.weights[d].kernel, "kernel" + std::to_string(d), layer.inputs);
       pack(layer.weights[d].recurrent, "recurrent" + std::to_string(d), H);
+    }
+    layer.packed = true;
+  }
+
+  // From here on, the matrices are new ones in int8.
+  void Quantize() {
+    const auto replace = [&](Weight& matrix, Scales& scales, const std::string& name, Index depth) {
+      const Int8Matrix& made = int8_matrices.emplace_back(depth, layer.kind().gates, layer.hidden);
+      matrix = made.weight(), scales = made.scales(), inputs[name] = made.values;
+    };
+    for (int d = 0; d < layer.directions; ++d) {
+      const std::string n = std::to_string(d);
+      replace(layer.weights[d].kernel, layer.scales[d].kernel, "kernel" + n, layer.inputs);
+      replace(layer.weights[d].recurrent, layer.scales[d].recurrent, "recurrent" + n, layer.hidden);
     }
     layer.packed = true;
   }
@@ -218,6 +237,22 @@ void CheckBackward(const Routines& routines, const Problem& problem, Arrays outp
   }
 }
 
+// One flipped rounding would change a result by far more than float32's error, so the plan must not
+// change a bit.
+void CheckInt8Layer(const Routines& routines, Problem& problem, const Plan& plan, int threads) {
+  const Layer& layer = problem.layer;
+  problem.Quantize();
+  for (Index at = 0; at < layer.steps * layer.rows; ++at) {  // Such rows take a second term.
+    for (Index k = 1; at % 3 == 0 && k < layer.inputs; ++k)
+      problem.inputs["x"][at * layer.inputs + k] /= 64;
+  }
+  problem.StoreX(Dtype::kFloat32);
+  const Arrays outputs = problem.Forward(routines, plan, threads, false);
+  RequireClose(outputs, reference::Run(layer, Widen(problem.inputs)), 2000);
+  const Plan other = SomePlan(PlanForward(routines, layer, 1), layer.rows, layer.hidden);
+  Require(outputs == problem.Forward(routines, other, threads, false), "int8 under another plan");
+}
+
 void CheckRandomCase(const Routines& routines) {
   Layer sizes;
   sizes.cell = Chance(50) ? Cell::kLstm : Cell::kGru;
@@ -258,6 +293,7 @@ void CheckRandomCase(const Routines& routines) {
   problem.Pack();
   RequireClose(problem.Forward(routines, plan, threads, false), expected, problem.Slack(routines),
                problem.layer.dtype);
+  CheckInt8Layer(routines, problem, plan, threads);
 }
 
 // Kernel and reference each feed their own output to the next layer.
@@ -337,23 +373,26 @@ int main(int argc, char** argv) {
   const int random_cases = std::atoi(argv[1]), grid_stride = std::atoi(argv[2]);
   std::vector<const Routines*> sets = SupportedRoutines();
 #ifdef JSEQ_TEST_WIDEST
-  sets.insert(sets.end(), {&widest::kRoutines, &widest::kWithDots});
+  sets.insert(sets.end(), {&widest::kRoutines, &widest::kWithInt8Dots, &widest::kWithDots});
 #endif
   CheckWaitingYields();
+  CheckQuota();
   unsigned seed = 0;
   bool ran = false;
   for (const Routines* routines : sets) {
-    if (argc == 4 && argv[3] != std::string(routines->isa)) continue;
+    if (argc == 4 && std::string(routines->isa).find(argv[3]) != 0) continue;
+    // An extension changes only some products.
+    const bool is_plain = !routines->has_dots && !routines->has_int8_dots;
     for (int n = 0; n < random_cases; ++n) {
       current_case = std::string(routines->isa) + ", seed " + std::to_string(seed);
       generator.seed(seed++);
       CheckRandomCase(*routines);
       CheckRandomProduct(*routines);
-      if (!routines->has_dots) CheckRandomProgram(*routines);
+      CheckRandomInt8(*routines);
+      if (is_plain) CheckRandomProgram(*routines);
     }
     CheckNarrowing(*routines);
-    const int grid_cases =
-        grid_stride && !routines->has_dots ? CheckGrids(*routines, grid_stride) : 0;
+    const int grid_cases = grid_stride && is_plain ? CheckGrids(*routines, grid_stride) : 0;
     std::printf("%s: %d random and %d grid cases passed\n", routines->isa, random_cases,
                 grid_cases);
     ran = true;

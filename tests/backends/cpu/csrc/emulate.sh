@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a static x86-64 program on an emulated CPU that has AVX-512, which QEMU cannot emulate.
+# Runs a static x86-64 program on an emulated CPU that has AVX-512 and VNNI, which QEMU cannot emulate.
 # Bochs boots Debian's Linux with the program as its only process.
 #
 #   emulate.sh PROGRAM ARGUMENT...
@@ -26,7 +26,7 @@ END
 genisoimage -quiet -o disc.iso -b isolinux.bin -no-emul-boot -boot-load-size 4 -boot-info-table disc
 
 cat >bochsrc <<END
-cpu: model=corei7_skylake_x, ips=50000000, reset_on_triple_fault=0
+cpu: model=corei7_icelake_u, ips=50000000, reset_on_triple_fault=0
 megs: 256
 display_library: term
 ata0-master: type=cdrom, path=disc.iso, status=inserted

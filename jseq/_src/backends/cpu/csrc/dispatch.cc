@@ -1,20 +1,26 @@
 #include "dispatch.h"
 
+#include <algorithm>
 #include <cstdlib>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "runtime/plan.h"
+#include "runtime/quota.h"
 
 namespace jseq {
 
 namespace baseline {
-extern const Routines kRoutines;
+extern const Routines kRoutines, kWithInt8Dots;
 }
 #if defined(__x86_64__)
 namespace avx2 {
 extern const Routines kRoutines;
 }
 namespace avx512 {
-extern const Routines kRoutines, kWithDots;
+extern const Routines kRoutines, kWithInt8Dots, kWithDots;
 }
 #endif
 
@@ -25,13 +31,19 @@ std::vector<const Routines*> SupportedRoutines() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw")) {
-    // The dot products have been timed, and found faster, only on AMD's CPUs.
-    const bool has_dots = __builtin_cpu_supports("avx512bf16");
+    const bool has_vnni = __builtin_cpu_supports("avx512vnni");
+    // The bfloat16 dot products have been timed, and found faster, only on AMD's CPUs.
+    const bool has_dots = has_vnni && __builtin_cpu_supports("avx512bf16");
     if (has_dots && __builtin_cpu_is("amd")) supported.push_back(&avx512::kWithDots);
+    if (has_vnni) supported.push_back(&avx512::kWithInt8Dots);
     supported.push_back(&avx512::kRoutines);
     if (has_dots && !__builtin_cpu_is("amd")) supported.push_back(&avx512::kWithDots);
   }
   if (avx2) supported.push_back(&avx2::kRoutines);
+#elif defined(__ARM_FEATURE_DOTPROD)
+  supported.push_back(&baseline::kWithInt8Dots);
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) supported.push_back(&baseline::kWithInt8Dots);
 #endif
   supported.push_back(&baseline::kRoutines);
   return supported;
@@ -42,7 +54,7 @@ namespace {
 Settings ReadSettings() {
   constexpr long kMostThreads = 1024;
   const auto supported = SupportedRoutines();
-  Settings settings{supported.front(), 0, ""};
+  Settings settings{supported.front(), 0, QuotaCores(), ""};
   if (const char* isa = std::getenv("JSEQ_ISA"); isa && *isa) {
     std::string names;
     for (const Routines* routines : supported) {
@@ -67,6 +79,13 @@ Settings ReadSettings() {
 }
 
 }  // namespace
+
+int Settings::ThreadsFor(Index pool_size) const {
+  if (threads) return threads;
+  // Threads spin while they wait, so any beyond the quota would use it up and stall the rest.
+  return static_cast<int>(
+      std::max<Index>(quota ? std::min<Index>(pool_size, quota) : pool_size, 1));
+}
 
 const Settings& GetSettings() {
   // Never destroyed, since a call may still be running while the process exits.

@@ -9,6 +9,7 @@
 
 #include "buffers.h"
 #include "dispatch.h"
+#include "runtime/plan.h"
 
 #define JSEQ_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -20,22 +21,28 @@ constexpr Index kBatch = -1;                    // in a shape: all the batch axe
 constexpr size_t kX = 0, kRecurrentKernel = 6;  // positions among the operands
 enum Presence { kOptional, kRequired, kForbidden };
 
+enum class Format { kPlain, kPacked, kInt8 };  // of the matrices
+
 struct Attributes {
   std::string_view cell;
   int32_t rank, directions;
-  bool reverse, packed;
+  bool reverse;
+  Format format;
 };
 
 // The buffers of a standard cell. They may have any number of batch axes, which count as one.
 class LayerBuffers : public Buffers {
  public:
-  LayerBuffers(ffi::RemainingArgs operands, ffi::RemainingRets results, size_t rank, bool packed)
+  LayerBuffers(ffi::RemainingArgs operands, ffi::RemainingRets results, size_t rank, Format format)
       : Buffers(operands, results, rank), x_(At(kX).dimensions()) {
-    const auto matrix = At(kRecurrentKernel).dimensions();
-    if (x_.size() < rank + 2 || matrix.size() < rank + (packed ? 4 : 2)) {
+    // An int8 matrix is padded both ways, but the last operand is the scales of its rows.
+    const bool is_int8 = format == Format::kInt8;
+    const auto matrix = At(is_int8 ? operands.size() - 1 : kRecurrentKernel).dimensions();
+    const size_t axes = is_int8 ? 1 : format == Format::kPacked ? 4 : 2;
+    if (x_.size() < rank + 2 || matrix.size() < rank + axes) {
       throw std::invalid_argument("x or recurrent_kernel has too few axes");
     }
-    hidden_ = matrix[matrix.size() - 2];
+    hidden_ = matrix[matrix.size() - (is_int8 ? 1 : 2)];
   }
 
   Index steps() const { return x_[rank()]; }
@@ -82,21 +89,42 @@ class LayerBuffers : public Buffers {
   Index hidden_;
 };
 
-// `next(name, shape, presence)` reads one leaf.
-template <class T, class F>
-void ReadCells(const Layer& layer, Presence matrices, CellOf<T>* cells, const F& next) {
+// `matrix(name, rows)` and `next(name, shape, presence)` each read one leaf.
+template <class T, class M, class F>
+void ReadCells(const Layer& layer, CellOf<T>* cells, const M& matrix, const F& next) {
   const Index hidden = layer.hidden, columns = layer.kind().gates * hidden;
-  const auto matrix = [&](const char* name, Index rows) {
-    const Index strips = (hidden + kStrip - 1) / kStrip;
-    if (layer.packed) return next(name, Shape{layer.kind().gates, strips, rows, kStrip}, matrices);
-    return next(name, Shape{rows, columns}, matrices);
-  };
   for (CellOf<T>* cell = cells; cell < cells + layer.directions; ++cell) {
     cell->kernel = matrix("kernel", layer.inputs);
     cell->recurrent = matrix("recurrent_kernel", hidden);
     cell->bias = next("bias", Shape{columns}, kOptional);
     cell->candidate_bias =
         next("candidate_bias", Shape{hidden}, layer.kind().adds_products ? kForbidden : kOptional);
+  }
+}
+
+Weight ReadMatrix(LayerBuffers& buffers, const Layer& layer, Format format, const char* name,
+                  Index rows) {
+  const Index gates = layer.kind().gates, strips = CeilDiv(layer.hidden, kStrip);
+  if (format == Format::kPlain)
+    return buffers.NextWeight(name, {rows, gates * layer.hidden}, kRequired);
+  if (format == Format::kPacked)
+    return buffers.NextWeight(name, {gates, strips, rows, kStrip}, kRequired);
+  const Shape shape = {gates, strips, CeilDiv(rows, 4), kStrip, 4};
+  return {buffers.Next<uint8_t>(name, shape, kRequired, DataType::U8), Dtype::kInt8};
+}
+
+void ReadScales(LayerBuffers& buffers, Layer& layer) {
+  if (layer.dtype != Dtype::kFloat32 || std::max(layer.inputs, layer.hidden) > kMostInt8Rows) {
+    throw std::invalid_argument("x is not float32, or is too wide for int8");
+  }
+  const auto read = [&](Scales& scales, Index rows) {
+    const Shape shape = {layer.kind().gates, CeilDiv(layer.hidden, kStrip), 2, kStrip};
+    scales.columns = buffers.Next("an array of scales", shape, kRequired);
+    scales.rows = buffers.Next("an array of scales", {rows}, kRequired);
+  };
+  for (int direction = 0; direction < layer.directions; ++direction) {
+    read(layer.scales[direction].kernel, layer.inputs);
+    read(layer.scales[direction].recurrent, layer.hidden);
   }
 }
 
@@ -144,11 +172,11 @@ void SetDirections(int directions, bool reverse, Timeline& timeline) {
 }
 
 Layer ReadLayer(LayerBuffers& buffers, const Attributes& attributes) {
-  const auto [cell, rank, directions, reverse, packed] = attributes;
+  const auto [cell, rank, directions, reverse, format] = attributes;
   Layer layer;
   SetDirections(directions, reverse, layer);
   layer.cell = CellNamed(cell);
-  layer.packed = packed;
+  layer.packed = format != Format::kPlain;
   layer.steps = buffers.steps();
   layer.rows = buffers.rows();
   layer.inputs = buffers.inputs();
@@ -163,9 +191,12 @@ Layer ReadLayer(LayerBuffers& buffers, const Attributes& attributes) {
   layer.mask = buffers.Next<uint8_t>("mask", flags, kOptional, DataType::PRED);
   layer.resets = buffers.Next<uint8_t>("resets", flags, kOptional, DataType::PRED);
   ReadState(buffers, layer, kOptional, layer.h, layer.c);
-  ReadCells(layer, kRequired, layer.weights,
-            [&](auto... leaf) { return buffers.NextWeight(leaf...); });
+  ReadCells(
+      layer, layer.weights,
+      [&](const char* name, Index rows) { return ReadMatrix(buffers, layer, format, name, rows); },
+      [&](auto... leaf) { return buffers.NextWeight(leaf...); });
   ReadResetState(buffers, layer, layer.reset_h, layer.reset_c);
+  if (format == Format::kInt8) ReadScales(buffers, layer);
   return layer;
 }
 
@@ -190,8 +221,13 @@ void CallBackward(LayerBuffers& buffers, const Layer& layer, const Threads& thre
   gradients.x = buffers.Next("x's gradient", {layer.directions, layer.steps, kBatch, layer.inputs},
                              kOptional);
   ReadState(buffers, layer, kOptional, gradients.h, gradients.c);
-  ReadCells(layer, kOptional, gradients.weights,
-            [&](auto... leaf) { return buffers.Next(leaf...); });
+  const Index columns = layer.kind().gates * layer.hidden;
+  ReadCells(
+      layer, gradients.weights,
+      [&](const char* name, Index rows) {
+        return buffers.Next(name, {rows, columns}, kOptional);
+      },
+      [&](auto... leaf) { return buffers.Next(leaf...); });
   ReadResetState(buffers, layer, gradients.reset_h, gradients.reset_c);
   buffers.ExpectEndOfResults();
   Backward(layer, cotangents, gradients, threads);
@@ -212,8 +248,7 @@ template <class F>
 ffi::Error Guarded(ffi::ThreadPool pool, const F& run) {
   try {
     Threads threads;
-    const int chosen = GetSettings().threads;
-    threads.count = chosen ? chosen : static_cast<int>(std::max<int64_t>(pool.num_threads(), 1));
+    threads.count = GetSettings().ThreadsFor(pool.num_threads());
     threads.spawn = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
     run(threads);
     return ffi::Error::Success();
@@ -224,15 +259,17 @@ ffi::Error Guarded(ffi::ThreadPool pool, const F& run) {
   }
 }
 
-template <void (*kCall)(LayerBuffers&, const Layer&, const Threads&)>
+template <void (*kCall)(LayerBuffers&, const Layer&, const Threads&),
+          Format kPacking = Format::kPacked>
 ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   int32_t rank, int32_t directions, bool reverse, std::string_view cell,
                   bool packed) {
   return Guarded(pool, [&](const Threads& threads) {
-    LayerBuffers buffers(operands, results, rank, packed);
+    const Format format = packed ? kPacking : Format::kPlain;
+    LayerBuffers buffers(operands, results, rank, format);
     for (Index member = 0; member < buffers.members(); ++member) {
       buffers.Rewind(member);
-      kCall(buffers, ReadLayer(buffers, {cell, rank, directions, reverse, packed}), threads);
+      kCall(buffers, ReadLayer(buffers, {cell, rank, directions, reverse, format}), threads);
     }
   });
 }
@@ -285,6 +322,12 @@ auto Binding() { return CommonBinding().Attr<std::string_view>("cell").Attr<bool
 
 JSEQ_EXPORT XLA_FFI_Error* jseq_forward(XLA_FFI_CallFrame* frame) {
   static auto* handler = jseq::Binding().To(jseq::Handle<jseq::CallForward>).release();
+  return handler->Call(frame);
+}
+
+JSEQ_EXPORT XLA_FFI_Error* jseq_forward_int8(XLA_FFI_CallFrame* frame) {
+  static auto* handler =
+      jseq::Binding().To(jseq::Handle<jseq::CallForward, jseq::Format::kInt8>).release();
   return handler->Call(frame);
 }
 

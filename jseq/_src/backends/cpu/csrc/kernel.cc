@@ -1,8 +1,9 @@
 // Compiled once for each instruction set, with JSEQ_ISA as its name. That is also its namespace,
 // so that the linker cannot mistake one set's inline functions for another's.
 #include "builtin/cells.h"
-#include "gemm/pack.h"
 #include "gemm/gemm.h"
+#include "gemm/pack.h"
+#include "gemm/quantize.h"
 
 #define JSEQ_QUOTE(name) #name
 #define JSEQ_NAME(name) JSEQ_QUOTE(name)
@@ -14,14 +15,33 @@
 
 namespace jseq::JSEQ_ISA {
 
-constexpr Routines With(const char* name, bool dots) {
-  return {name,    dots,    kHasTallBands,    Multiply,
-          Widen,   Narrow,  Transpose<false>, Transpose<kHasDots>,
-          AddRows, RunRows, {kLstm, kGru}};
+template <bool kInt8Dots>
+constexpr Routines With(const char* name, bool bfloat16_dots) {
+  return {name,
+          bfloat16_dots,
+          kHasTallBands,
+          kInt8Dots,
+          Multiply,
+          Quantize<kInt8Dots>,
+          Widen,
+          Narrow,
+          Transpose<false>,
+          Transpose<kHasDots>,
+          AddRows,
+          RunRows,
+          {kLstm, kGru}};
 }
 
-extern const Routines kRoutines, kWithDots;
-const Routines kRoutines = With(JSEQ_NAME(JSEQ_ISA), false);
-const Routines kWithDots = With(JSEQ_NAME(JSEQ_ISA) "bf16", kHasDots);
+#if defined(__aarch64__)
+constexpr char kInt8Name[] = "dotprod";
+#else
+constexpr char kInt8Name[] = JSEQ_NAME(JSEQ_ISA) "vnni";
+#endif
+
+// Each adds an extension to the one before.
+extern const Routines kRoutines, kWithInt8Dots, kWithDots;
+const Routines kRoutines = With<false>(JSEQ_NAME(JSEQ_ISA), false);
+const Routines kWithInt8Dots = With<kHasInt8Dots>(kInt8Name, false);
+const Routines kWithDots = With<kHasInt8Dots>(JSEQ_NAME(JSEQ_ISA) "bf16", kHasDots);
 
 }  // namespace jseq::JSEQ_ISA

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <type_traits>
 
 #include "kinds.h"
 
@@ -12,20 +13,41 @@ namespace jseq {
 
 using Index = int64_t;
 
-enum class Dtype { kFloat32, kBfloat16, kFloat16 };
+enum class Dtype { kFloat32, kBfloat16, kFloat16, kInt8 };
 
 // Products work on strips of this many columns: one cache line of floats.
 constexpr Index kStrip = 16;
 
-constexpr Index BytesOf(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+constexpr Index BytesOf(Dtype dtype) {
+  return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kInt8 ? 1 : 2;
+}
 
-struct Weight {
-  const void* data = nullptr;
+// A pointer to elements whose dtype is known only at run time.
+template <class Void>
+struct Typed {
+  Void* data = nullptr;
   Dtype dtype = Dtype::kFloat32;
 
-  Weight From(Index element) const {
-    return {static_cast<const char*>(data) + element * BytesOf(dtype), dtype};
+  Typed From(Index element) const {
+    using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
+    return {static_cast<Byte*>(data) + element * BytesOf(dtype), dtype};
   }
+};
+
+using Weight = Typed<const void>;
+using Writable = Typed<void>;
+
+// An int8 matrix is stored in unsigned bytes, with this added, and in strips whose rows are
+// interleaved in fours: [G, strips, rows / 4, kStrip, 4]. It is padded with zeros.
+constexpr int kWeightZero = 128;
+// With more rows, a sum could overflow 32 bits.
+constexpr Index kMostInt8Rows = 1 << 16;
+
+// Element (k, j) of an int8 matrix stands for its integer times the scales of row k and column j.
+struct Scales {
+  const float* rows = nullptr;
+  // [G, strips, 2, kStrip]: each strip's scales, and then the sums of its columns' integers
+  const float* columns = nullptr;
 };
 
 template <class T>
@@ -58,8 +80,10 @@ struct Layer : Timeline {
   // [D, H]: what a reset puts in place of the state; null: zeros
   const float *reset_h = nullptr, *reset_c = nullptr;
   // For `Forward` only: each matrix is cut into strips as [G, strips, rows, kStrip].
-  // A gate's last strip is filled up with anything.
+  // A gate's last strip is padded with anything.
   bool packed = false;
+  // Of matrices in int8, which are always packed, and take x in float32.
+  CellOf<Scales> scales[2];
 
   Kind kind() const { return KindOf(cell); }
 };

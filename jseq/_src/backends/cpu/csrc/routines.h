@@ -16,6 +16,7 @@ struct Rows {
   Index column = 0;  // added to each entry of `table`
 
   static Rows Listed(T* const* table, Index column = 0) { return {nullptr, 0, table, column}; }
+  Rows From(Index j) const { return table ? Listed(table, column + j) : Rows{first + j, stride}; }
   __attribute__((always_inline)) T* operator[](Index row) const {
     return table ? table[row] + column : first + row * stride;
   }
@@ -37,8 +38,11 @@ struct Selection {
 // The floats of scratch space that a product needs if it is not to keep its right operand.
 constexpr Index kScratchSize = 34 << 10;
 
-// With more rows, the wait for a source matters less than reading it in long runs.
+// A tall band hides the latency of unpacked weights. With more rows than this, reading them in long
+// runs matters more.
 constexpr Index kMostRowsWithTallBand = 32;
+// It has no registers to spare for widening its weights.
+constexpr bool SuitsTallBand(Index element_bytes, bool dots) { return dots || element_bytes == 4; }
 
 // c = addend + a b, for a [rows, depth] and b [depth, columns].
 struct Product {
@@ -55,12 +59,37 @@ struct Product {
   // later products with `keep`, and otherwise a block at a time, with `b` as scratch space.
   const Selection* source = nullptr;
   bool keep = false;
-  bool source_in_cache = false;  // and so is as fast to read down as along
+  bool source_in_cache = false;  // so that its order of reading does not matter
   // Float32, or the source's own dtype with `keep` or `dots`.
   Dtype packed_as = Dtype::kFloat32;
   // Whether both operands are bfloat16, for routines that have dot products. The depth is then
   // even, and each float of `a` stands for two elements.
   bool dots = false;
+  // If b is int8, `Scales::columns` from its first strip on. Then b is packed and whole strips
+  // wide, the depth is a multiple of four, and the rows of `a` are what `Routines::quantize`
+  // writes. There must be an addend.
+  const float* column_scales = nullptr;
+  bool int8_dots = false;  // as in the routines that quantised `a`
+};
+
+// Follows the integers of a quantised row. Each stands for (integer + zero) * step.
+struct RowScale {
+  float step, zero;   // The step is NaN if the row is not finite.
+  int32_t first_sum;  // what a dot product starts from, to cancel `kWeightZero`
+};
+
+// The room that a quantised row takes.
+constexpr Index QuantizedFloats(Index depth) {
+  return depth / 4 + kStrip / 4 + sizeof(RowScale) / 4;
+}
+
+// A row to be multiplied by `scales` and rounded to 8 bits.
+struct Quantizing {
+  const float *row, *scales;  // null to round the `remainder` that the last call left
+  Index depth;
+  float* remainder;  // scratch space, of `depth` rounded up to whole strips
+  float* out;
+  bool may_refine = false;
 };
 
 // One row's step, over some of the hidden units. Every pointer is to the first of those units.
@@ -73,7 +102,7 @@ struct ForwardStep {
   const float* next_tape;  // of a step that is coming, to fetch meanwhile
 };
 
-// A step taken again from its gates, as replay.h has it.
+// A step's state, recomputed from its recorded gates. See builtin/replay.h.
 struct ReplayedStep {
   Index units, hidden;
   const float *tape, *next_tape;
@@ -88,7 +117,7 @@ struct BackwardStep {
   const float *before, *after;  // as in the replayed step
   const float* next_tape;
   const void* next_dy;
-  float *dh, *dc;  // in: of the state after the step; out: before it, less the recurrent product's
+  float *dh, *dc;  // in: the next state's cotangent; out: the previous one's, but for h U's term
   float* d_sums;   // four planes of `hidden`
 };
 
@@ -123,8 +152,12 @@ struct RowBand {
 
 struct Routines {
   const char* isa;
-  bool has_dots, has_tall_bands;  // as in pairs.h and tile.h
+  bool has_dots, has_tall_bands;  // see simd/bfloat16_dot.h and gemm/microkernel.h
+  bool has_int8_dots;             // see simd/int8_dot.h
   void (*multiply)(const Product&);
+  // With `may_refine`, returns whether most values that are not zero kept under four bits, and if
+  // so leaves the rounding error in `remainder`.
+  bool (*quantize)(const Quantizing&);
   void (*widen)(Weight vector, Index count, float* out);
   void (*narrow)(const float* vector, Index count, Dtype dtype, void* out);
   // out[j * out_stride + i] = source[i][j], in floats, for i < rows and j < columns.

@@ -10,9 +10,9 @@ struct Totals : CellOf<float*> {
   float *reset_h, *reset_c;
 };
 
-constexpr float* Totals::* kLeaves[] = {&Totals::kernel,  &Totals::recurrent,
-                                        &Totals::bias,    &Totals::candidate_bias,
-                                        &Totals::reset_h, &Totals::reset_c};
+constexpr float* Totals::*kLeaves[] = {&Totals::kernel,  &Totals::recurrent,
+                                       &Totals::bias,    &Totals::candidate_bias,
+                                       &Totals::reset_h, &Totals::reset_c};
 constexpr int kLeafCount = std::size(kLeaves);
 
 Totals TotalsOf(const Layer& layer, const Gradients& gradients, int direction) {
@@ -49,10 +49,8 @@ class BackwardLane : UnwindingLane {
     CarveCommon(workspace);
     CarveReplay(workspace);
     const Index slots = plan_.chunk_slots + dots_, inputs = layer_.inputs;
-    recurrent_t_ =
-        workspace.Take<float>(RoundUp(hidden_, kStrip) * depth_ * BytesOf(recurrent_dtype_) / 4);
-    kernel_t_ = workspace.Take<float>(
-        dx_ ? RoundUp(inputs, kStrip) * depth_ * BytesOf(kernel_dtype_) / 4 : 0);
+    recurrent_t_ = workspace.Take(RoundUp(hidden_, kStrip) * depth_, recurrent_dtype_);
+    kernel_t_ = workspace.Take(dx_ ? RoundUp(inputs, kStrip) * depth_ : 0, kernel_dtype_);
     dh_ = workspace.Take<float>(plan_.pass_rows * carry_stride_);
     dc_ = workspace.Take<float>(plan_.pass_rows * carry_stride_);
     d_sums_ = workspace.Take<float>(slots * sums_stride_);
@@ -102,7 +100,7 @@ class BackwardLane : UnwindingLane {
     StartUnwinding(team, rows, count);
     while (Unwind(team, rows)) {
       ListRows();
-      // A step's product needs every part's `d_sums_`, so it opens the round after.
+      // A step's product needs every part's `d_sums_`, so it waits for the start of the next round.
       for (Index step = 0; step < walk_.steps(); ++step) {
         team.Run([&](int part) {
           if (step > 0) CarryBack(part, step - 1);
@@ -128,16 +126,13 @@ class BackwardLane : UnwindingLane {
   Range Inputs(int part) const { return Share(layer_.inputs, plan_.parts, part, kStrip); }
 
   void PackWeights(int part) const {
-    PackTransposed(part, weights_.recurrent, plan_.Units(hidden_, part), kInOrder, recurrent_dtype_,
-                   recurrent_t_);
-    if (dx_)
-      PackTransposed(part, weights_.kernel, Inputs(part), cell_.input_gates, kernel_dtype_,
-                     kernel_t_);
+    PackTransposed(part, weights_.recurrent, plan_.Units(hidden_, part), kInOrder, recurrent_t_);
+    if (dx_) PackTransposed(part, weights_.kernel, Inputs(part), cell_.input_gates, kernel_t_);
   }
 
-  // Makes `rows` of the matrix the columns of packed strips, with its gates in the planes' order.
-  void PackTransposed(int part, Weight matrix, Range rows, const int* gates, Dtype dtype,
-                      float* packed) const {
+  // Packs the transpose of `rows` of the matrix, with its gates in the order of the planes.
+  void PackTransposed(int part, Weight matrix, Range rows, const int* gates,
+                      Writable packed) const {
     constexpr Index kColumns = 256;  // at once, so that those to be narrowed stay in L1
     float* const scratch = scratch_ + part * kScratchSize;
     for (Index first = rows.begin; first < rows.end; first += kStrip) {
@@ -148,10 +143,11 @@ class BackwardLane : UnwindingLane {
         const void* source[kStrip];
         for (Index n = 0; n < count; ++n)
           source[n] = matrix.From((first + n) * depth_ + column).data;
-        float* to = packed + (first * depth_ + k * kStrip) * BytesOf(dtype) / 4;
-        const bool is_narrow = dtype != Dtype::kFloat32;
-        routines_.transpose(source, matrix.dtype, count, columns, is_narrow ? scratch : to, kStrip);
-        if (is_narrow) routines_.narrow(scratch, columns * kStrip, dtype, to);
+        void* to = packed.From(first * depth_ + k * kStrip).data;
+        const bool is_narrow = packed.dtype != Dtype::kFloat32;
+        float* wide = is_narrow ? scratch : static_cast<float*>(to);
+        routines_.transpose(source, matrix.dtype, count, columns, wide, kStrip);
+        if (is_narrow) routines_.narrow(wide, columns * kStrip, packed.dtype, to);
       }
     }
   }
@@ -159,7 +155,7 @@ class BackwardLane : UnwindingLane {
   void ListRows() {
     for (Index n = 0; n < walk_.size(); ++n) {
       const Index position = walk_.slots()[n].position;
-      x_rows_[n] = Weight{layer_.x, layer_.dtype}.From(position * layer_.inputs).data;
+      x_rows_[n] = InputRow(position).data;
       if (dx_) dx_rows_[n] = dx_ + position * layer_.inputs;
     }
     if (const Index last = walk_.size(); last < SummedSlots()) {
@@ -168,7 +164,7 @@ class BackwardLane : UnwindingLane {
     }
   }
 
-  // Dot products take slots in pairs, so one of zeros may follow the chunk's own.
+  // Dot products take slots in pairs, so an odd chunk is padded with a slot of zeros.
   Index SummedSlots() const { return RoundUp(walk_.size(), dots_ ? 2 : 1); }
 
   float* Factors(Index slot, Index column) const {
@@ -213,7 +209,7 @@ class BackwardLane : UnwindingLane {
                     depth_,
                     units.size(),
                     {Factors(slots.begin, cell_.first_recurrent_plane * hidden_), factor_stride_},
-                    recurrent_t_ + units.begin * depth_ * BytesOf(recurrent_dtype_) / 4,
+                    recurrent_t_.From(units.begin * depth_).data,
                     {dh_ + units.begin, carry_stride_}};
     product.accumulate = true;
     product.packed_as = recurrent_dtype_;
@@ -247,7 +243,7 @@ class BackwardLane : UnwindingLane {
 
   void AddWeightGradients(int part) const {
     const Range units = plan_.Units(hidden_, part);
-    // Planes from `first` on feed these gates. Where both follow on, they are taken together.
+    // The planes from `first` on belong to these gates. Consecutive gates share one product.
     const auto for_runs = [&](int first, const int* gates, const auto& add) {
       for (int n = 0, count; n < gates_; n += count) {
         count = 1;
@@ -301,7 +297,7 @@ class BackwardLane : UnwindingLane {
                     depth_,
                     inputs.size(),
                     {factors_, factor_stride_},
-                    kernel_t_ + inputs.begin * depth_ * BytesOf(kernel_dtype_) / 4,
+                    kernel_t_.From(inputs.begin * depth_).data,
                     Rows<float>::Listed(dx_rows_, inputs.begin)};
     product.packed_as = kernel_dtype_;
     product.dots = dots_;
@@ -317,13 +313,13 @@ class BackwardLane : UnwindingLane {
   const bool dots_;                             // whether all products take bfloat16 operands
   const Dtype kernel_dtype_, recurrent_dtype_;  // as they are packed
   const Index carry_stride_, sums_stride_, factor_stride_, transposed_stride_;
-  float *recurrent_t_, *kernel_t_;  // transposed and packed
-  float *dh_, *dc_;                 // for each row of a pass
-  float* wide_dy_;                  // one row's, if it is in half precision
-  float* d_sums_;                   // four planes for each slot of a chunk
-  float* factors_;       // the same as the products take them: in bfloat16 for dot products
+  Writable recurrent_t_, kernel_t_;  // transposed and packed
+  float *dh_, *dc_;                  // for each row of a pass
+  float* wide_dy_;                   // one row's, if it is in half precision
+  float* d_sums_;                    // four planes for each slot of a chunk
+  float* factors_;       // `d_sums_` as the products read it: in bfloat16 for dot products
   float *x_t_, *h_t_;    // a column for each slot of a chunk
-  const void** x_rows_;  // where x's columns come from
+  const void** x_rows_;  // the row of x for each slot
   float** dx_rows_;
   float* scratch_;  // for each part
 };

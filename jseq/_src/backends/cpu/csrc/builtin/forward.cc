@@ -40,6 +40,12 @@ class ForwardLane : Lane {
                     part.units, plan_.keep_input, false,         input_dots_};
       part.recurrent = {layer_,     weights_.recurrent,   hidden_,           kInOrder,
                         part.units, plan_.keep_recurrent, plan_.keep_halves, recurrent_dots_};
+      if (weights_.kernel.dtype == Dtype::kInt8) {
+        // The features of x may be in any units, whereas those of h are alike.
+        const CellOf<Scales>& scales = layer_.scales[direction_];
+        part.input.SetScales(scales.kernel, plan_.chunk_slots, /*refines=*/true);
+        part.recurrent.SetScales(scales.recurrent, plan_.pass_rows, /*refines=*/false);
+      }
       part.sums_stride = StaggeredStride(4 * part.plane);
     }
   }
@@ -95,7 +101,7 @@ class ForwardLane : Lane {
     }
   }
 
-  // The team of two meets only once for each chunk.
+  // One thread makes the next chunk's input product meanwhile, so the two meet once per chunk.
   void RunWithInputsAhead(Team& team, const Sequence* rows, Index count) {
     Part& part = parts_[0];
     const auto multiply_next_inputs = [&] {
@@ -107,8 +113,8 @@ class ForwardLane : Lane {
     multiply_next_inputs();
     while (walk_.Next()) {
       std::swap(part.sums, next_sums_);
-      team.Run([&](int member) {
-        if (member == 1) return multiply_next_inputs();
+      team.Run([&](int thread) {
+        if (thread == 1) return multiply_next_inputs();
         ListStates(rows);
         for (Index step = 0; step < walk_.steps(); ++step) Step(part, rows, step);
       });
@@ -127,9 +133,7 @@ class ForwardLane : Lane {
     if (weights_.candidate_bias.data) copy(weights_.candidate_bias, 0, 3);
   }
 
-  void* InY(Index element) const {
-    return static_cast<char*>(out_.y) + element * BytesOf(layer_.dtype);
-  }
+  void* InY(Index element) const { return Writable{out_.y, layer_.dtype}.From(element).data; }
 
   // Where `h` goes at step `number` of a pass's row `n`. The next step reads it from there.
   float* NewH(Index position, Index number, Index n) const {
@@ -139,8 +143,7 @@ class ForwardLane : Lane {
 
   void ListInputs(const Walk& walk) {
     for (Index n = 0; n < walk.size(); ++n) {
-      const Weight row =
-          Weight{layer_.x, layer_.dtype}.From(walk.slots()[n].position * layer_.inputs);
+      const Weight row = InputRow(walk.slots()[n].position);
       if (widens_x_) routines_.widen(row, layer_.inputs, wide_x_ + n * x_stride_);
       x_rows_[n] = widens_x_ ? wide_x_ + n * x_stride_ : static_cast<const float*>(row.data);
     }
@@ -149,12 +152,11 @@ class ForwardLane : Lane {
   void ListStates(const Sequence* rows) {
     for (Index step = 0; step < walk_.steps(); ++step) {
       const Range slots = walk_.Step(step);
-      for (Index n = slots.begin; n < slots.end; ++n) {
-        const Index previous = walk_.slots()[n].previous;
-        h_rows_[n] = previous == Slot::kCleared ? ResetRowOrZeros(layer_.reset_h)
-                     : previous == Slot::kInitial
-                         ? StateRowOrZeros(layer_.h, rows[n - slots.begin].row)
-                         : NewH(previous, walk_.steps_before() + step - 1, n - slots.begin);
+      const Index number = walk_.steps_before() + step;
+      for (Index n = 0; n < slots.size(); ++n) {
+        const Slot slot = walk_.slots()[slots.begin + n];
+        const float* carried = slot.previous < 0 ? nullptr : NewH(slot.previous, number - 1, n);
+        h_rows_[slots.begin + n] = Before(slot, rows[n].row, layer_.h, layer_.reset_h, carried);
       }
     }
   }
@@ -205,16 +207,15 @@ class ForwardLane : Lane {
     args.plane = plane;
     args.hidden = hidden_;
     for (Index n = 0; n < slots.size(); ++n) {
-      const auto [position, previous] = walk_.slots()[slots.begin + n];
+      const Slot slot = walk_.slots()[slots.begin + n];
+      const Index position = slot.position;
       args.sums = sums + n * part.sums_stride;
       args.h_before = h_rows_[slots.begin + n] + first;
       args.h = NewH(position, number, n) + first;
       if (out_.c) {
-        args.c_before = args.c = part.c + n * plane;
+        args.c = part.c + n * plane;
+        args.c_before = Before(slot, rows[n].row, layer_.c, layer_.reset_c, args.c, first);
         if (number + 1 == rows[n].length) args.c = StateRow(out_.c, rows[n].row) + first;
-        if (previous == Slot::kCleared) args.c_before = ResetRowOrZeros(layer_.reset_c) + first;
-        if (previous == Slot::kInitial)
-          args.c_before = StateRowOrZeros(layer_.c, rows[n].row) + first;
       }
       if (out_.gates[0]) {
         args.tape = GatesRow(out_.gates, position) + first;
@@ -262,7 +263,8 @@ void RunForward(const Routines& routines, const Plan& plan, const Layer& layer,
   for (float* gates : outputs.gates) {
     if (gates) AdviseHugePages(gates, plane_bytes * kGatePlanes);
   }
-  RunCall<ForwardLane>({routines, plan, layer}, threads, [](auto&) {}, outputs);
+  RunCall<ForwardLane>(
+      {routines, plan, layer}, threads, [](auto&) {}, outputs);
 }
 
 }  // namespace jseq

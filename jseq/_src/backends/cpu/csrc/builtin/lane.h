@@ -9,7 +9,7 @@
 
 namespace jseq {
 
-// The gates of the recurrent weights, in the order of the planes that they feed.
+// Gate n of the recurrent weights feeds the n-th of the planes that they fill.
 constexpr int kInOrder[] = {0, 1, 2, 3};
 
 struct Call {
@@ -46,7 +46,7 @@ class alignas(128) Lane {
            depth % 2 == 0;
   }
 
-  // Calls `pass(rows, count)` for each few rows that go through time together.
+  // Calls `pass(rows, count)` for each batch of rows that go through time together.
   template <class F>
   void ForPasses(const Sequences& sequences, const F& pass) {
     std::fill_n(zeros_, std::max(hidden_, layer_.inputs), 0.f);
@@ -57,12 +57,15 @@ class alignas(128) Lane {
     }
   }
 
+  Weight InputRow(Index position) const {
+    return Weight{layer_.x, layer_.dtype}.From(position * layer_.inputs);
+  }
   // This direction's part of an array [D, B, H], of y, or of the tape's gates.
   template <class T>
   T* StateRow(T* state, Index row) const {
     return state + (direction_ * layer_.rows + row) * hidden_;
   }
-  // In elements.
+  // The offset into y, in elements.
   Index OutputRow(Index position) const {
     return (position * layer_.directions + direction_) * hidden_;
   }
@@ -77,11 +80,12 @@ class alignas(128) Lane {
   const float* ResetRowOrZeros(const float* state) const {
     return state ? state + direction_ * hidden_ : zeros_;
   }
-  // What the step of `slot` in this row starts from, where `carried` is what the one before left.
+  // The state that `slot` starts from: the initial one, the reset one, or else `carried`.
+  // The first two are taken from unit `first` on.
   const float* Before(Slot slot, Index row, const float* initial, const float* reset,
-                      const float* carried) const {
-    if (slot.previous == Slot::kInitial) return StateRowOrZeros(initial, row);
-    return slot.previous == Slot::kCleared ? ResetRowOrZeros(reset) : carried;
+                      const float* carried, Index first = 0) const {
+    if (slot.previous == Slot::kInitial) return StateRowOrZeros(initial, row) + first;
+    return slot.previous == Slot::kCleared ? ResetRowOrZeros(reset) + first : carried;
   }
 
   const Routines& routines_;
@@ -97,7 +101,7 @@ class alignas(128) Lane {
   float* zeros_;  // [max(H, I)]
 };
 
-// Makes a call's lanes of type L, runs them, and calls `finish(lanes)` before their memory goes.
+// Makes a call's lanes of type L, runs them, and calls `finish(lanes)` before freeing them.
 template <class L, class F, class... Arguments>
 void RunCall(const Call& call, const Threads& threads, const F& finish,
              const Arguments&... arguments) {

@@ -3,12 +3,13 @@
 
 #include <algorithm>
 
+#include "builtin/quantized_rows.h"
 #include "runtime/plan.h"
 #include "runtime/workspace.h"
 
 namespace jseq {
 
-// The width of a plane of sums. Weights that come packed fill it up to whole strips.
+// The width of a plane of sums. Prepacked weights pad it to whole strips.
 inline Index PlaneWidth(const Layer& layer, Index units) {
   return layer.packed ? RoundUp(units, kStrip) : units;
 }
@@ -38,10 +39,18 @@ class Panel {
     }
   }
 
+  // For a matrix in int8. A product may then have up to `most_rows` rows.
+  void SetScales(Scales scales, Index most_rows, bool refines) {
+    column_scales_ = scales.columns;
+    quantized_ = {scales.rows, depth_, most_rows, refines};
+    depth_ = RoundUp(depth_, 4);
+  }
+
   void Carve(Workspace& workspace) {
+    if (column_scales_) quantized_.Carve(workspace);
     if (came_packed_) return;
-    memory_ = workspace.Take<float>(
-        keep_ ? depth_ * RoundUp(columns_, kStrip) * BytesOf(packed_as_) / 4 : kScratchSize);
+    memory_ = keep_ ? workspace.Take(depth_ * RoundUp(columns_, kStrip), packed_as_).data
+                    : workspace.Take<float>(kScratchSize);
   }
 
   // Completes `product` with this panel as its right operand, and runs it.
@@ -49,6 +58,11 @@ class Panel {
     product.depth = depth_;
     product.packed_as = packed_as_;
     product.dots = dots_;
+    product.int8_dots = routines.has_int8_dots;
+    if (column_scales_) {
+      return quantized_.ForTerms(routines, product,
+                                 [&](const Product& term) { MultiplyRanges(routines, term); });
+    }
     if (came_packed_) return MultiplyRanges(routines, product);
     product.columns = columns_;
     product.b = memory_;
@@ -71,7 +85,8 @@ class Panel {
       product.columns = range->count;
       // With no source, a product only reads `b`.
       product.b = const_cast<void*>(source_.matrix.From(range->first * depth_).data);
-      product.c.first += column;
+      if (column_scales_) product.column_scales = column_scales_ + 2 * range->first;
+      product.c = product.c.From(column);
       if (product.bias) product.bias += column;
       routines.multiply(product);
     }
@@ -81,7 +96,9 @@ class Panel {
   Index depth_ = 0, columns_ = 0;
   bool came_packed_ = false, keep_ = false, kept_ = false, dots_ = false;
   Dtype packed_as_ = Dtype::kFloat32;
-  float* memory_ = nullptr;  // the packed copy, or else scratch space
+  void* memory_ = nullptr;  // the packed copy, or else scratch space
+  const float* column_scales_ = nullptr;
+  QuantizedRows quantized_;
 };
 
 }  // namespace jseq

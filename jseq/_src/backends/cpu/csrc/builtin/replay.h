@@ -1,4 +1,4 @@
-// The states of a layer, made again from the gates on its tape. That takes no product.
+// Recomputes a layer's states from the gates on its tape, which takes no matrix product.
 //
 // A cell's memory is the part of its state that its gates update: `c`, or the GRU's `h`.
 #pragma once
@@ -83,7 +83,7 @@ class UnwindingLane : protected ReplayingLane {
     return true;
   }
 
-  // For each slot of the chunk, and after those for each row, the step before the chunk.
+  // One entry for each slot of the chunk, and then one for each row's step before the chunk.
   float* Replayed(Index slot) const { return replayed_ + slot * replay_stride_; }
 
   const float** memory_rows_;  // what each slot of the chunk starts from
@@ -94,7 +94,7 @@ class UnwindingLane : protected ReplayingLane {
     return checkpoints_ + (chunk * plan_.pass_rows + n) * hidden_;
   }
 
-  // The steps of `chunk` lead up to the checkpoint of the one after it in time.
+  // Advances the memory through the walk's steps, leaving a checkpoint where each chunk starts.
   void KeepCheckpoints(Range units, const Sequence* rows, Index chunk) const {
     for (Index step = 0; step < walk_.steps(); ++step) {
       const Index number = walk_.steps_before() + step;

@@ -1,8 +1,11 @@
-// The matrix product: cuts it into bands of rows and blocks that fit the cache. Part of kernel.cc.
+// The GEMM driver: cuts a product into bands and blocks that fit the cache. Part of kernel.cc.
+//
+// A band is the few rows of a that one call of the microkernel takes. A strip is `kStrip` columns
+// of b, packed contiguously. The source is b as the caller stores it, before any packing.
 #pragma once
 
-#include "gemm/pack.h"
 #include "gemm/microkernel.h"
+#include "gemm/pack.h"
 
 namespace jseq::JSEQ_ISA {
 
@@ -17,17 +20,23 @@ JSEQ_INLINE void WithOperand(const Product& p, Dtype dtype, F use) {
 
 JSEQ_INLINE BandFunction PackedBand(const Product& p, Index rows, bool from_memory = false) {
   BandFunction function = nullptr;
-  WithOperand(p, p.packed_as, [&](const auto* type) JSEQ_LAMBDA {
+  const auto choose = [&](const auto* type) JSEQ_LAMBDA {
     using T = std::decay_t<decltype(*type)>;
-    constexpr Reading kFar =
-        sizeof(T) * kRowsAtOnce<T> == 4 ? Reading::kFromMemory : Reading::kPacked;
+    constexpr Reading kFar = kLaneBytes<T> == 4 ? Reading::kFromMemory : Reading::kPacked;
     function = from_memory ? BandOf<kFar, T>(rows) : BandOf<Reading::kPacked, T>(rows);
-  });
+  };
+  if (p.packed_as != Dtype::kInt8) {
+    WithOperand(p, p.packed_as, choose);
+  } else if (p.int8_dots) {
+    choose(static_cast<const Quad<kHasInt8Dots>*>(nullptr));
+  } else {
+    choose(static_cast<const Quad<false>*>(nullptr));
+  }
   return function;
 }
 
-// Rows of a product, in bands of nearly equal height: 4 + 4 rows are faster than 6 + 2. A tall one
-// may lead them.
+// Rows of a product, in bands of nearly equal height: 4 + 4 rows are faster than 6 + 2. The first
+// may be a tall band: see microkernel.h.
 class Bands {
  public:
   static constexpr Index kMostRows = 192;
@@ -91,6 +100,7 @@ inline void MultiplyPacked(const Product& p, const Bands& bands) {
   block.depth = p.depth;
   block.accumulate = p.accumulate;
   block.bias = p.bias;
+  block.column_scales = p.column_scales;
   block.strip_stride = p.depth * kStrip;
   for (Index n = 0; n < blocks; ++n) {
     block.column = (p.backwards ? blocks - 1 - n : n) * columns;
@@ -101,17 +111,17 @@ inline void MultiplyPacked(const Product& p, const Bands& bands) {
   }
 }
 
-// How a product goes over a source.
+// The blocking of a product whose right operand is not packed yet.
 struct Sweep {
   bool in_place;         // nothing else needs a block, so it is not packed
   Index columns, depth;  // of a block, at most
-  Index rows_at_once;    // that the first band reads along
+  Index rows_at_once;    // of the source, that the first band streams through together
 };
 
 // From memory, the hardware's prefetcher wants few rows at once and long runs along them. But
 // deeper passes spend less on reading and writing c.
 JSEQ_INLINE Sweep PlanSweep(const Product& p, const Bands& bands) {
-  constexpr Index kDepth = kTallDepth;  // in floats' worth of a column
+  constexpr Index kDepth = kTallDepth;  // doubled for dot products, which take rows in pairs
   static_assert(128 * (4 * kDepth + 1) <= kScratchSize && 512 * (kDepth + 1) <= kScratchSize);
   const Index depth = p.dots ? 2 * kDepth : kDepth;
   const bool in_place = bands.single() && !p.keep;
@@ -128,7 +138,7 @@ JSEQ_INLINE Sweep PlanSweep(const Product& p, const Bands& bands) {
                                           : 16};
 }
 
-// Takes the first band along a few rows of a block that is still in the source.
+// Multiplies the first band by a few rows of an unpacked block, and packs them unless `in_place`.
 template <class T>
 JSEQ_INLINE void SweepRows(const Product& p, const Bands& bands, bool in_place, Block block) {
   constexpr Index kAhead = 256 / sizeof(T);  // columns that are being fetched
@@ -136,7 +146,7 @@ JSEQ_INLINE void SweepRows(const Product& p, const Bands& bands, bool in_place, 
   const Index height = bands.first_height(), tile = TileStrips(height) * kStrip;
   const Index ahead = tile > kAhead || bands.is_tall() ? tile : kAhead;
   const bool fetches = !in_place || FetchesInPlace(height);
-  constexpr int kRows = sizeof(T) * kRowsAtOnce<T> == 4 ? kTallRows : kTileRows;
+  constexpr int kRows = SuitsTallBand(sizeof(T), kRowsAtOnce<T> == 2) ? kTallRows : kTileRows;
   const BandFunction function = in_place ? BandOf<Reading::kInPlace, T, kRows>(height)
                                          : BandOf<Reading::kPacking, T, kRows>(height);
   alignas(64) float copied[kTallRows * kTallDepth];
@@ -161,7 +171,7 @@ JSEQ_INLINE void SweepRows(const Product& p, const Bands& bands, bool in_place, 
       bands.MultiplyFirstPacked(p, block);
       continue;
     }
-    // The last few columns of a range go apart, to fetch the start of whatever comes next.
+    // A range's last columns get a call of their own, which prefetches the start of the next range.
     const bool goes_on = fetches && block.columns >= 2 * ahead;
     if (goes_on) block.columns = (block.columns - ahead) & -tile;
     const Index next = goes_on ? here.first + ahead
@@ -217,7 +227,7 @@ inline void PackWhole(const Product& p) {
 }
 
 inline void Multiply(const Product& p) {
-  // A tile that widens its weights can only leave them wide.
+  // The microkernel packs only what it has widened, so a half-precision copy is made beforehand.
   const bool packs_first = p.source && p.packed_as != Dtype::kFloat32 && !p.dots;
   if (packs_first) PackWhole(p);
   for (Index row = 0, rows; row < p.rows; row += rows) {
@@ -226,7 +236,7 @@ inline void Multiply(const Product& p) {
     const bool packed = !p.source || packs_first || (p.keep && row > 0);
     const bool may_be_tall = kHasTallBands && rows <= kMostRowsWithTallBand && !packed &&
                              !p.source_in_cache &&
-                             (p.dots || p.source->matrix.dtype == Dtype::kFloat32);
+                             SuitsTallBand(BytesOf(p.source->matrix.dtype), p.dots);
     const Bands bands(p, row, rows, may_be_tall);
     packed ? MultiplyPacked(p, bands) : MultiplyUnpacked(p, bands);
   }

@@ -4,9 +4,10 @@
 // that would be free on a core to itself.
 #pragma once
 
+#include <cstddef>
 #include <type_traits>
 
-#include "simd/bfloat16_dot.h"
+#include "simd/int8_dot.h"
 
 namespace jseq::JSEQ_ISA {
 
@@ -16,9 +17,9 @@ constexpr int kAccumulators = kLanes == 4 && kRegisters == 16 ? 8 : kRegisters *
 // More than six rows would run out of general registers on x86.
 constexpr int kTileRows = kAccumulators / kStripVectors < 6 ? kAccumulators / kStripVectors : 6;
 
-// With 512 bits, so few rows use their weights faster than L3 delivers them. So the band that
-// reads a source may be taller. Its part of a is copied to rows of `kTallDepth` floats, which one
-// register addresses.
+// With AVX-512, six rows consume weights faster than L3 delivers them. So the band that reads
+// unpacked weights may be tall: up to twelve rows. Its part of a is copied to rows of `kTallDepth`
+// floats, so that one register addresses them all.
 constexpr bool kHasTallBands = kLanes == 16;
 constexpr int kTallRows = kHasTallBands ? 12 : kTileRows, kTallDepth = 64;
 
@@ -44,10 +45,10 @@ constexpr Index kPrefetchBytes = 4096;  // about one memory latency ahead
 
 constexpr bool IsPacked(Reading reading) { return reading < Reading::kInPlace; }
 
-// Otherwise the hardware's prefetcher does better.
+// Whether to prefetch weights that are read in place. Elsewhere the hardware does better.
 constexpr bool FetchesInPlace(Index rows) { return kHasTallBands && rows > 2; }
 
-// How many steps of the depth share one turn of a tile's loop.
+// The unroll factor of a tile's loop over the depth.
 constexpr int Unrolling(Reading reading, int rows, int vectors) {
   if (IsPacked(reading)) return vectors <= 2 ? 8 : 4;
   return rows == 1 || rows > kTileRows ? 2 : 4;
@@ -58,12 +59,13 @@ struct Block {
   Index k, depth, column, columns;
   bool accumulate;
   const float* bias;
+  const float* column_scales;  // of an int8 product
   // Both `packed` and `source` point to the block's first element. Strides are in elements.
   char* packed;
   Index strip_stride;
   const void* source;
   Index source_stride;
-  Index next_source;  // in bytes from `source`: what to fetch meanwhile
+  Index next_source;  // in bytes from `source`: what to prefetch
 };
 
 // to = sum + addend, for the first `count` lanes. A null addend is zeros.
@@ -81,7 +83,7 @@ JSEQ_INLINE void StoreSum(float* to, Floats<kLanes> sum, const float* addend, In
 #endif
 }
 
-// The tile that starts `offset` columns into a block. `a` are the ends of its rows of the block.
+// The tile that starts `offset` columns into a block. `a` points past the end of each row.
 template <Reading kReading, class T, int kVectors, int kRows>
 JSEQ_INLINE void Tile(const Block& block, const float* const (&a)[kRows], float* const* c,
                       Index offset) {
@@ -91,7 +93,8 @@ JSEQ_INLINE void Tile(const Block& block, const float* const (&a)[kRows], float*
   const Index strip_stride = block.strip_stride, source_stride = block.source_stride;
   const Index next_source = block.next_source;
   constexpr int kAtOnce = kRowsAtOnce<T>;
-  // What is packed as it is used is widened too, unless it is for dot products.
+  constexpr bool kIsInt8 = kAtOnce == 4;
+  // Packing on the fly stores float32, except for dot products.
   using Stored = std::conditional_t<IsPacked(kReading) || kAtOnce == 2, T, float>;
   Stored* strips[kStrips];
   JSEQ_UNROLL
@@ -105,19 +108,26 @@ JSEQ_INLINE void Tile(const Block& block, const float* const (&a)[kRows], float*
   JSEQ_UNROLL
   for (int i = 0; i < kRows; ++i) {
     JSEQ_UNROLL
-    for (int j = 0; j < kVectors; ++j) sums[i][j] = V{};
+    for (int j = 0; j < kVectors; ++j)
+      sums[i][j] = kIsInt8 ? SplatWord<V>(a[i] + offsetof(RowScale, first_sum) / 4) : V{};
   }
 
   const auto load_b = [&](int k, int j) JSEQ_LAMBDA {
-    Stored* place = strips[j / kStripVectors] + k * kAtOnce * kStrip + j % kStripVectors * kLanes;
+    Stored* place = strips[j / kStripVectors] + k * kAtOnce * kStrip +
+                    j % kStripVectors * kLanes * (kIsInt8 ? 4 : 1);
     if constexpr (IsPacked(kReading)) {
-      // Weights that are widened in registers stay narrow only where they are waited for.
+      // Half-precision weights are kept packed only where bandwidth is the limit, so prefetch.
       constexpr bool kFetches =
-          kReading == Reading::kFromMemory || (sizeof(T) * kAtOnce == 2 && kRows > 1);
+          kReading == Reading::kFromMemory || (kLaneBytes<T> == 2 && kRows > 1);
       if (kFetches && j % kStripVectors == 0 && k * kAtOnce * sizeof(T) % 4 == 0)
         Prefetch(place, kPrefetchBytes);
-      if constexpr (kAtOnce == 2) return LoadPairs<V>(place, kStrip);
-      return Load<V>(place);
+      if constexpr (kIsInt8) {
+        return LoadQuads<V>(place);
+      } else if constexpr (kAtOnce == 2) {
+        return LoadPairs<V>(place, kStrip);
+      } else {
+        return Load<V>(place);
+      }
     } else {
       constexpr bool kPacks = kReading == Reading::kPacking;
       const T* from = source + j * kLanes;
@@ -134,13 +144,15 @@ JSEQ_INLINE void Tile(const Block& block, const float* const (&a)[kRows], float*
       }
     }
   };
-  Index left =
-      -(block.depth >> (kAtOnce - 1));  // counts up to zero, and so indexes every row of `a`
+  // Counts up to zero, and so indexes every row of `a`.
+  Index left = -Index(size_t(block.depth) / kAtOnce);
   const auto load_a = [&](int i, int k) JSEQ_LAMBDA {
-    return kAtOnce == 2 ? SplatPair<V>(a[i] + (left + k)) : Splat<V>(a[i][left + k]);
+    return kAtOnce > 1 ? SplatWord<V>(a[i] + (left + k)) : Splat<V>(a[i][left + k]);
   };
   const auto add = [](V& sum, V factor, V weights) JSEQ_LAMBDA {
-    if constexpr (kAtOnce == 2) {
+    if constexpr (kIsInt8) {
+      sum = AddQuadDot<std::is_same_v<T, Quad<true>>>(sum, factor, weights);
+    } else if constexpr (kAtOnce == 2) {
       sum = AddDot(sum, factor, weights);
     } else if constexpr (kRows == 1 && kVectors > 1) {
       sum += factor * weights;  // The load can be part of this instruction.
@@ -188,7 +200,28 @@ JSEQ_INLINE void Tile(const Block& block, const float* const (&a)[kRows], float*
   while (left) advance(std::integral_constant<int, kUnroll>{});
 
   const Index column = block.column + offset;
-  // Strips are whole, whatever fills them up, but the rows of c may end within the last vector.
+  if constexpr (kIsInt8) {
+    const float* const column_scales = block.column_scales + 2 * column;
+    const bool own = block.accumulate;
+    const float* const bias = own ? nullptr : block.bias + column;
+    JSEQ_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const V step = Splat<V>(a[i][offsetof(RowScale, step) / 4]);
+      const V zero = Splat<V>(a[i][offsetof(RowScale, zero) / 4]);
+      float* row = c[i] + column;
+      const float* addend = own ? row : bias;
+      JSEQ_UNROLL
+      for (int j = 0; j < kVectors; ++j) {
+        const Index at = j * kLanes;
+        const float* scales = column_scales + at + at / kStrip * kStrip;
+        const V dot = __builtin_convertvector(BitCast<Integers<kLanes>>(sums[i][j]), V);
+        const V total = dot + zero * Load<V>(scales + kStrip);
+        Store(row + at, Load<V>(addend + at) + total * step * Load<V>(scales));
+      }
+    }
+    return;
+  }
+  // Strips are padded to their full width, but the rows of c may end within the last vector.
   const Index last = block.columns - offset - (kVectors - 1) * kLanes;
   const bool is_cut = IsPacked(kReading) && last < kLanes;
   const auto finish = [&](auto addend) JSEQ_LAMBDA {
@@ -220,10 +253,16 @@ JSEQ_INLINE void Tile(const Block& block, const float* const (&a)[kRows], float*
   }
 }
 
+// Without int8 dot products a tile needs a spare register, and its sums have no latency to hide.
+template <class T>
+constexpr int StripsFor(int rows) {
+  return TileStrips(rows + std::is_same_v<T, Quad<false>>);
+}
+
 // Multiplies `kRows` rows of a by a block, from `offset` columns into it. A block that is being
 // packed is whole tiles wide, and one that is read in place whole vectors. With no strips, the
 // tiles are single vectors.
-template <Reading kReading, class T, int kRows, int kStrips = TileStrips(kRows)>
+template <Reading kReading, class T, int kRows, int kStrips = StripsFor<T>(kRows)>
 __attribute__((noinline)) void Band(const Block& block, const float* const* a, float* const* c,
                                     Index offset) {
   constexpr int kVectors = kStrips ? kStrips * kStripVectors : 1;
@@ -236,7 +275,8 @@ __attribute__((noinline)) void Band(const Block& block, const float* const* a, f
   for (; offset + (kVectors - 1) * kLanes < block.columns; offset += kVectors * kLanes) {
     Tile<kReading, T, kVectors>(block, ends, c, offset);
   }
-  if constexpr (kReading != Reading::kPacking && kVectors > 1) {
+  constexpr int kLeastVectors = kRowsAtOnce<T> == 4 ? kStripVectors : 1;  // int8 is whole strips
+  if constexpr (kReading != Reading::kPacking && kVectors > kLeastVectors) {
     constexpr Reading kRest = IsPacked(kReading) ? Reading::kPacked : kReading;
     if (offset < block.columns) Band<kRest, T, kRows, kStrips / 2>(block, a, c, offset);
   }

@@ -62,7 +62,7 @@ JSEQ_INLINE void StoreHalfWords(uint16_t* to, Words<kWidthOf<V>> words) {
 template <class V>
 JSEQ_INLINE auto Float16Bits(V x) {
   const V size = Abs(RoundToFloat16(x));
-  // Beside a half, a float16's subnormal is the low bits.
+  // Adding 0.5 shifts a float16 subnormal's significand into the low bits.
   const auto finite =
       size < 0x1p-14f ? Bits(size + 0.5f) & 0x3FF : (Bits(size) >> 13) - (112 << 10);
   const auto bits = size < kInfinity ? finite : Bits(size) >> 13 & 0x7FFF;

@@ -9,7 +9,7 @@ namespace {
 
 // Costs are in multiply-adds, of which a core does 50 to 100 in a nanosecond.
 constexpr double kWakeCost = 500000;    // of waking a thread
-constexpr Index kMeetingCost = 40000;   // of a team's meeting, once in each step
+constexpr Index kBarrierCost = 40000;   // of a team's barrier, once in each step
 constexpr Index kComputeBoundRows = 4;  // with fewer rows, a product waits for its weights
 
 // Sizes are in floats. These are half of a small L2 cache, and a modest share of L3.
@@ -33,8 +33,13 @@ Load LoadOf(const Layer& layer, bool backward) {
   return load;
 }
 
+// The room that the recurrent weights take in a cache.
+Index StepFloats(const Load& load) { return CeilDiv(load.step_weights, load.is_int8 ? 4 : 1); }
+
+// The greater of the arithmetic, which int8 at least halves, and the time to read the weights.
 Index StepCost(const Load& load, Index rows) {
-  return std::max(rows, kComputeBoundRows - 1) * load.step_weights;
+  return std::max(rows * load.step_weights / (load.is_int8 ? 2 : 1),
+                  (kComputeBoundRows - 1) * StepFloats(load));
 }
 
 // Threads are woken one by one, so n of them pay off once the work is n squared wake-ups.
@@ -47,26 +52,26 @@ Index UsefulThreads(const Load& load, int threads) {
   return static_cast<Index>(std::clamp<double>(useful, 1, threads));
 }
 
-// Directions and groups of rows need no meeting at each step, but every lane reads all the
-// weights. So a team gets the fewest members that keep their recurrent weights near enough, and
-// more only if the rows run out.
+// Directions and groups of rows need no barrier at each step, but every lane reads all the
+// weights. So a team gets the fewest threads whose shares of the recurrent weights stay in cache,
+// and more only if the rows run out.
 Plan Split(const Load& load, Index threads) {
   const Index available = std::max<Index>(threads / load.directions, 1);
   const Index rows_each = load.rows / available;
   const bool compute_bound =
       rows_each >= kComputeBoundRows && rows_each * load.steps >= kSlotsWorthACopy;
   const Index fewest_parts =
-      CeilDiv(std::max<Index>(load.step_weights, 1), compute_bound ? kFarWeights : kNearWeights);
+      CeilDiv(std::max<Index>(StepFloats(load), 1), compute_bound ? kFarWeights : kNearWeights);
   const Index groups = std::clamp<Index>(available / fewest_parts, 1, load.rows);
   const Index most_parts =
-      std::min(load.strips, StepCost(load, CeilDiv(load.rows, groups)) / kMeetingCost);
+      std::min(load.strips, StepCost(load, CeilDiv(load.rows, groups)) / kBarrierCost);
   Plan plan{};
   plan.row_groups = static_cast<int>(groups);
   plan.parts = static_cast<int>(std::max<Index>(std::min(available / groups, most_parts), 1));
   return plan;
 }
 
-// The least size that cuts `total` into as few pieces as `most` does.
+// The size of near-equal pieces of `total` that are at most `most` long.
 Index EvenPiece(Index total, Index most) { return CeilDiv(total, CeilDiv(total, most)); }
 
 void CutChunks(const Load& load, Index most_slots, Plan& plan) {
@@ -88,7 +93,8 @@ Index ForwardSlots(const Load& load, const Plan& plan, Index all_slots) {
   return std::clamp(std::max(near, PartWeights(load, plan) / kWeightsPerSlot), kFewest, kMost);
 }
 
-// Whether a packed copy of a matrix repays its writing, over this many products of `rows` rows.
+// Whether a packed copy of a matrix is worth the time to write it, for this many products of `rows`
+// rows.
 bool IsWorthKeeping(const Load& load, const Plan& plan, Index products, Index rows) {
   Index break_even = rows == 1 ? 6 : 3;
   if (load.has_tall_bands && rows <= kMostRowsWithTallBand) break_even = rows <= 6 ? 6 : 9;
@@ -116,7 +122,7 @@ Plan PlanChunks(const Load& load, int threads, bool long_chunks, Index products)
   plan.keep_input = IsWorthKeeping(load, plan, CeilDiv(slots, plan.chunk_slots), plan.chunk_slots);
   plan.keep_recurrent =
       IsWorthKeeping(load, plan, products * CeilDiv(rows, plan.pass_rows), plan.pass_rows);
-  // Widening them for each product pays only where it would wait for twice the bytes.
+  // Half-precision weights are widened in every product, which pays only if it is bandwidth-bound.
   plan.keep_halves =
       plan.pass_rows <= kComputeBoundRows &&
       load.step_weights / plan.parts > kNearWeights * (plan.pass_rows - 1) + kNearWeights / 4;
@@ -134,9 +140,9 @@ Range Share(Index total, Index count, Index index, Index grain) {
 Plan PlanForward(const Routines& routines, const Layer& layer, int threads) {
   Load load = LoadOf(layer, false);
   const Dtype dtype = layer.weights[0].recurrent.dtype;
-  load.has_tall_bands =
-      routines.has_tall_bands &&
-      (dtype == Dtype::kFloat32 || (routines.has_dots && dtype == Dtype::kBfloat16));
+  load.is_int8 = dtype == Dtype::kInt8;
+  const bool dots = routines.has_dots && dtype == Dtype::kBfloat16;
+  load.has_tall_bands = routines.has_tall_bands && SuitsTallBand(BytesOf(dtype), dots);
   return PlanChunks(load, threads, false, layer.steps - (layer.h == nullptr));
 }
 

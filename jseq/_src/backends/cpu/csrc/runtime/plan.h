@@ -1,8 +1,8 @@
 // How a call's work is divided between threads and cut to fit the caches.
 #pragma once
 
-#include "vm/bytecode.h"
 #include "routines.h"
+#include "vm/bytecode.h"
 
 namespace jseq {
 
@@ -41,15 +41,16 @@ struct Plan {
   Range Units(Index hidden, int part) const { return Share(hidden, parts, part, kStrip); }
 };
 
-// What a pass has to do for each slot, as far as a plan depends on it.
+// The cost of a pass for each slot (one step of one row), from which it is planned.
 struct Load : Timeline {
-  Index step_weights = 0;       // that it multiplies by step by step
-  Index chunk_weights = 0;      // a chunk at a time
-  Index summed_weights = 0;     // whose gradients it sums
-  Index row_elements = 0;       // that a program's other operations compute
-  Index slot_floats = 0;        // that it keeps until the chunk's end
-  Index strips = 1;             // that a team can share out
+  Index step_weights = 0;       // multiply-adds inside the recurrence
+  Index chunk_weights = 0;      // multiply-adds outside it, a chunk at a time
+  Index summed_weights = 0;     // weights whose gradients are summed
+  Index row_elements = 0;       // elements that a program's other operations compute
+  Index slot_floats = 0;        // floats kept until the chunk's end
+  Index strips = 1;             // strips of columns that a team can share out
   bool has_tall_bands = false;  // which read weights in place nearly as fast as packed ones
+  bool is_int8 = false;
 };
 
 Load LoadOf(const Interpreted& call);

@@ -42,7 +42,7 @@ void Pause() {
 #if defined(__x86_64__)
   _mm_pause();
 #elif defined(__aarch64__)
-  asm volatile("yield");
+  asm volatile("isb");  // `yield` is a no-op on cores without SMT, such as Graviton's.
 #endif
 }
 

@@ -1,7 +1,7 @@
 // Sharing work between threads that may arrive late or never.
 //
 // A call's work is divided into lanes, which need nothing from each other. Whichever thread claims
-// a lane leads it, and hands out its work in rounds of `Team::size()` parts. Any member of the team
+// a lane leads it, and hands out its work in rounds of `Team::size()` parts. Any thread of the team
 // may claim any part, and nobody waits for work that is not already claimed.
 #pragma once
 
@@ -25,7 +25,7 @@ class Team {
     Lead([](const void* work, int part) { (*static_cast<const F*>(work))(part); }, &work);
   }
 
-  // For the other members: helps until `Dismiss`. Each prefers its own part, whose data it has
+  // For the other threads: helps until `Dismiss`. Each prefers its own part, whose data it has
   // in cache.
   void Follow(int own_part);
   void Dismiss();
@@ -35,7 +35,7 @@ class Team {
   // Two cache lines, which Intel's CPUs fetch together and which Apple's have as one.
   static constexpr int kApart = 128;
   struct Part {
-    alignas(kApart) std::atomic<Index> claimed{0};  // the last round in which it was
+    alignas(kApart) std::atomic<Index> claimed{0};  // the last round in which it was claimed
     alignas(kApart) std::atomic<Index> done{0};
   };
 

@@ -27,6 +27,7 @@ class Workspace {
   T* Take(Index count) {
     return static_cast<T*>(TakeBytes(count * sizeof(T)));
   }
+  Writable Take(Index count, Dtype dtype) { return {TakeBytes(count * BytesOf(dtype)), dtype}; }
 
  private:
   void* TakeBytes(size_t bytes);

@@ -16,6 +16,9 @@ struct Paired : Bfloat16 {};
 // How many rows of a matrix one step of a product takes.
 template <class T>
 constexpr int kRowsAtOnce = std::is_same_v<T, Paired> ? 2 : 1;
+// How many bytes of weights that is for each column.
+template <class T>
+constexpr int kLaneBytes = sizeof(T) * kRowsAtOnce<T>;
 
 // Each lane's pair, from the rows at `upper` and `apart` elements after it. A vector of pairs has
 // the type of one of floats. `copy` gets the two rows as they lie in a strip.
@@ -41,9 +44,9 @@ JSEQ_INLINE V LoadPairs(const Paired* upper, Index apart, Paired* copy = nullptr
 }
 
 template <class V>
-JSEQ_INLINE V SplatPair(const void* pair) {
+JSEQ_INLINE V SplatWord(const void* word) {
   uint32_t bits;
-  __builtin_memcpy(&bits, pair, sizeof(bits));
+  __builtin_memcpy(&bits, word, sizeof(bits));
   return BitCast<V>(Words<kWidthOf<V>>{} + bits);
 }
 

@@ -125,7 +125,7 @@ JSEQ_INLINE V RoundToBfloat16(V x) {
 
 template <class V>
 JSEQ_INLINE V RoundToFloat16(V x) {
-  // Beside a number 2^13 times as large, only the bits that a float16 has remain.
+  // Adding and subtracting a number 2^13 times as large rounds to float16's precision.
   const V size = Abs(x);
   const V large = BitCast<V>(Bits(Clamp(size, 0x1p-14f, 0x1p16f)) & 0x7F800000) * 0x1p13f;
   const V rounded = (size + large) - large;

@@ -1,0 +1,127 @@
+"""Packs the matrices that a traced function closes over, once, while it is lowered."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jseq._src.backends.specs import CellSpec
+from jseq._src.core import packing
+from jseq._src.core.checks import Shape
+from jseq._src.core.matrix_forms import Twice, is_packed
+from jseq._src.core.params import Params
+from jseq._src.jax_utils import sharded_types
+
+# Up to this many weights, one step of one row is faster as XLA's own code, on plain matrices.
+_INLINED_WEIGHTS = 100_000
+
+
+def can_pack(spec: CellSpec, params: Params, x: Any) -> bool:
+    """Whether these are constants of a program, which the CPU kernel would read faster packed."""
+    if not isinstance(x, jax.core.Tracer) or sharded_types.is_symbolic(x.shape):
+        return False
+    if all(backend.platform != "cpu" for backend in spec.backends):
+        return False
+    first = params["l0"]
+    if is_packed(first) or spec.equations.nonstandard(first):
+        return False
+    # A parameter that is traced may be differentiated, or mapped.
+    if not all(map(_is_on_one_cpu, jax.tree.leaves(params))):
+        return False
+    matrices = [cell[name] for cell in params.values() for name in packing.MATRICES]
+    row_steps = math.prod(x.shape[:-1])
+    return (
+        all(matrix.dtype in packing.DTYPES for matrix in matrices)
+        and packing.pays(len(first["recurrent_kernel"]), row_steps)
+        and (row_steps > 1 or sum(matrix.size for matrix in matrices) > _INLINED_WEIGHTS)
+        and jax.sharding.get_abstract_mesh().empty
+        # Otherwise `x` is traced only by `grad` or `vmap`, and this would pack on every call.
+        and isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
+    )
+
+
+def run_packed(run: Callable[..., Any], gates: int, params: Params, *arrays: Any) -> Any:
+    """`run(params, *arrays)`. Its derivatives never see the packed matrices."""
+
+    def twice(matrix: Any) -> Twice:
+        return Twice(*_primitive.bind(matrix=_Matrix(matrix, gates)))
+
+    @jax.custom_jvp
+    def served(*arrays: Any) -> Any:
+        cells = {
+            name: {**cell, **{key: twice(cell[key]) for key in packing.MATRICES}}
+            for name, cell in params.items()
+        }
+        return run(cells, *arrays)
+
+    served.defjvp(functools.partial(jax.jvp, functools.partial(run, params)))
+    return served(*arrays)
+
+
+def _is_on_one_cpu(array: Any) -> bool:
+    if isinstance(array, jax.core.Tracer):
+        return False
+    return not isinstance(array, jax.Array) or [d.platform for d in array.devices()] == ["cpu"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Matrix:
+    """Equal for the same array, so that a layer that is called often is lowered once."""
+
+    array: Any = dataclasses.field(repr=False)
+    gates: int
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Matrix) and self.array is other.array
+
+    def __hash__(self) -> int:
+        return id(self.array)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.array, dtype)
+
+    @property
+    def hidden(self) -> int:
+        return self.array.shape[1] // self.gates
+
+    @property
+    def shapes(self) -> tuple[Shape, Shape]:
+        return self.array.shape, packing.packed_shape(len(self.array), self.gates, self.hidden)
+
+
+def _abstract_results(*, matrix: _Matrix) -> list[Any]:
+    return [jax.core.ShapedArray(shape, matrix.array.dtype) for shape in matrix.shapes]
+
+
+def _run_eagerly(*, matrix: _Matrix) -> list[Any]:
+    return [plain := jnp.asarray(matrix.array), packing.pack(plain, matrix.gates)]
+
+
+def _lower(on_cpu: bool, context: Any, *, matrix: _Matrix) -> Any:
+    """Only the form that the program will read is a constant. The other is dead code."""
+    packs = on_cpu and not context.module_context.lowering_parameters.for_export
+    array = np.asarray(matrix)
+    constant = mlir.ir_constant(packing.pack(array, matrix.gates) if packs else array)
+
+    def both(a: Any) -> list[Any]:
+        return (
+            [packing.unpack(a, matrix.hidden), a] if packs else [a, packing.pack(a, matrix.gates)]
+        )
+
+    return mlir.lower_fun(both)(context.replace(avals_in=[context.avals_out[packs]]), constant)
+
+
+# It has no operands, so it needs no rule for any transform.
+_primitive = Primitive("jseq_constant_matrix")
+_primitive.multiple_results = True
+_primitive.def_impl(_run_eagerly)
+_primitive.def_abstract_eval(_abstract_results)
+mlir.register_lowering(_primitive, functools.partial(_lower, True), "cpu", inline=False)
+mlir.register_lowering(_primitive, functools.partial(_lower, False), inline=False)
