@@ -5,6 +5,7 @@
 #   make test-peers            compare with other frameworks, on real trained models
 #   make test-toolchain        compile for GPUs with NVRTC and XLA, and emulate under sanitizers
 #   make bench [ARGS="..."]    race other frameworks; ARGS go to `python -m bench`
+#   make bench-loops [ARGS=..] race loops under jseq.fuse against themselves
 #   make gpu-test              test the kernel on an NVIDIA GPU, within eight minutes
 #   make gpu-race              race it against cuDNN and Flax, within eight minutes
 #   make lint                  ruff and mypy
@@ -40,7 +41,7 @@ pytest = env -u PYTHONDONTWRITEBYTECODE OPENBLAS_NUM_THREADS=1 XLA_PYTHON_CLIENT
 	$(python) -m pytest \
 	$(if $(has_xdist),--numprocesses=$(WORKERS) --maxprocesses=8 --dist=loadfile)
 
-.PHONY: help demo test test-peers test-toolchain bench gpu-test gpu-race lint notebooks kernel offline clean
+.PHONY: help demo test test-peers test-toolchain bench bench-loops gpu-test gpu-race lint notebooks kernel offline clean
 .NOTPARALLEL:
 
 help:
@@ -55,7 +56,9 @@ test: kernel $(call needs,demo emulator test)
 test-peers: kernel $(call needs,demo emulator test peers)
 	$(pytest) tests/peers \
 		'tests/release/test_manual.py::test_examples_run[docs/conversion.md]' \
+		'tests/release/test_manual.py::test_examples_run[docs/fuse.md]' \
 		'tests/release/test_manual.py::test_examples_run[docs/migration.md]' \
+		'tests/release/test_manual.py::test_examples_run[docs/serving.md]' \
 		tests/api/test_long_sequences.py::test_error_is_at_most_twice_pytorchs $(ARGS)
 
 test-toolchain: kernel $(call needs,emulator test nvrtc cuda-plugin)
@@ -63,6 +66,9 @@ test-toolchain: kernel $(call needs,emulator test nvrtc cuda-plugin)
 
 bench: kernel $(call needs,demo bench openvino)
 	$(python) -m bench $(ARGS)
+
+bench-loops: kernel $(call needs,bench-loops)
+	$(python) -m bench.loops $(ARGS)
 
 # Starts the clock, builds, and stops if there is no GPU. In the same shell, $(seconds_left) follows.
 start_on_gpu = end=$$(($$(date +%s) + $(GPU_SECONDS))); \

@@ -32,7 +32,7 @@ if _typing.TYPE_CHECKING:
     from jseq import linen as linen
     from jseq import nnx as nnx
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "explain",

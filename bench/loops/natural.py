@@ -211,8 +211,8 @@ def neural_ode():
 
 
 KINDS = [
-    discounted_returns, vector_autoregression, reservoirs_in_series, hidden_markov_filter, kalman_filter,
-    gated_linear_attention, selective_scan, attention_decoder, context_for_each_example,
-    world_model, sampling_decoder, spiking_network, neural_ode,
-]  # fmt: skip
+    *(discounted_returns, vector_autoregression, reservoirs_in_series, hidden_markov_filter),
+    *(kalman_filter, gated_linear_attention, selective_scan, attention_decoder),
+    *(context_for_each_example, world_model, sampling_decoder, spiking_network, neural_ode),
+]
 CASES = {case.__name__: case for case in KINDS}

@@ -1,4 +1,4 @@
-"""A step of one's own among rules, mixed precision and stateful frameworks does as `lax.scan` does."""
+"""A step of one's own among rules, mixed precision and stateful frameworks is as in `lax.scan`."""
 
 import functools
 

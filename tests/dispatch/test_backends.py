@@ -193,7 +193,8 @@ def test_imports_point_one_way():
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(files)
 
     # A folder may import only from those after it.
-    order = ["api", "linear", "dispatch", "backends", "rowir", "reference", "core", "jax_utils"]
+    order = ["api", "linear", "loops", "dispatch", "backends", "rowir"]
+    order += ["reference", "core", "jax_utils"]
 
     def rank(name):
         folder = name.split(".")[2]

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import core, errors, nnx
+from flax import core, errors, linen, nnx
 from flax_layers import bound, every_framework, layer_class, params_of
 from harness import KINDS, assert_same, problem
 
@@ -47,6 +47,23 @@ def test_batch_first_is_a_required_keyword(framework, kind):
 def test_a_bad_option_is_named_by_the_constructor(framework, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         construct(framework, "gru", 6, **{"batch_first": True, "num_layers": 2, **options})
+
+
+def test_a_cell_in_place_of_a_size_points_to_fuse():
+    cell = nnx.GRUCell(4, 6, rngs=nnx.Rngs(0))
+    for make in (
+        lambda: jseq.linen.RNN(linen.GRUCell(6)),
+        lambda: jseq.linen.RNN(cell=linen.LSTMCell(6), time_major=True),
+        lambda: jseq.nnx.RNN(cell),
+        lambda: jseq.nnx.RNN(cell=cell, rngs=nnx.Rngs(0)),
+    ):
+        with pytest.raises(TypeError, match=r"not a cell.*jseq\.fuse.*jseq\.nnx\.fuse"):
+            make()
+
+
+def test_an_imported_first_state_is_not_dropped():
+    with pytest.raises(TypeError, match="pass it to each call"):
+        jseq.nnx.LSTM.from_params(PARAMS, batch_first=True, reset_state=STATE)
 
 
 def test_rngs_must_be_an_rngs():

@@ -71,3 +71,21 @@ def test_linear_recurrence_with_one_array_sharded(sharded):
     with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
         args = place((a, b, mask), mesh, specs.get(sharded, (P("data"), P(), P())))
         assert_close(jax.jit(gradient)(*args), expected)
+
+
+def test_parameters_split_over_the_rows_axis_are_gathered():
+    a, b, _, reset_state = linear.problem(4, (8,), 8, constant=True)
+    resets = random_flags(b)["resets"]
+
+    def gradient(a, b, reset_state):
+        def loss(a, reset_state):
+            outputs = jseq.linear_recurrence(a, b, resets=resets, reset_state=reset_state)
+            return oracle.dot(outputs, outputs)
+
+        return jax.grad(loss, (0, 1))(a, reset_state)
+
+    cotangents = tuple(2 * y for y in linear.run(a, b, None, reset_state, resets=resets))
+    expected = linear.gradients((a, b, None, reset_state), cotangents, resets=resets)[::3]
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
+        args = place((a, b, reset_state), mesh, (P("data"), ROWS, P("data")))
+        assert_close(jax.jit(gradient)(*args), expected)

@@ -243,3 +243,14 @@ def test_a_traced_option_is_named_and_traced_lengths_are_clamped():
         jax.jit(jseq.linear_recurrence)(a, b, batch_first=False)
     got = jax.jit(jseq.linear_recurrence)(a, b, lengths=np.array([9, -1]))
     assert_near(got, run(a, b, None, None, lengths=np.array([4, 0])))
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (4, 1, 1), (1, 4, 1), (1, 1, 4), (4, 1, 4)], ids=str)
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.quick(3)
+def test_a_broadcasts_to_b(shape, batch_first):
+    rng = np.random.default_rng(0)
+    a, b = (rng.uniform(-1, 1, one).astype(np.float32) for one in (shape, (4, 4, 4)))
+    swapped = lambda a: a.swapaxes(0, int(batch_first))  # noqa: E731
+    y, h = run(swapped(np.broadcast_to(a, b.shape)), swapped(b), None, None)
+    assert_near(jseq.linear_recurrence(a, b, batch_first=batch_first), (swapped(y), h))

@@ -77,6 +77,8 @@ class Writer:
         b, width, rows = self.resized(self.choose(values), a.shape[-1]), a.shape[-1], a.shape[:-1]
         parameter, other = functools.partial(self.parameter, a), self.choose(self.sizes)
 
+        is_odd = ((token * 7 + time) // 3 % 2).astype(a.dtype)
+
         def within_rows():
             outer = a[..., :, None] * self.resized(b, other)[..., None, :] + parameter(width, other)
             return self.choose([
@@ -118,7 +120,7 @@ class Writer:
             lambda: a + parameter(5, width)[token % 5],
             lambda: a * jnp.take(parameter(3, width), token - 1, 0, mode="fill", fill_value=0.5),
             lambda: a + jnp.take_along_axis(b, (token % width)[..., None], -1),
-            lambda: a + nn.one_hot(token, width, dtype=a.dtype) * ((token * 7 + time) // 3 % 2)[..., None].astype(a.dtype),
+            lambda: a + nn.one_hot(token, width, dtype=a.dtype) * is_odd[..., None],
             lambda: a + 0.3 * jax.random.normal(key, (*rows, width), np.float32),
             lambda: a * jax.random.bernoulli(key, np.float32(0.7), (width,)),
             within_rows,

@@ -37,7 +37,10 @@ FUNCTIONS = {
     "gru_step": f"cell, x, h, *, {CELL}, {GATES}, reset_after=True",
     "rnn_step": f"cell, x, h, *, {CELL}",
     "lstm_gates": "cell, x, h",
-    "zero_state": "params, batch_shape=()",
+    "zero_state": "params, batch_shape=(), *, out_sharding=None",
+    "fuse": "f, *, implementation=None",
+    "scan": "f, init, xs=None, length=None, reverse=False, unroll=1, *, implementation=None",
+    "explain": "f, /, *args, **kwargs",
     "prepare": "params, *, dtype=None",
     "unroll": f"step, params, x, state=None, *, {UNROLLING}, implementation=None",
     "init_stack": f"init_cell, key, input_size, output_size, *, {STACK}",
@@ -56,7 +59,7 @@ CONVERTERS = {
     "nonlinearity=None",
     "from_keras": "layer_or_weights, *, prefix='', activation=None, gate_activation=None, "
     "reset_after=None, reverse=None",
-    "from_flax": "params, *, prefix='', reverse=False, activation=None, gate_activation=None, "
+    "from_flax": "params, *, prefix='', reverse=None, activation=None, gate_activation=None, "
     "reset_after=None",
     "from_haiku": "params, *, prefix=''",
     "from_equinox": "cell, *, prefix=''",
@@ -78,6 +81,7 @@ LAYER_CALL = f"x, state=None, *, {TIMING}, key=None, deterministic=None"
 
 NAMES = {
     **FUNCTIONS,
+    "nnx.fuse": FUNCTIONS["fuse"],
     **{f"convert.{name}": arguments for name, arguments in CONVERTERS.items()},
     **{
         f"nnx.{name}": f"input_size, hidden_size, *, {options}, rngs, keep_rngs=True"
@@ -87,7 +91,11 @@ NAMES = {
 }
 METHODS = {
     "convert.Imported.__call__": "x, state=None, **options",
-    **{f"{api}.{name}.zero_state": "batch_shape=()" for api in ("nnx", "linen") for name in LAYERS},
+    **{
+        f"{api}.{name}.zero_state": "batch_shape=(), *, out_sharding=None"
+        for api in ("nnx", "linen")
+        for name in LAYERS
+    },
     **{f"{api}.{name}.__call__": LAYER_CALL for api in ("nnx", "linen") for name in LAYERS},
     **{
         f"nnx.{name}.from_params": "params, *, batch_first, rngs=None, **options" for name in LAYERS
@@ -133,9 +141,8 @@ def test_signature(name):
 def test_docstring_has_shapes_and_an_example(name):
     prose, prompt, _ = look_up(name).__doc__.partition(">>> ")
     assert prompt, "no example"
-    assert re.search(r"\[[^]]*\b([TBIHLD]|\dH|batch|maxlen)\b[^]]*\]|shape|width", prose), (
-        "no shapes"
-    )
+    shapes = re.search(r"\[[^]]*\b([TBIHLD]|\dH|batch|maxlen)\b[^]]*\]|shape|width", prose)
+    assert shapes or NAMES[name].startswith("f, "), "no shapes"
 
 
 def test_api_reference_shows_the_real_signatures():

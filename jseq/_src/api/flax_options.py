@@ -5,7 +5,7 @@ Both frameworks build a constructor from dataclass fields, so each option is dec
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -66,6 +66,16 @@ class Recurrent(FlaxLayer):
         "precision",
         "implementation",
     )
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """Flax's own `RNN` takes a cell, where these take sizes."""
+        if any(hasattr(a, "initialize_carry") for a in (*args, kwargs.get("cell"))):
+            raise TypeError(
+                f"jseq's {cls._kind.upper()} takes sizes, and not a cell. To speed up Flax's "
+                "RNN(cell), keep it as it is and call it through jseq.fuse(model.apply) in linen, "
+                "or jseq.nnx.fuse(model) in NNX."
+            )
+        return super().__new__(cls)
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle cannot find JAX's activations by name, and a copy of one would compile apart."""

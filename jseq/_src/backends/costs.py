@@ -1,7 +1,7 @@
 """The cost model: how long each back end takes over a loop on a CPU, from counts of its work.
 
-`python -m bench.fit_costs` fits the rates. Nothing is timed at run time, so that a program always
-gets the same back end, and gives the same bits.
+`python -m bench.loops.fit_costs` fits the rates. Nothing is timed at run time, so that a program
+always gets the same back end, and gives the same bits.
 """
 
 import enum
@@ -59,10 +59,19 @@ class KernelWork(NamedTuple):
 
 # Nanoseconds for each unit, in inference and in training.
 RATES: dict[Way, tuple[Any, Any]] = {
-    Way.SCAN: (XlaWork(5, 60, 0.05, 0.05, 500, 0.02, 0.05), XlaWork(20, 200, 0.15, 0.5, 1500, 0.06, 0.4)),
-    Way.ONE_FUNCTION: (XlaWork(0.5, 3, 0.1, 0.1, 5, 0.15, 0.05), XlaWork(2, 10, 0.3, 0.5, 20, 0.45, 0.3)),
-    Way.KERNEL: (KernelWork(10, 2, 0.03, 0.05, 50, 0.015, 0.02, 15000, 0.2), KernelWork(30, 6, 0.1, 0.2, 150, 0.04, 0.05, 40000, 0.6)),
-}  # fmt: skip
+    Way.SCAN: (
+        XlaWork(5, 60, 0.05, 0.05, 500, 0.02, 0.05),
+        XlaWork(20, 200, 0.15, 0.5, 1500, 0.06, 0.4),
+    ),
+    Way.ONE_FUNCTION: (
+        XlaWork(0.5, 3, 0.1, 0.1, 5, 0.15, 0.05),
+        XlaWork(2, 10, 0.3, 0.5, 20, 0.45, 0.3),
+    ),
+    Way.KERNEL: (
+        KernelWork(10, 2, 0.03, 0.05, 50, 0.015, 0.02, 15000, 0.2),
+        KernelWork(30, 6, 0.1, 0.2, 150, 0.04, 0.05, 40000, 0.6),
+    ),
+}
 
 
 def nanoseconds(way: Way, work: XlaWork | KernelWork, training: bool) -> float:

@@ -70,7 +70,7 @@ class Equations(NamedTuple):
     half: np.dtype | None = None
 
     def recognised(self, shape: tuple[int, ...], dtype: np.dtype) -> "Equations":
-        """With the standard activations in place of any that compute the same, and others isolated."""
+        """With the standard activations for any that compute the same, and others isolated."""
 
         def standard(given: Activation, usual: Activation) -> Activation:
             given = given if is_fixed(given) else isolated(given)

@@ -14,7 +14,7 @@ AS_ASKED = "implementation='xla' asks for it"
 
 
 class Note(NamedTuple):
-    """What was known while tracing. It rides in the name stack of the equations that it is about."""
+    """What was known while tracing. It rides in the name stack of its equations."""
 
     reason: str = ""  # why it is on the plain scan, unless that is for its obstacles
     obstacles: tuple[Obstacle, ...] = ()

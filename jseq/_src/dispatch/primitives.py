@@ -120,7 +120,7 @@ class _Operation:
             with sharded_types.no_explicit_mesh():
                 backend = choose.pick(job)  # If it is the scan, XLA partitions that by itself.
                 if backend.platform and not (reason := partition.obstacle(context, job)):
-                    # Every shard runs it. A step's scan takes only the batch that it was traced with.
+                    # Every shard runs it. A step's scan takes only the batch of its trace.
                     spec = job.spec._replace(backends=(backend,))
                     work = work._replace(job=job._replace(spec=spec))
                     return partition.lower_shards(context, work, *leaves)

@@ -100,7 +100,7 @@ class _Flat(NamedTuple):
 
 
 class ReadLayer(NamedTuple):
-    """A layer whose steps the row compiler has read. Calling it runs it on operands of its types."""
+    """A layer whose steps the row compiler has read. It runs on any operands of its types."""
 
     spec: StepSpec
     forms: list[_Flat]  # of keep, x and the state

@@ -19,7 +19,8 @@ ELEMENTWISE = frozenset(
     clamp clz complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp
     exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p logistic lt
     max min mul name ne neg nextafter not one_minus_square or polygamma population_count pow pvary
-    real reduce_precision regularized_incomplete_beta rem reshard round rsqrt select_n sharding_constraint
+    real reduce_precision regularized_incomplete_beta rem reshard round rsqrt select_n
+    sharding_constraint
     shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient
     sub tan tanh xor zeta""".split()  # noqa: SIM905
 )
@@ -31,7 +32,7 @@ OF_MATRICES = ("cholesky", "triangular_solve", "lu", "eigh", "qr", "svd")
 
 
 def links_of(equation: Any) -> list[Link]:
-    """An unknown primitive has none. A reshape links the axes that start alike, whatever follows."""
+    """An unknown primitive has none. A reshape links any axes that start alike."""
     name, settings = equation.primitive.name, equation.params
     shapes = [getattr(a.aval, "shape", ()) for a in (*equation.invars, *equation.outvars)]
     count = len(equation.invars)

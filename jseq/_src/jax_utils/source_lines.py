@@ -22,7 +22,7 @@ def callers_of(equation: Any) -> list[str]:
 
 
 def place_of(equations: list[Any]) -> str:
-    """The innermost such frame of nested equations. If it is a library's, the user's comes first."""
+    """The innermost such frame of nested equations. The user's goes before a library's."""
     callers = [caller for one in equations for caller in callers_of(one)] or ["an unknown line"]
     own = next((caller for caller in callers if not caller.startswith(_INSTALLED)), callers[0])
     return own if own == callers[0] else f"{own}, in {callers[0].removeprefix(_INSTALLED[0])}"

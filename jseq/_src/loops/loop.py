@@ -13,7 +13,7 @@ from jseq._src.jax_utils import jaxprs
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Loop:
-    """Its operands are the constants, the first carry and xs. Its results are the last carry and ys."""
+    """It takes the constants, the first carry and xs, and gives the last carry and ys."""
 
     body: Any  # an open jaxpr
     constant_count: int

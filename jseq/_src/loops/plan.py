@@ -77,7 +77,7 @@ class Plan:
         )
 
     def fastest(self, moving: Sequence[bool] | None, ways: Sequence[Way]) -> Way:
-        """Of the scan and `ways`. Reading a step for the kernel takes time, so it may be skipped."""
+        """Of the scan and `ways`. The kernel is slow to ask, so it is asked only if it may win."""
         training = moving is not None
         best, time = Way.SCAN, costs.MARGIN * self.nanoseconds(Way.SCAN, training)
         for way in ways:
@@ -114,14 +114,6 @@ class Plan:
 
     def has_stages(self, way: Way) -> bool:
         return bool(self._stages(way).others)
-
-    @property
-    def gains_as_it_is(self) -> bool:
-        """Whether, with no stages split off, one function is likely to be faster than the scan."""
-        compiled, scan = (
-            costs.nanoseconds(way, self._on_scan, False) for way in (Way.ONE_FUNCTION, Way.SCAN)
-        )
-        return compiled < scan or True
 
     def _found(self, way: Way) -> Any:
         return self._compiled if way is Way.ONE_FUNCTION else self._kernel

@@ -149,7 +149,7 @@ def _lower(context: Any, *operands: Any, choice: Any, **settings: Any) -> Any:
 
     def run(*arrays: Any) -> Sequence[Any]:
         if not reason and choice == AS_IT_IS:
-            if on_one_device and is_one_function(settings) and plan_for(settings).gains_as_it_is:
+            if on_one_device and is_one_function(settings):
                 return one_function.scanned(settings["jaxpr"], settings, arrays)
         elif (
             not reason

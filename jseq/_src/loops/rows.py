@@ -16,7 +16,7 @@ from jseq._src.loops.stages import Roles, Stages
 from jseq._src.rowir import from_jaxpr
 from jseq._src.rowir.obstacles import Obstacle, Unsupported
 
-# A second axis of rows must leave each this many numbers, and a first this many if there is no product.
+# What a row must keep after a second axis of rows, and after a first in a step with no product.
 _WIDE_ROW, _NARROW_ROW = 256, 16
 
 
@@ -107,7 +107,7 @@ class _Finder:
         )
 
     def _flaws(self, dimension: axes.Axis) -> tuple[int, int, int]:
-        """How many elements of fixed matrices would differ by row, would mix rows, and would be copied."""
+        """Counts of elements: of matrices that differ by row, that mix rows, and that are copied."""
         matrices = mixed = copied = 0
         for equation in self.dependent:
             link = self._link(equation, dimension)
@@ -181,7 +181,7 @@ class _Finder:
         early: list[Any],
         needed_early: set[Any],
     ) -> list[Any]:
-        """Notes where its operands have rows. One that lacks them is first repeated for each row."""
+        """Notes where its operands have rows. One that lacks them is first broadcast."""
         added, operands = [], list(equation.invars)
         own = tuple(link[-1] for link in links)
         for n, (atom, at) in enumerate(

@@ -1,7 +1,7 @@
 """Splits a loop into its core and the work that can be done before or after it, for all steps.
 
-    counters and keys -> other work that needs no state -> the core -> other results -> running totals
-         (a scan)                    (a vmap)                            (a vmap)         (a scan)
+    counters and keys -> other work without state -> the core -> other results -> running totals
+         (a scan)                (a vmap)                          (a vmap)         (a scan)
 
 Each stage is a loop of its own, and hands its values on stacked over time.
 """
@@ -56,7 +56,7 @@ class Stages(NamedTuple):
         return self.before + self.after
 
     def run(self, operands: Sequence[Any], length: int, core: Runner, scan: Runner) -> list[Any]:
-        """The whole loop's results over `length` steps. `scan` runs the other stages that have a carry."""
+        """The whole loop's results over `length` steps. `scan` runs the other loops among them."""
         whole = self.whole
         values = dict(zip(whole.body.invars, operands, strict=True))
         last, stacks = {}, {var: values[var] for var in whole.xs}
@@ -87,7 +87,7 @@ class Stages(NamedTuple):
 
 
 def split(loop: Loop, roles: Roles, early: Iterable[Any], late: Iterable[Any]) -> Stages:
-    """Moves equations out of the core: `early` ones with all they need, `late` with all that needs them.
+    """Moves out of the core `early` equations and what they need, `late` ones and their users.
 
     The first must not depend on the state, and the others must not be recurrent.
     """

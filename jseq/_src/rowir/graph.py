@@ -1,8 +1,8 @@
 """Builds a step's graph of operations on the vectors of one row.
 
 An array of the step is known by the *ids* of its elements: which node holds each, and where. So
-slices, joins, transposes and broadcasts only rearrange ids. An operation on ids is cut into *pieces*,
-each a range of one node. Where those would be many, the elements are first moved together.
+slices, joins, transposes and broadcasts only rearrange ids. An operation on ids is cut into
+*pieces*, each a range of one node. Where those would be many, the elements are first copied.
 """
 
 import functools

@@ -25,7 +25,7 @@ _REVERSE_RULES = ("custom_vjp_call", "custom_transpose_call", "linear_call")
 
 
 class Arguments(NamedTuple):
-    """Of a step, each a list. All but the first are of float32 or int32 arrays `[*batch, width]`."""
+    """Of a step, each a list. All but the first are of 32-bit arrays `[*batch, width]`."""
 
     fixed: Any
     keep: Any  # the same at every step
@@ -103,7 +103,7 @@ class TracedStep:
         return self._read(reader, pull_back, differentiated=True)
 
     def is_tied_to_its_batch(self, differentiated: bool) -> bool:
-        """Whether it has an array, or a gradient, for each row of the batch that it was traced with.
+        """Whether it has an array, or a gradient, for each row of its trace's batch.
 
         Otherwise its graph is that of any one row, and runs on any number of them.
         """

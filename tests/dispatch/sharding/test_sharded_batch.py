@@ -106,3 +106,17 @@ def test_one_device_of_several_runs_the_kernel():
     args = jax.device_put(args, jax.devices("cpu")[2])
     _, text = assert_rows_stay_put(training(forward("lstm")), args, expected)
     assert kernels_in(text) == {"forward", "backward"}
+
+
+def test_a_zero_state_can_be_the_carry_of_a_sharded_loop():
+    (params, x, _, _), _ = sharded_problem("lstm")
+    layer = jseq.linen.LSTM(6, batch_first=False)
+
+    def in_chunks(x, first):
+        return jax.lax.scan(lambda state, x: jseq.lstm(params, x, state)[::-1], first, x[:, None])
+
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
+        first = jseq.zero_state(params, (8,), out_sharding=ROWS)
+        assert layer.zero_state(8, out_sharding=ROWS)[1].sharding == first[1].sharding
+        last, _ = jax.jit(in_chunks)(place(x, mesh, ROWS), first)
+    assert_close(last, oracle.run("lstm", params, x, jax.device_get(first))[1])

@@ -1,4 +1,4 @@
-"""What the primitives compute, by JAX's own derivatives of the scan: to any order, on any device."""
+"""What the primitives compute, by JAX's derivatives of the scan: to any order, on any device."""
 
 from typing import Any, Protocol
 

@@ -35,7 +35,7 @@ def operands_of(equation: Any, operands: Sequence[Any]) -> tuple[Any, Any, list[
 
 
 def window(graph: Graph, equation: Any, whole: Shape, part: Shape, indices: list[Ids]) -> Window:
-    """`whole` and `part` are the shapes, in one row, of the operand and of what is read or written."""
+    """`whole` and `part` are a row's shapes of the operand and of what is read or written."""
     if equation.primitive.name.startswith("dynamic"):
         return _window(
             graph,
