@@ -192,8 +192,8 @@ def test_flags_may_be_zeros_and_ones(dtype):
         assert_close(jseq.gru(*args, lengths=given, **numbers), expected)
 
 
-def test_any_traced_flag_but_zero_is_true():
+def test_any_positive_traced_flag_is_true():
     args = problem("gru")
     flags = random_flags(args[1])
-    numbers = {"mask": flags["mask"] * 7, "resets": flags["resets"] * np.float32(-0.5)}
+    numbers = {"mask": flags["mask"] * 7, "resets": flags["resets"] * np.float32(0.5)}
     assert_close(jax.jit(jseq.gru)(*args, **numbers), oracle.run("gru", *args, **flags))

@@ -27,7 +27,8 @@ COPIERS = {
 )
 def test_a_copy_keeps_its_values_and_its_kernel(kind, kernels, framework, copier):
     params, x, _ = problem(kind)
-    options = {"batch_first": False} | ({"activation": jax.nn.relu} if kind == "rnn" else {})
+    options = {"batch_first": False, "implementation": "native"}
+    options |= {"activation": jax.nn.relu} if kind == "rnn" else {}
     layer_class = getattr(getattr(jseq, framework), kind.upper())
     if framework == "nnx":
         run = copier(layer_class.from_params(params, **options))

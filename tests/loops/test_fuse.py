@@ -104,7 +104,7 @@ def test_draws_are_the_scans(way, kind):
     def f(w, key):
         def step(carry, _):
             key, now = jax.random.split(carry[1])
-            noise = jax.random.normal(now, H.shape)
+            noise = jax.random.uniform(now, H.shape)
             return (jnp.tanh(carry[0] @ w + noise), key), noise
 
         (h, key), noise = lax.scan(step, (H, key), length=5)
@@ -167,7 +167,7 @@ def test_a_checkpoint_still_saves_memory(where):
             return lax.scan(step, h, x)
 
         if where == "chunks":
-            return lax.scan(checkpoint(chunk), jnp.zeros((16, 32)), x.reshape(20, 20, 1))[0]
+            return lax.scan(checkpoint(chunk), jnp.zeros((16, 32)), x.reshape(40, 10, 1))[0]
         return lax.scan(checkpoint(step), jnp.zeros((16, 32)), x)[0]
 
     def memory(f):

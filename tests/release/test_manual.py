@@ -12,7 +12,7 @@ import pytest
 from harness import TESTS
 
 ROOT = TESTS.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("bench/*.md")]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("bench/*.md")]
 BLOCK = re.compile(r"^(?:<!-- (?P<note>.*?) -->\n+)?```python\n(?P<code>(?s:.*?))^```$", re.M)
 RUN_IN_ITS_FOLDER = """
 import jax, os, runpy, sys
@@ -113,6 +113,14 @@ def test_examples_run(page, run_script):
     if not code:
         pytest.skip("no example to run")
     run_script(f"{page.stem}_md", code)
+
+
+@pytest.mark.cpu
+def test_the_architecture_shows_what_the_printers_print(capsys):
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    exec(script_of(page), {})
+    shown = re.findall(r"(?ms)^print\(.*?^```text\n(.*?)^```$", page)
+    assert len(shown) == 2 and capsys.readouterr().out == "".join(shown)
 
 
 def test_a_wrong_example_fails(run_script):

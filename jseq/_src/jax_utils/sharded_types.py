@@ -1,7 +1,7 @@
 """Types under sharding and export."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -106,6 +106,25 @@ def no_explicit_mesh() -> contextlib.AbstractContextManager[Any]:
     if not jax.sharding.get_abstract_mesh().explicit_axes:
         return contextlib.nullcontext()
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
+def within_shard_map_of(avals: Sequence[Any], function: Callable[[], Any]) -> Any:
+    """`function()`, which may trace with these types though their `shard_map` has been left."""
+    mesh = next((a.sharding.mesh for a in avals if a.sharding.mesh.manual_axes), None)
+    if mesh is None or mesh == jax.sharding.get_abstract_mesh():
+        return function()
+    manual, found = frozenset(mesh.manual_axes), []
+    outer = mesh.update_axis_types(dict.fromkeys(manual, jax.sharding.AxisType.Explicit))
+    with jax.sharding.use_abstract_mesh(outer):
+        inside = jax.shard_map(
+            lambda: found.append(function()),
+            in_specs=(),
+            out_specs=None,
+            axis_names=manual,
+            check_vma=any(map(varying_axes, avals)),
+        )
+        jax.make_jaxpr(inside)()
+    return found[0]
 
 
 def is_symbolic(shape: Iterable[Any]) -> bool:

@@ -18,9 +18,9 @@ class ChangedState(TypeError):
     def __str__(self) -> str:
         return (
             f"A step or an activation changed {self.args[0]}, which jseq cannot carry from one "
-            "step to the next. Create parameters first, by calling the module once outside the loop. "
-            "Pass random keys or masks in x, and counters and statistics in the state. Or write "
-            "the loop with your framework's own scan, and put jseq.fuse round the model."
+            "step to the next. Create parameters first, by calling the module once outside the "
+            "loop. Pass random keys or masks in x, and counters and statistics in the state. Or "
+            "write the loop with your framework's own scan, and put jseq.fuse round the model."
         )
 
 

@@ -19,6 +19,7 @@ from jseq._src.loops.loop import Loop
 from jseq._src.loops.on_kernel import KernelCore
 from jseq._src.loops.stages import Roles, Runner, Stages
 from jseq._src.rowir.obstacles import Obstacle, Unsupported
+from jseq._src.rowir.traced_step import TracedStep
 from jseq._src.rowir.values import Refused
 
 # What a chunk of steps may stack, in elements. It is about half of a core's share of the L3 cache.
@@ -37,10 +38,11 @@ class Plan:
         self.body = jaxprs.opened(settings["jaxpr"])
         _, self.carry, xs = jaxprs.cut(self.body.invars, *jaxprs.scan_counts(settings))
         self._varying = self.carry + xs
+        self._ways: dict[Way, Any] = {}
 
     def obstacles(self, way: Way, moving: Sequence[bool] | None = None) -> tuple[Obstacle, ...]:
         """`moving` says of each operand whether it is differentiated. None is inference."""
-        found = self._compiled if way is Way.ONE_FUNCTION else self._kernel
+        found = self._found(way)
         if isinstance(found, Unsupported):
             return found.obstacles
         if moving is None or not isinstance(core := found[0], KernelCore):
@@ -62,8 +64,8 @@ class Plan:
     def work(self, way: Way) -> costs.XlaWork | costs.KernelWork:
         """That of a step of the core, on a way that has no obstacles."""
         if way is Way.KERNEL:
-            core = self._found(way)[0]
-            return costs.work_on_kernel(core.step, self.length, math.prod(core.layout.batch))
+            step = self.kernel_step
+            return costs.work_on_kernel(step, self.length, math.prod(step.batch))
         return self._on_scan if way is Way.SCAN else _work_in(self._found(way)[0].core)
 
     def nanoseconds(self, way: Way, training: bool) -> float:
@@ -112,11 +114,19 @@ class Plan:
         state, xs = ([var.aval.shape for var in part] for part in (core.carry, core.xs))
         return has_matrix_state(state, xs, self.length)
 
+    @property
+    def kernel_step(self) -> TracedStep:
+        return self._found(Way.KERNEL)[0].step
+
     def has_stages(self, way: Way) -> bool:
         return bool(self._stages(way).others)
 
     def _found(self, way: Way) -> Any:
-        return self._compiled if way is Way.ONE_FUNCTION else self._kernel
+        if way not in self._ways:
+            work_out = self._as_one_function if way is Way.ONE_FUNCTION else self._on_kernel
+            avals = [var.aval for var in self.body.invars]
+            self._ways[way] = sharded_types.within_shard_map_of(avals, work_out)
+        return self._ways[way]
 
     def _stages(self, way: Way) -> Stages:
         found = self._found(way)[0]
@@ -150,8 +160,7 @@ class Plan:
             return Unsupported("the step has a side effect, or a type that is no array")
         return None if self.length and self.body.outvars else Unsupported("the loop does nothing")
 
-    @functools.cached_property
-    def _compiled(self) -> tuple[Stages, list[Any]] | Unsupported:
+    def _as_one_function(self) -> tuple[Stages, list[Any]] | Unsupported:
         if not one_function.is_available():
             return Unsupported("compiled loops have not been tested on this jaxlib")
         if self._for_any_way:
@@ -179,7 +188,9 @@ class Plan:
         late = [
             one
             for one in loop.body.eqns
-            if id(one) in found and set(one.outvars) & roles.dependent - roles.recurrent
+            if id(one) in found
+            and not roles.dependent.isdisjoint(one.outvars)
+            and roles.recurrent.isdisjoint(one.outvars)
         ]
         if not early:
             roles = roles._replace(counters=[], state=loop.carry)
@@ -190,8 +201,7 @@ class Plan:
         left = [found[id(one)] for one in staged.core.body.eqns if id(one) in found]
         return Unsupported(*left) if left else (staged, captured)
 
-    @functools.cached_property
-    def _kernel(self) -> tuple[KernelCore, list[Any]] | Unsupported:
+    def _on_kernel(self) -> tuple[KernelCore, list[Any]] | Unsupported:
         if reason := self._for_any_way or (
             library.load().missing and Unsupported(library.load().missing)
         ):

@@ -107,7 +107,7 @@ class _Finder:
         )
 
     def _flaws(self, dimension: axes.Axis) -> tuple[int, int, int]:
-        """Counts of elements: of matrices that differ by row, that mix rows, and that are copied."""
+        """Counts of elements: in matrices for each row, mixing rows, and to be copied."""
         matrices = mixed = copied = 0
         for equation in self.dependent:
             link = self._link(equation, dimension)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jseq._src.core import dtypes
+from jseq._src.core import checks, dtypes
 from jseq._src.jax_utils import jaxprs
 from jseq._src.loops.loop import Loop
 from jseq._src.rowir.obstacles import Obstacle, Unsupported
@@ -32,10 +32,12 @@ class Roles(NamedTuple):
     @classmethod
     def of(cls, loop: Loop) -> "Roles":
         floats = [var for var in loop.carry if jaxprs.is_differentiable(var.aval)]
-        largest = max(floats or loop.carry, key=lambda var: var.aval.size, default=None)
+        keys = [var for var in loop.carry if checks.is_key(var.aval)]
+        numbers = floats or [var for var in loop.carry if var not in keys]
+        largest = max(numbers, key=lambda var: var.aval.size, default=None)
         is_wide = largest is not None and largest.aval.size > 1
         small = {
-            v for v in loop.carry if floats and (v not in floats or (is_wide and v.aval.size == 1))
+            v for v in loop.carry if v not in numbers or (floats and is_wide and v.aval.size == 1)
         }
         counters = [
             v for v in loop.carry if v in small and loop.cone_of([v]) & {*loop.carry} <= small

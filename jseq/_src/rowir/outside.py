@@ -15,6 +15,7 @@ from jseq._src.rowir.values import Outside
 
 # What is linear in all its operands together.
 _LINEAR = layouts.NAMES | {"add_any", "convert_element_type", "neg", "reduce_sum"}
+_SUMMABLE = np.float32, np.float64, np.complex64, np.complex128, *dtypes.HALF
 
 
 def commutes_with_sums(
@@ -27,9 +28,7 @@ def commutes_with_sums(
     """
     name, types = equation.primitive.name, [a.aval.dtype for a in equation.outvars]
     given = [a.aval.dtype for a, flag in zip(equation.invars, summed, strict=True) if flag]
-    if name == "reduce_precision" or any(
-        t not in (np.float32, np.float64, *dtypes.HALF) for t in types
-    ):
+    if name == "reduce_precision" or any(t not in _SUMMABLE for t in types):
         return False
     if any(t in dtypes.HALF for t in given + types) and any(core.jaxprs_in_params(equation.params)):
         return False  # Its body could not be widened.

@@ -129,7 +129,7 @@ def test_half_precision_operands_on_accelerators(kind, dtype, options, platform,
 
 @pytest.mark.parametrize("platform", ["rocm", "tpu"])
 def test_the_named_kernel_refuses_other_accelerators(platform):
-    with pytest.raises(NotImplementedError, match=f"no kernel for {platform}"):
+    with pytest.raises(NotImplementedError, match=f"no kernel .* on {platform}"):
         lower_for(platform, sequence_function("lstm", "native"), *problem("lstm"))
 
 

@@ -13,7 +13,8 @@ from jax import lax
 from jseq._src.backends.cuda import passes
 from jseq._src.backends.cuda.errors import Unavailable
 from jseq._src.backends.cuda.kernel import Kernel
-from jseq._src.backends.interface import Job, Spec, Wanted, selected
+from jseq._src.backends.interface import Job, Wanted, selected
+from jseq._src.backends.specs import CellSpec
 from jseq._src.backends.xla.matmuls import planes_of, real_only
 from jseq._src.backends.xla.taped_scan import SCAN
 from jseq._src.core.cells import Equations, Weights
@@ -52,7 +53,7 @@ def check(compiled: passes.Compiled) -> None:
 def _largest_error(compiled: passes.Compiled) -> float:
     kernel, device = compiled.kernel, compiled.gpu.device
     equations = Equations(kernel.kind, precision=lax.Precision.HIGHEST)
-    spec = Spec(equations, (False, True)[: kernel.directions], ())
+    spec = CellSpec(equations, (False, True)[: kernel.directions], ())
 
     def job(layer: Layer, wanted: Any) -> Job:
         return Job(spec, layer, (), jax.tree.map(lambda _: Wanted(), wanted), (device.platform,))

@@ -112,7 +112,8 @@ def scanned(body: Any, settings: dict[str, Any], operands: Sequence[Array]) -> l
         return list(map(_as_words, results)), witnesses
 
     # The barriers keep XLA from moving constants into the call, and from pruning its results.
-    results = jax.jit(loop)(*lax.optimization_barrier(list(map(_as_words, operands))))
+    # Under `shard_map`, one barrier for all operands would make each vary as the others do.
+    results = jax.jit(loop)(*(lax.optimization_barrier(_as_words(a)) for a in operands))
     results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
     return list(map(_typed_like, jaxprs.opened(body).outvars, lax.optimization_barrier(results)[0]))
 
