@@ -42,6 +42,7 @@ OF_ONE = [
     lambda a: a - a.mean(0),
     lambda a: jnp.roll(a, 1, -1),
     lambda a: a.at[..., 0].add(a[..., -1]),
+    lambda a: a.at[(-1,) * a.ndim].set(0.5),
     lambda a: jnp.flip(a, 0),
 ]
 

@@ -25,7 +25,7 @@ from jseq._src.rowir.rules import dot_general, layouts
 TESTED_JAXLIBS = (0, 10, 0), (0, 12, 1)
 # XLA hands a reduction of this many elements to a library.
 _LARGE_REDUCTION = 4096
-_MOST_TERMS = 32  # of a product that is written term by term
+_MOST_PARTS = 8  # into which a product's sums are cut, to keep each reduction smaller than that
 
 _RANDOM = (
     "random_bits",
@@ -96,7 +96,8 @@ def _reduced_elements(equation: Any) -> int:
     name, first = equation.primitive.name, next((a.aval for a in equation.invars), None)
     if name == "dot_general":
         terms = dot_general.sides_of(equation)[0].sizes(equation.invars[0].aval.shape)[2]
-        return 0 if terms <= _MOST_TERMS else terms * equation.outvars[0].aval.size
+        in_part = math.ceil(terms / _MOST_PARTS)
+        return in_part * equation.outvars[0].aval.size if in_part > 1 else 0
     if name.startswith("scatter"):
         return equation.invars[0].aval.size * equation.invars[2].aval.size
     return first.size if first and name in axes.REDUCTIONS | axes.CUMULATIVE else 0
@@ -163,7 +164,7 @@ def _written_out(equation: Any, operands: list[Any]) -> Sequence[Any]:
     if name == "dot_general":
         return [_product(equation, *operands)]
     if name.startswith("scatter"):
-        return [_scattered(equation, *operands)]
+        return [_scattered(equation, *map(jnp.asarray, operands))]
     return jaxprs.bind(equation, operands)
 
 
@@ -172,11 +173,11 @@ def _product(equation: Any, *operands: Array) -> Array:
     left, right = (
         side.arranged(jnp.asarray(a, aval.dtype)) for side, a in zip(sides, operands, strict=True)
     )
-    left, right = left[:, :, None], right[:, None]
-    if left.shape[-1] > _MOST_TERMS:
-        return (left * right).sum(-1, aval.dtype).reshape(aval.shape)
-    terms = (left[..., k] * right[..., k] for k in range(left.shape[-1]))
-    return functools.reduce(jnp.add, terms).reshape(aval.shape)
+    left, right = left[..., None], right.swapaxes(1, 2)[:, None]  # [batch, rows, terms, columns]
+    in_part = max((_LARGE_REDUCTION - 1) // aval.size, 1)
+    parts = (np.s_[:, :, k : k + in_part] for k in range(0, left.shape[2], in_part))
+    sums = ((left[part] * right[part]).sum(2, aval.dtype) for part in parts)
+    return functools.reduce(jnp.add, sums).reshape(aval.shape)
 
 
 def _scattered(equation: Any, array: Array, indices: Array, updates: Array) -> Array:

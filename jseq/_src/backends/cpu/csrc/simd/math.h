@@ -95,6 +95,19 @@ JSEQ_INLINE V LaneByLane(V a, V b, F function) {
   return Load<V>(first);
 }
 
+template <class V, class F>
+JSEQ_INLINE float AcrossLanes(V x, F join) {
+  if constexpr (kWidthOf<V> == 1) {
+    return x;
+  } else {
+    struct Halves {
+      Floats<kWidthOf<V> / 2> low, high;
+    };
+    const auto [low, high] = BitCast<Halves>(x);
+    return AcrossLanes(join(low, high), join);
+  }
+}
+
 template <class V>
 JSEQ_INLINE V Sqrt(V x) {
 #if defined(__AVX512F__)
@@ -190,6 +203,25 @@ JSEQ_INLINE V Atan(V x) {
   const V series = Polynomial(t * t, -1 / 3.f, 1 / 5.f, -1 / 7.f, 1 / 9.f, -1 / 11.f, 1 / 13.f,
                               -1 / 15.f, 1 / 17.f);
   return WithSignOf(x, nearest + (t + t * t * t * series));
+}
+
+// sin(x + kQuarterTurns pi / 2)
+template <int kQuarterTurns, class V>
+JSEQ_INLINE V Sine(V x) {
+  // x = n pi / 2 + r. Each part of pi / 2 but the last is short enough for exact multiples of it.
+  constexpr float kRounder = 0x1.8p23f, kLargest = 4096;
+  const V shifted = x * 0.636619772f + kRounder, n = shifted - kRounder;
+  const V r = (((x - n * 0x1.92p0f) - n * 0x1.fb4p-12f) - n * 0x1.444p-24f) - n * 0x1.68c234p-39f;
+  const V square = r * r;
+  const V sine = r * Polynomial(square, 1.f, -1 / 6.f, 1 / 120.f, -1 / 5040.f, 1 / 362880.f);
+  const V cosine =
+      Polynomial(square, 1.f, -1 / 2.f, 1 / 24.f, -1 / 720.f, 1 / 40320.f, -1 / 3628800.f);
+  const auto quarter = Bits(shifted) + kQuarterTurns;
+  const V near = BitCast<V>(Bits((quarter & 1) != 0 ? cosine : sine) ^ (quarter & 2) << 30);
+  if (AcrossLanes(Abs(x), [](auto a, auto b) JSEQ_LAMBDA { return a + b; }) <= kLargest) return near;
+  return LaneByLane(x, near, [](float a, float known) {
+    return Abs(a) <= kLargest ? known : kQuarterTurns ? __builtin_cosf(a) : __builtin_sinf(a);
+  });
 }
 
 template <class V>

@@ -18,6 +18,8 @@
   X(erf, 1, Erf(a))                                                       \
   X(erfc, 1, Erfc(a))                                                     \
   X(atan, 1, Atan(a))                                                     \
+  X(sin, 1, Sine<0>(a))                                                   \
+  X(cos, 1, Sine<1>(a))                                                   \
   X(round, 1, Round(a))                                                   \
   X(bfloat16, 1, RoundToBfloat16(a))                                      \
   X(float16, 1, RoundToFloat16(a))                                        \
@@ -68,8 +70,6 @@
 
 // The same for those that take one float at a time.
 #define JSEQ_SCALAR_OPERATIONS(X)                                         \
-  X(sin, 1, __builtin_sinf(a))                                            \
-  X(cos, 1, __builtin_cosf(a))                                            \
   X(tan, 1, __builtin_tanf(a))                                            \
   X(asin, 1, __builtin_asinf(a))                                          \
   X(acos, 1, __builtin_acosf(a))                                          \

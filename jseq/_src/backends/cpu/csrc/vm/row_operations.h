@@ -80,19 +80,6 @@ __attribute__((noinline)) void Total(const RowInstruction& i, Tables tables, Ind
   });
 }
 
-template <class V, class F>
-JSEQ_INLINE float AcrossLanes(V x, F join) {
-  if constexpr (kWidthOf<V> == 1) {
-    return x;
-  } else {
-    struct Halves {
-      Floats<kWidthOf<V> / 2> low, high;
-    };
-    const auto [low, high] = BitCast<Halves>(x);
-    return AcrossLanes(join(low, high), join);
-  }
-}
-
 template <class F, class... Row>
 JSEQ_INLINE float ReduceRow(F join, float identity, Index width, Row... in) {
   using V = Floats<kLanes>;
