@@ -44,6 +44,8 @@ OF_ONE = [
     lambda a: a.at[..., 0].add(a[..., -1]),
     lambda a: a.at[(-1,) * a.ndim].set(0.5),
     lambda a: jnp.flip(a, 0),
+    lambda a: jnp.concatenate([a[..., :0], a], -1) + jnp.cos(a[..., :0]).sum(-1, keepdims=True),
+    lambda a: a * jnp.diagonal(squashed(a)[..., None] + a[..., None, :], 0, -2, -1),
 ]
 
 
@@ -116,6 +118,7 @@ class Writer:
             *[lambda: self.choose([jnp.add, jnp.multiply, jnp.logaddexp])(a, b)] * 3,
             lambda: a * parameter(*self.choose([(), (width,), a.shape])),
             lambda: jnp.concatenate([a, b], -1)[..., 1:],
+            lambda: a + b[..., :0] @ parameter(0, width) + parameter(7, 0)[time].sum(),
             lambda: a + parameter(7, *self.choose([(width,), a.shape]))[time],
             lambda: jnp.where(time < jnp.arange(a.size).reshape(a.shape) % 5, a, b),
             lambda: a + parameter(5, width)[token % 5],
@@ -197,7 +200,7 @@ def assert_agree(got, expected, tolerance):
         exact = np.issubdtype(b.dtype, np.integer)
         assert a.shape == b.shape and np.isfinite(b).all()
         np.testing.assert_allclose(
-            a, b, rtol=0, atol=0 if exact else tolerance * max(1, abs(b).max())
+            a, b, rtol=0, atol=0 if exact else tolerance * abs(b).max(initial=1)
         )
 
 

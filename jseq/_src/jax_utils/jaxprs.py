@@ -105,6 +105,14 @@ def body_of(equation: Any) -> Any:
     return next(equation.params[k] for k in ("jaxpr", "call_jaxpr", "call") if k in equation.params)
 
 
+def branch_for_cpu(equation: Any) -> Any:
+    """That of a `lax.platform_dependent`, or None for any other equation."""
+    platforms = equation.params.get("branches_platforms") or ()
+    # A branch that names no platform comes last.
+    chosen = (n for n, names in enumerate(platforms) if names is None or "cpu" in names)
+    return next((equation.params["branches"][n] for n in chosen), None)
+
+
 def scan_counts(equation_params: dict[str, Any]) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are its carry."""
     if "num_carry" in equation_params:

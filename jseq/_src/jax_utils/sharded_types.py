@@ -34,6 +34,10 @@ def sharded_like(array: jax.Array, aval: Any) -> jax.Array:
     return vary(array, varying_axes(aval))
 
 
+def zeros_of(aval: Any) -> jax.Array:
+    return sharded_like(lax.full(aval.shape, 0, aval.dtype), aval)
+
+
 def broadcast_like(array: jax.Array, aval: Any) -> jax.Array:
     """`array`, with the leading axes that `aval` has more, and varying and sharded as that is."""
     if extra := aval.ndim - array.ndim:

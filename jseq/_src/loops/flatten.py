@@ -55,22 +55,35 @@ class _Writer:
         name, settings = equation.primitive.name, equation.params
         if name in jaxprs.CHECKPOINTS:
             return self.inlined(settings["jaxpr"], *operands)
-        if name == "cond" and (platforms := settings.get("branches_platforms")):
-            # This loop is for the CPU. A branch that names no platform comes last.
-            chosen = next(n for n, names in enumerate(platforms) if names is None or "cpu" in names)
-            return self.inlined(settings["branches"][chosen], *operands[1:])
+        if branch := jaxprs.branch_for_cpu(equation):
+            return self.inlined(branch, *operands[1:])
+        if (results := _without_empty_arrays(equation, operands)) is not None:
+            self._varying.update((id(a), a) for a in results if name == "concatenate")
+            return results
         varies = [id(a) in self._varying for a in operands]
         if jaxprs.is_scan(equation) and _is_short(settings):
             return self._traced(_step_by_step, settings, operands)
         if name == "cond" and all(_can_always_run(one, varies[1:]) for one in settings["branches"]):
             return self._traced(_selected, settings["branches"], operands, varies)
-        results = jaxprs.bind(equation, operands)
+        results = list(jaxprs.bind(equation, operands))
         self._varying.update((id(a), a) for a in results if any(varies))
         return results
 
     def _traced(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         program, captured = jaxprs.traced(lambda: function(*arguments))
         return self.inlined(program.jaxpr, *captured)
+
+
+def _without_empty_arrays(equation: Any, operands: list[Any]) -> list[Any] | None:
+    """Its results, if it needs no empty array for them. Models pass those for inputs they lack."""
+    name, results = equation.primitive.name, [var.aval for var in equation.outvars]
+    full = [a for a, atom in zip(operands, equation.invars, strict=True) if atom.aval.size]
+    is_zero = name in ("dot_general", "reduce_sum") and len(full) < len(operands)
+    if is_zero or not any(aval.size for aval in results):
+        return list(map(sharded_types.zeros_of, results))
+    if name == "concatenate" and len(full) < len(operands):
+        return [lax.concatenate(full, **equation.params)]
+    return None
 
 
 def _is_short(settings: dict[str, Any]) -> bool:

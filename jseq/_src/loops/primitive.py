@@ -126,11 +126,7 @@ def _stage(loop: Loop, operands: Sequence[Any]) -> list[Any]:
 def is_one_function(settings: dict[str, Any]) -> bool:
     """Whether a loop that is to run as it is can be compiled so."""
     body = jaxprs.opened(settings["jaxpr"])
-    is_empty = not (
-        settings["length"]
-        and body.outvars
-        and all(var.aval.size for var in (*body.invars, *body.outvars))
-    )
+    is_empty = not (settings["length"] and any(atom.aval.size for atom in body.outvars))
     has_keys = any(
         str(a.aval.dtype).startswith("key<") and str(a.aval.dtype) != "key<fry>"
         for a in (*body.invars, *body.outvars)

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jseq._src.jax_utils import axes, expansions, jaxprs
+from jseq._src.jax_utils import axes, expansions, jaxprs, sharded_types
 from jseq._src.rowir.obstacles import Obstacle
 from jseq._src.rowir.rules import dot_general, layouts
 
@@ -53,6 +53,7 @@ _ALLOWED = frozenset(
     "dynamic_update_slice",
     "gather",
     "iota",
+    "platform_index",
     "empty",
     "empty2",
     "scatter",
@@ -68,10 +69,11 @@ def is_available() -> bool:
 def obstacle_in(equation: Any) -> Obstacle | None:
     """The first that it has, at any depth."""
     name, avals = equation.primitive.name, [a.aval for a in (*equation.invars, *equation.outvars)]
-    bodies = list(jax.extend.core.jaxprs_in_params(equation.params))
+    branch = jaxprs.branch_for_cpu(equation)
+    bodies = [branch.jaxpr] if branch else jax.extend.core.jaxprs_in_params(equation.params)
     problem = None
     if not all(map(_is_plain, avals)):
-        problem = "has an array that is empty, or of a dtype that a compiled loop lacks"
+        problem = "has an array of a dtype that a compiled loop lacks"
     elif (
         name in jaxprs.CALLS
         or name in ("cond", "while", "custom_linear_solve")
@@ -86,7 +88,7 @@ def obstacle_in(equation: Any) -> Obstacle | None:
 
 
 def _is_plain(aval: Any) -> bool:
-    if not isinstance(aval, jax.core.ShapedArray) or not aval.size:
+    if not isinstance(aval, jax.core.ShapedArray):
         return False
     return aval.dtype == jax.dtypes.float0 or str(aval.dtype) == "key<fry>" or aval.dtype in _DTYPES
 
@@ -106,17 +108,30 @@ def _reduced_elements(equation: Any) -> int:
 def scanned(body: Any, settings: dict[str, Any], operands: Sequence[Array]) -> list[Array]:
     """A scan with this body and these parameters. It must not be transformed any further."""
 
+    takes, gives = jaxprs.opened(body).invars, jaxprs.opened(body).outvars
+    # XLA makes constants of empty arrays, so they do not pass through the call.
+    types = [jax.typeof(_as_words(a)) for a in operands]
+    result_types: list[Any] = []
+
     def loop(*words: Array) -> tuple[list[Array], list[Array]]:
-        results = _scan(body, settings, list(map(_typed_like, jaxprs.opened(body).invars, words)))
+        given = list(map(_typed_like, takes, _with_empty_ones(types, words)))
+        results = list(map(_as_words, _scan(body, settings, given)))
+        result_types[:] = map(jax.typeof, results)
         # XLA aborts the process if it simplifies the loop until nothing reads one of the operands.
         witnesses = [lax.slice(a, [0] * a.ndim, [1] * a.ndim) for a in words]
-        return list(map(_as_words, results)), witnesses
+        return [a for a in results if a.size], witnesses
 
     # The barriers keep XLA from moving constants into the call, and from pruning its results.
     # Under `shard_map`, one barrier for all operands would make each vary as the others do.
-    results = jax.jit(loop)(*(lax.optimization_barrier(_as_words(a)) for a in operands))
+    results = jax.jit(loop)(*(lax.optimization_barrier(_as_words(a)) for a in operands if a.size))
     results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
-    return list(map(_typed_like, jaxprs.opened(body).outvars, lax.optimization_barrier(results)[0]))
+    words = _with_empty_ones(result_types, lax.optimization_barrier(results)[0])
+    return list(map(_typed_like, gives, words))
+
+
+def _with_empty_ones(types: Sequence[Any], others: Sequence[Array]) -> list[Array]:
+    given = iter(others)
+    return [next(given) if aval.size else sharded_types.zeros_of(aval) for aval in types]
 
 
 def _as_words(a: Array) -> Array:
@@ -149,6 +164,8 @@ def _written_out(equation: Any, operands: list[Any]) -> Sequence[Any]:
         return _function_of(jaxprs.body_of(equation))(*operands)
     if jaxprs.is_scan(equation):
         return _scan(settings["jaxpr"], settings, operands)
+    if branch := jaxprs.branch_for_cpu(equation):
+        return _function_of(branch)(*operands[1:])
     if name == "cond":
         return lax.switch(operands[0], list(map(_function_of, settings["branches"])), *operands[1:])
     if name == "while":
@@ -161,6 +178,8 @@ def _written_out(equation: Any, operands: list[Any]) -> Sequence[Any]:
         )
     if expansions.can_expand(equation):
         return _function_of(expansions.jaxpr_for(equation))(*operands)
+    if name in ("dot_general", "scatter", "scatter-add") and not all(map(np.size, operands)):
+        return [operands[0] if "scatter" in name else sharded_types.zeros_of(equation.outvars[0].aval)]
     if name == "dot_general":
         return [_product(equation, *operands)]
     if name.startswith("scatter"):
