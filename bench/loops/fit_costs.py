@@ -1,8 +1,10 @@
 """Fits the cost model's rates, for jseq/_src/backends/costs.py: python -m bench.loops.fit_costs"""
 
+import statistics
+
 import jax
 import numpy as np
-from scipy.optimize import nnls
+from scipy.optimize import least_squares, nnls
 
 import jseq
 from bench.loops import grid, timing
@@ -11,8 +13,9 @@ from jseq._src.backends.costs import Way
 from jseq._src.jax_utils import jaxprs
 from jseq._src.loops.plan import plan_for
 
-CALL_SECONDS = 1e-5  # what JAX takes to start any program
+CALL_SECONDS = 1.5e-5  # what JAX takes to start any program
 HOPELESS = 4  # A way that is this many times slower than the scan need not be predicted well.
+OTHER_WAYS = [Way.ONE_FUNCTION, Way.KERNEL]
 
 
 def plan_of(f, params):
@@ -20,67 +23,56 @@ def plan_of(f, params):
     return plan_for(scan.params)
 
 
-def prepared(case):
-    """A call for each way that can run the case, and each pass."""
+def measured(case, training):
+    """Each way's seconds, and whether XLA made one function of the plain scan by itself."""
     f, params = case()
     plan = plan_of(f, params)
-    ways = {
-        way: jseq.fuse(f, implementation=way) for way in list(Way)[1:] if not plan.obstacles(way)
-    }
-    return {
-        (way, training): timing.compiled(timing.trained(g) if training else g, params)[0]
+    ways = {w: jseq.fuse(f, implementation=w) for w in OTHER_WAYS if not plan.obstacles(w)}
+    calls = {
+        way: timing.compiled(timing.trained(g) if training else g, params)[0]
         for way, g in ({Way.SCAN: f} | ways).items()
-        for training in (False, True)
     }
+    seconds = dict(zip(calls, timing.seconds_of(list(calls.values())), strict=True))
+    return seconds, "xla_cpu_small_call" in calls[Way.SCAN].func.as_text()
 
 
-def measured(calls):
-    return dict(zip(calls, timing.seconds_of(list(calls.values())), strict=True))
+def fitted(way, training, cases):
+    """By the errors' logarithms, with no rate below zero."""
+    works, others = [], []  # as shares of each case's time
+    for plan, seconds, is_tiny in cases.values():
+        own = seconds.get(way, np.inf)
+        is_tiny &= not plan.work(Way.SCAN).random_bits  # These are drawn in a tiny loop.
+        if own < HOPELESS * seconds[Way.SCAN] and not (way is Way.SCAN and is_tiny):
+            staged = 0 if way is Way.SCAN else costs.in_stages(plan.staged_work(way), training)
+            works.append(np.multiply(plan.work(way), plan.length * 1e-9 / own))
+            others.append((CALL_SECONDS + staged * plan.length * 1e-9) / own)
+    scales = np.where(np.any(works, 0), np.max(works, 0), np.inf)
+    works, others = np.divide(works, scales), np.array(others)
+    shares = least_squares(
+        lambda shares: np.log(works @ shares + others),
+        nnls(works, 1 - others)[0] + 1e-3,
+        bounds=(0, np.inf),
+    ).x
+    rates = np.where(shares < 1e-3, 0, shares) / scales
+    return type(costs.RATES[training][way])(*(float(f"{rate:.2g}") for rate in rates))
 
 
-def fitted(way, training, plans, seconds):
-    """By least squares of the relative errors, with no rate below zero."""
-    works, times = [], []
-    for name, plan in plans.items():
-        if (own := seconds[name].get((way, training))) and own < HOPELESS * seconds[name][
-            Way.SCAN, training
-        ]:
-            works.append(np.multiply(plan.work(way), plan.length) / (own * 1e9))
-            times.append(1 - CALL_SECONDS / own)
-    rates, _ = nnls(np.array(works), np.array(times))
-    return type(costs.RATES[way][training])(*(float(f"{rate:.2g}") for rate in rates))
-
-
-def report(plans, seconds):
+def report(training, cases):
+    print("training:" if training else "inference:")
     for way in Way:
-        costs.RATES[way] = tuple(
-            fitted(way, training, plans, seconds) for training in (False, True)
-        )
-        print(way, *(f"{type(rates).__name__}{tuple(rates)}" for rates in costs.RATES[way]))
-    for training in (False, True):
-        gains, best = {}, []
-        for name, plan in plans.items():
-            times = {
-                way: t for (way, is_training), t in seconds[name].items() if is_training == training
-            }
-            way = min(
-                times,
-                key=lambda w: (
-                    plan.nanoseconds(w, training) * (costs.MARGIN if w is Way.SCAN else 1)
-                ),
-            )
-            gains[name, way.value] = times[Way.SCAN] / times[way]
-            best.append(times[Way.SCAN] / min(times.values()))
-        means = (np.exp(np.log(a).mean()) for a in (list(gains.values()), best))
-        print(
-            "training:" if training else "inference:",
-            "{:.2f}x of a possible {:.2f}x".format(*means),
-        )
-        print("  worst:", *(f"{k} {gains[k]:.2f}x" for k in sorted(gains, key=gains.get)[:6]))
+        costs.RATES[training][way] = rates = fitted(way, training, cases)
+        print(f"  {way}: {type(rates).__name__}({', '.join(f'{rate:g}' for rate in rates)}),")
+    gains, best = {}, []
+    for name, (plan, seconds, _) in cases.items():
+        way = plan.fastest([True] * len(plan.body.invars) if training else None, OTHER_WAYS)
+        gains[name, way.value] = seconds[Way.SCAN] / seconds[way]
+        best.append(seconds[Way.SCAN] / min(seconds.values()))
+    means = map(statistics.geometric_mean, (gains.values(), best))
+    print("  {:.2f}x of a possible {:.2f}x. The worst:".format(*means))
+    print(*(f"    {k} {gains[k]:.2f}x" for k in sorted(gains, key=gains.get)[:8]), sep="\n")
 
 
 if __name__ == "__main__":
-    report(
-        {name: plan_of(*case()) for name, case in grid.FITTED.items()},
-        {name: measured(prepared(case)) for name, case in grid.FITTED.items()},
-    )
+    for training in (False, True):
+        cases = grid.FITTED.items()
+        report(training, {k: (plan_of(*case()), *measured(case, training)) for k, case in cases})

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax, nn
 
-from bench.loops.natural import gated, matrix, normal
+from bench.loops.natural import KEY, gated, matrix, normal
 
-ROWS, WIDTHS = (1, 3, 12, 48, 200, 1000), (1, 4, 12, 40, 128, 400)
+ROWS, WIDTHS = (1, 3, 16, 50, 200, 1000), (1, 3, 8, 12, 16, 32, 50, 128, 400)
 
 
 def _scan(step, params, first, xs):
@@ -126,12 +126,87 @@ def ensemble(steps, rows, width):
     )
 
 
+def decoding(steps, rows, width):
+    def step(moves, scores, x):
+        paths = scores[:, None] + moves
+        return paths.max(-1) + x, scores + paths.argmax(-1)
+
+    return _scan(step, normal(width, width), normal(rows, width), normal(steps, rows, width))
+
+
+def diffusion(steps, rows, width):
+    def step(k, u, x):
+        u = u + k * (sum(jnp.roll(u, n, axis) for n in (1, -1) for axis in (0, 1)) - 4 * u) + x
+        return u, u.mean()
+
+    return _scan(step, jnp.float32(0.1), normal(rows, width), normal(steps, width))
+
+
+def particles(steps, rows, width):
+    def step(mass, places, x):
+        apart = places[:, None] - places[:, :, None]
+        pull = mass[:, None] * apart / ((apart**2).sum(-1, keepdims=True) + 1) ** 1.5
+        return (places + 0.01 * pull.sum(2) + x,) * 2
+
+    return _scan(step, normal(width), normal(rows, width, 3), normal(steps, 3))
+
+
+def layers(steps, rows, width):
+    def step(scale, h, w):
+        return (h + scale * jnp.tanh(h @ w),) * 2
+
+    return _scan(step, normal(width) / 9, normal(rows, width), normal(steps, width, width) / width)
+
+
+def cached(steps, rows, width):
+    def step(w, state, x):
+        h, past, time = state
+        past = past.at[:, time % 32].set(h)
+        h = jnp.tanh(x + past[:, time // 2 % 32] @ w)
+        return (h, past, time + 1), h
+
+    first = normal(rows, width), jnp.zeros((rows, 32, width)), 0
+    return _scan(step, matrix(width, width), first, normal(steps, rows, width))
+
+
+def delta_rule(steps, rows, width):
+    def step(rate, s, x):
+        key = x[0] / (1 + jnp.linalg.norm(x[0], axis=-1, keepdims=True))
+        error = x[1] - jnp.einsum("bij,bj->bi", s, key)
+        return s + rate * jnp.einsum("bi,bj->bij", error, key), error
+
+    xs = normal(steps, rows, width), normal(steps, rows, width)
+    return _scan(step, jnp.float32(0.5), normal(rows, width, width), xs)
+
+
+def diffusing_prices(steps, rows, width):
+    def step(spread, state, x):
+        key, now = jax.random.split(state[1])
+        price = state[0] * jnp.exp(0.01 * (x + spread * jax.random.normal(now, (rows, width))))
+        return (price, key), price
+
+    return _scan(step, normal(width), (jnp.ones((rows, width)), KEY), normal(steps))
+
+
+def soil(steps, rows, width):
+    def step(shape, store, rain):
+        runoff = abs(rain) * jnp.clip(store / 50, 0.01, 1) ** (1 + nn.sigmoid(shape))
+        return 0.98 * store + abs(rain) - runoff, runoff
+
+    return _scan(step, normal(width), jnp.ones((rows, width)), normal(steps, rows, width))
+
+
 # Each with how many numbers a row's step goes through, roughly.
 KINDS = {
     **dict.fromkeys((plain, gate, normed_lstm, filtering, midpoint), lambda n: n * (n + 40) / 4),
     **dict.fromkeys((leaky, neurons, pendulums), lambda n: 20 * n),
     **dict.fromkeys((viterbi, fast_weights, ensemble), lambda n: 10 * n * n),
     attending: lambda n: n * (n / 4 + 200),
+    **dict.fromkeys((decoding, delta_rule), lambda n: 10 * n * n),
+    **dict.fromkeys((diffusion, diffusing_prices, soil), lambda n: 60 * n),
+    particles: lambda n: 100 * n * n,
+    layers: lambda n: n * (2 * n + 20),
+    cached: lambda n: n * (n / 4 + 200),
 }
 
 
@@ -149,5 +224,5 @@ def _cases():
 ALL = dict(_cases())
 _ORDER = np.random.default_rng(1).permutation(list(ALL)).tolist()
 # Two samples that have no case in common.
-FITTED = {name: ALL[name] for name in sorted(_ORDER[:120])}
-CASES = {name: ALL[name] for name in sorted(_ORDER[120:180])}
+FITTED = {name: ALL[name] for name in sorted(_ORDER[:300])}
+CASES = {name: ALL[name] for name in sorted(_ORDER[300:380])}

@@ -88,7 +88,9 @@ def test_a_second_eager_call_compiles_nothing(kind):
     ],
 )
 def test_activations_are_known_by_what_they_compute(activation, gate_activation, kernels):
-    function = sequence_function("lstm", "native", activation=activation, gate_activation=gate_activation)
+    function = sequence_function(
+        "lstm", "native", activation=activation, gate_activation=gate_activation
+    )
     assert kernels_called(function, *problem("lstm")) == kernels
 
 

@@ -17,7 +17,9 @@ def test_the_world_model_learns_on_the_kernel_from_the_scans_own_draws(capsys):
 
     params = jax.jit(model.init)({"params": key, "latent": key}, *world_model.episodes(key, 2, 1))
     data, latent = jax.random.split(jax.random.split(key, 60)[0])
-    plain = jax.jit(model.apply)(params, *world_model.episodes(data, 48, 16), rngs={"latent": latent})
+    plain = jax.jit(model.apply)(
+        params, *world_model.episodes(data, 48, 16), rngs={"latent": latent}
+    )
     np.testing.assert_allclose(losses[0], plain, rtol=1e-4)
 
 

@@ -122,6 +122,7 @@ class Writer:
             lambda: a + parameter(7, *self.choose([(width,), a.shape]))[time],
             lambda: jnp.where(time < jnp.arange(a.size).reshape(a.shape) % 5, a, b),
             lambda: a + parameter(5, width)[token % 5],
+            lambda: a.at[..., time - 2].set(b[..., 0], mode=self.choose(["drop", "clip"])),
             lambda: a * jnp.take(parameter(3, width), token - 1, 0, mode="fill", fill_value=0.5),
             lambda: a + jnp.take_along_axis(b, (token % width)[..., None], -1),
             lambda: a + nn.one_hot(token, width, dtype=a.dtype) * is_odd[..., None],

@@ -17,11 +17,14 @@ from jseq._src.rowir.operations import FLOAT, OF_PRIMITIVE, Form, Op
 from jseq._src.rowir.rules import dot_general, layouts
 from jseq._src.rowir.traced_step import TracedStep
 
-# Another back end must be expected to take no more than this share of the scan's time.
-MARGIN = 0.85
-_RANDOM_BITS_COST = 40
+_LANES = 8
+_IN_PLACE = ("dynamic_update_slice", "scatter")
 _FREE = layouts.IDENTITIES | {"broadcast_in_dim", "reshape", "squeeze", "slice", "split", "pvary"}
-_LARGE_STATE = 1 << 11  # floats in one array of a step, whose stack for a gradient leaves the cache
+_LINEAR = {"add", "add_any", "sub", "neg", "convert_element_type"}
+_SCALAR_IN_XLA = {"sin", "cos", "atan", "erfc", "erf_inv", "lgamma", "digamma"}
+SCALAR_COST = 30
+_KERNELS_LEAST_STEP = 200, 600  # nanoseconds, in inference and in training
+_TINY_LOOP = 80  # elements
 
 
 class Way(enum.Enum):
@@ -30,16 +33,30 @@ class Way(enum.Enum):
     KERNEL = "kernel"
 
 
+# A way must be expected to take no more than this share of the scan's time.
+MARGIN = 0.72
+
+
 class XlaWork(NamedTuple):
     """Of one step, as XLA runs it."""
 
     operations: float = 0
     launches: float = 0  # results and operations that XLA does not fuse with their neighbours
-    elements: float = 0  # each counted by its operation's cost
-    large_elements: float = 0  # plain counts, of large arrays
+    elements: float = 0
+    ragged: float = 0  # those at the ends of rows, which fill no vector
+    nonlinear: float = 0  # those that a gradient keeps
+    series: float = 0  # elements of functions that are vectorised, each counted by its cost
+    scalars: float = 0  # and of those that are not
+    moved: float = 0  # the elements of x, y and the state
+    reduced: float = 0
+    searched: float = 0  # by argmax
+    random_bits: float = 0
     products: float = 0
     multiply_adds: float = 0
     weights: float = 0  # the elements of the products' operands
+    # Of products with a matrix for each row: the sums along its lines, and the terms across them.
+    along: float = 0
+    across: float = 0
 
 
 class KernelWork(NamedTuple):
@@ -47,8 +64,14 @@ class KernelWork(NamedTuple):
 
     instructions: float = 0
     row_instructions: float = 0  # each counted once for each row
-    elements: float = 0
-    streamed: float = 0  # the elements of x, y and the state
+    elements: float = 0  # each counted by its cost, of operations that are vectorised
+    scalars: float = 0  # and of those that are not
+    terms: float = 0  # of strided operations
+    lines: float = 0  # their innermost loops
+    ragged_lines: float = 0  # those that do not end with a whole vector
+    alone: float = 0  # the elements and terms of a single row, which no second thread shares
+    inputs: float = 0  # the elements of x and y
+    state: float = 0
     products: float = 0
     multiply_adds: float = 0
     weights: float = 0
@@ -58,25 +81,51 @@ class KernelWork(NamedTuple):
 
 
 # Nanoseconds for each unit, in inference and in training.
-RATES: dict[Way, tuple[Any, Any]] = {
-    Way.SCAN: (
-        XlaWork(5, 60, 0.05, 0.05, 500, 0.02, 0.05),
-        XlaWork(20, 200, 0.15, 0.5, 1500, 0.06, 0.4),
-    ),
-    Way.ONE_FUNCTION: (
-        XlaWork(0.5, 3, 0.1, 0.1, 5, 0.15, 0.05),
-        XlaWork(2, 10, 0.3, 0.5, 20, 0.45, 0.3),
-    ),
-    Way.KERNEL: (
-        KernelWork(10, 2, 0.03, 0.05, 50, 0.015, 0.02, 15000, 0.2),
-        KernelWork(30, 6, 0.1, 0.2, 150, 0.04, 0.05, 40000, 0.6),
-    ),
-}
+# fmt: off
+RATES: tuple[dict[Way, Any], dict[Way, Any]] = (
+    {
+        Way.SCAN: XlaWork(
+            16, 11, 0.0073, 0.26, 0, 0.22, 5.1, 0.17, 0.63, 0.29, 10, 210, 0.024, 0.055, 2.6, 0.25
+        ),
+        Way.ONE_FUNCTION: XlaWork(
+            3.2, 3.2, 0.11, 0.014, 0.0083, 0.11, 5.1, 0.074, 0.24, 0, 0, 4.9, 0.1, 0.14, 2.7, 0.17
+        ),
+        Way.KERNEL: KernelWork(
+            8, 2.2, 0.061, 5, 0.087, 2.9, 2.2, 0.011, 0.14, 0.037, 91, 0.011, 0.04, 19000, 0.28
+        ),
+    },
+    {
+        Way.SCAN: XlaWork(
+            68, 0, 0.24, 1, 0.89, 0.42, 11, 0.6, 0.16, 3.2, 0, 1300, 0.11, 0.33, 7.8, 0
+        ),
+        Way.ONE_FUNCTION: XlaWork(
+            13, 1.6, 0.12, 0.056, 0.77, 0.025, 11, 0.5, 1, 0, 0, 39, 0.69, 0.11, 12, 0.099
+        ),
+        Way.KERNEL: KernelWork(
+            20, 9.1, 0.065, 22, 0.31, 6.5, 7.5, 0.065, 0.034, 1.4, 310, 0.051, 0.085, 27000, 0.081
+        ),
+    },
+)
+# fmt: on
 
 
 def nanoseconds(way: Way, work: XlaWork | KernelWork, training: bool) -> float:
     """For one step."""
-    return float(np.dot(RATES[way][training], work))
+    return float(np.dot(RATES[training][way], work))
+
+
+def in_stages(work: XlaWork, training: bool) -> float:
+    """Nanoseconds for a step's share of work that XLA does for many steps at once."""
+    shared = work._replace(operations=0, launches=0, ragged=0, products=work.products / 4)
+    return nanoseconds(Way.SCAN, shared._replace(random_bits=work.random_bits / 2), training)
+
+
+def is_worth_a_kernel(work: XlaWork, best: float, training: bool) -> bool:
+    """Whether the kernel has a chance against a step of `best` nanoseconds.
+
+    It has none on a tiny loop, of which XLA makes one function without being asked.
+    """
+    return best > _KERNELS_LEAST_STEP[training] and work.moved + work.weights > _TINY_LOOP
 
 
 def total(works: Iterable[XlaWork]) -> XlaWork:
@@ -87,8 +136,11 @@ def work_in(body: Any, varying: Iterable[Any]) -> XlaWork:
     """That of a loop's body. XLA moves out of the loop what none of `varying` reaches."""
     varying = list(varying)
     reached = jaxprs.computed_from(body, varying)
-    moved = sum(var.aval.size for var in (*varying, *jaxprs.variables_in(body.outvars)))
-    ends = XlaWork(launches=1 + len(body.outvars), elements=moved)
+    results = jaxprs.variables_in(body.outvars)
+    moved = sum(var.aval.size for var in (*varying, *results))
+    in_place = (one for one in body.eqns if one.primitive.name.startswith(_IN_PLACE))
+    moved -= sum(2 * one.outvars[0].aval.size for one in in_place if one.outvars[0] in results)
+    ends = XlaWork(launches=1 + len(body.outvars), moved=max(moved, 0))
     return total(
         [ends, *(_work_of(one) for one in body.eqns if not reached.isdisjoint(one.outvars))]
     )
@@ -116,18 +168,37 @@ def _work_of(equation: Any) -> XlaWork:
             *(np.multiply(work_in(body, body.invars), settings.get("length", 4))).tolist()
         )
     given = [getattr(a.aval, "size", 1) for a in equation.invars]
+    shape = getattr(equation.outvars[0].aval, "shape", ()) if equation.outvars else ()
+    *rows, width = [n for n in shape if n > 1] or [1]
+    ragged = math.prod(rows) * (width % _LANES)
     if name == "dot_general":
-        terms = dot_general.sides_of(equation)[0].sizes(equation.invars[0].aval.shape)[2]
-        return XlaWork(1, 0, size, size * (size >= _LARGE_STATE), 1, size * terms, sum(given))
-    if name in axes.OF_MATRICES:
+        larger = int(given[1] > given[0])
+        side, matrix = dot_general.sides_of(equation)[larger], equation.invars[larger].aval
+        batch, _, terms = side.sizes(matrix.shape)
+        product = XlaWork(1, 0, size, ragged * terms / _LANES, products=1)
+        if terms > 1 and batch > 1:
+            is_along = matrix.ndim - 1 in equation.params["dimension_numbers"][0][larger]
+            own = {"along": size} if is_along else {"across": size * terms}
+            return product._replace(elements=size * terms, **own)
+        if terms > 1:
+            return product._replace(multiply_adds=size * terms, weights=sum(given))
+    elif name in axes.OF_MATRICES:
         order = equation.invars[0].aval.shape[-1]
-        return XlaWork(3 * order, 0, size * order, 0, 2, size * order, sum(given))
-    if name in axes.REDUCTIONS | axes.CUMULATIVE:
-        return XlaWork(1, 1, 2 * given[0], given[0] * (given[0] >= _LARGE_STATE))
-    if name.startswith("random_") and "wrap" not in name:
-        return XlaWork(20, 4, size * _RANDOM_BITS_COST)
+        return XlaWork(3 * order, order, size * order, ragged * order, products=2)
+    elif name in axes.REDUCTIONS | axes.CUMULATIVE:
+        if name in axes.REDUCTIONS and given[0] == size:
+            return XlaWork()
+        return XlaWork(1, 1, reduced=given[0], searched=given[0] * name.startswith("arg"))
+    elif name.startswith("random_") and "wrap" not in name:
+        return XlaWork(40, 20, ragged=10 * ragged, random_bits=size)
+    elif name.startswith(_IN_PLACE):
+        return XlaWork(1, 1, given[2 if "scatter" in name else 1])
+    elif name not in axes.ELEMENTWISE:
+        return XlaWork(1, 1, size, ragged)
     cost = op.value.cost if (op := OF_PRIMITIVE.get((name, FLOAT))) else 1
-    return XlaWork(1, name not in axes.ELEMENTWISE, size * cost, size * (size >= _LARGE_STATE))
+    if name in _SCALAR_IN_XLA or cost >= SCALAR_COST:
+        return XlaWork(1, 0, scalars=size)
+    return XlaWork(1, 0, size, ragged * cost, size * (name not in _LINEAR), size * (cost - 1))
 
 
 def work_on_kernel(step: TracedStep, steps: int, rows: int) -> KernelWork:
@@ -136,15 +207,25 @@ def work_on_kernel(step: TracedStep, steps: int, rows: int) -> KernelWork:
     others = [node for node in nodes if node.operands and node.op is not Op.product]
     weights = sum(node.width * node.operands[0].width for node in products)
 
+    nests = [node.detail for node in others if node.op.form is Form.STRIDED]
+    plain = [node for node in others if node.op.form is not Form.STRIDED]
+
     def elements(node: Any) -> float:
-        if node.op.form is Form.STRIDED:
-            line, terms = node.detail[-2:]
-            is_vectorised = max(line.strides) <= 1 or (max(terms.strides) == 1 and terms.size >= 4)
-            lines = strides.results_of(node.detail) // line.size
-            return (node.width * (1 if is_vectorised else 8) + 16 * lines) * terms.size
         return node.operands[0].width if node.op.form is Form.ALONG else node.width
 
-    streamed = sum(a.shape[-1] for a in (*step.types.x, *step.types.state, *step.y_types))
+    def terms(node: Any) -> float:
+        line, terms = node.detail[-2:]
+        is_vectorised = max(line.strides) <= 1 or (max(terms.strides) == 1 and terms.size >= 4)
+        return node.width * terms.size * node.op.value.cost * (1 if is_vectorised else 6)
+
+    def lines(nest: strides.Nest) -> int:
+        return strides.results_of(nest) // nest[-2].size
+
+    def width(arrays: Any) -> int:
+        return sum(a.shape[-1] for a in arrays)
+
+    vectorised = sum(elements(a) * a.op.value.cost for a in plain if a.op.value.cost < SCALAR_COST)
+    strided = sum(terms(node) for node in others if node.op.form is Form.STRIDED)
     fixed = sum(
         node.width * (rows if node.op is Op.table else 1)
         for node in nodes
@@ -153,8 +234,14 @@ def work_on_kernel(step: TracedStep, steps: int, rows: int) -> KernelWork:
     return KernelWork(
         len(others) * math.ceil(rows / 16),
         len(others) * rows,
-        rows * sum(elements(node) * node.op.value.cost for node in others),
-        rows * streamed,
+        rows * vectorised,
+        rows * sum(elements(a) for a in plain if a.op.value.cost >= SCALAR_COST),
+        rows * strided,
+        rows * sum(map(lines, nests)),
+        rows * sum(lines(nest) * nest[-1].size for nest in nests if nest[-2].size % _LANES),
+        (rows == 1) * (vectorised + strided),
+        rows * width((*step.types.x, *step.y_types)),
+        rows * width(step.types.state),
         sum(node.carried for node in products),
         rows * weights,
         sum(node.width * node.operands[0].width for node in products if node.carried),

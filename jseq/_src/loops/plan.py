@@ -26,8 +26,6 @@ from jseq._src.rowir.values import Refused
 _CHUNK_ELEMENTS = 1 << 19
 # A gradient replays a state that is this many times what a step takes in.
 _MATRIX_STATE = 4
-# Below this many nanoseconds a step, the kernel has no chance against one function.
-_KERNELS_LEAST_STEP = 100
 
 
 class Plan:
@@ -71,19 +69,17 @@ class Plan:
     def nanoseconds(self, way: Way, training: bool) -> float:
         """For a step."""
         core = costs.nanoseconds(way, self.work(way), training)
-        if way is Way.SCAN:
-            return core
-        others = costs.total(map(_work_in, self._stages(way).others))
-        return core + costs.nanoseconds(
-            Way.SCAN, others._replace(operations=0, launches=0, products=0), training
-        )
+        return core + (0 if way is Way.SCAN else costs.in_stages(self.staged_work(way), training))
+
+    def staged_work(self, way: Way) -> costs.XlaWork:
+        return costs.total(map(_work_in, self._stages(way).others))
 
     def fastest(self, moving: Sequence[bool] | None, ways: Sequence[Way]) -> Way:
         """Of the scan and `ways`. The kernel is slow to ask, so it is asked only if it may win."""
         training = moving is not None
         best, time = Way.SCAN, costs.MARGIN * self.nanoseconds(Way.SCAN, training)
         for way in ways:
-            if way is Way.KERNEL and time < _KERNELS_LEAST_STEP * (1 + 2 * training):
+            if way is Way.KERNEL and not costs.is_worth_a_kernel(self._on_scan, time, training):
                 continue
             if self.obstacles(way) or (own := self.nanoseconds(way, training)) >= time:
                 continue

@@ -66,7 +66,8 @@ def _always_wins(layer: ReadLayer, steps: int) -> bool:
     for training in (False, True):
         times = [costs.MARGIN * costs.nanoseconds(Way.SCAN, on_xla, training)]
         times += [costs.nanoseconds(Way.ONE_FUNCTION, on_xla, training)] * can_compile
-        if costs.nanoseconds(Way.KERNEL, on_kernel, training) >= min(times):
+        own = costs.nanoseconds(Way.KERNEL, on_kernel, training)
+        if own >= min(times) or not costs.is_worth_a_kernel(on_xla, min(times), training):
             return False
     state, x = (layer.forms[n].leaves for n in (2, 1))
     if plan.has_matrix_state(

@@ -140,8 +140,8 @@ class Op(enum.Enum):
     # Each function takes arrays whose last axis is the innermost loop, the one that is reduced.
     spread = _strided("*>*", lambda a: a[..., 0], zero_if="all")
     contract = _strided("ff>f", lambda a, b: (a * b).sum(-1), zero_if="any")
-    fold_max = _strided("f>f", lambda a: a.max(-1), cost=12)
-    fold_argmax = _strided("f>i", lambda a: a.argmax(-1), cost=12)
+    fold_max = _strided("f>f", lambda a: a.max(-1), cost=3)
+    fold_argmax = _strided("f>i", lambda a: a.argmax(-1), cost=3)
 
     take = Row(
         "*i>*", functools.partial(jnp.take_along_axis, axis=-1), None, Form.INDEXED, "first", cost=8

@@ -100,7 +100,7 @@ def _reduced_elements(equation: Any) -> int:
         terms = dot_general.sides_of(equation)[0].sizes(equation.invars[0].aval.shape)[2]
         in_part = math.ceil(terms / _MOST_PARTS)
         return in_part * equation.outvars[0].aval.size if in_part > 1 else 0
-    if name.startswith("scatter"):
+    if name.startswith("scatter") and not _has_one_window(equation):
         return equation.invars[0].aval.size * equation.invars[2].aval.size
     return first.size if first and name in axes.REDUCTIONS | axes.CUMULATIVE else 0
 
@@ -179,12 +179,25 @@ def _written_out(equation: Any, operands: list[Any]) -> Sequence[Any]:
     if expansions.can_expand(equation):
         return _function_of(expansions.jaxpr_for(equation))(*operands)
     if name in ("dot_general", "scatter", "scatter-add") and not all(map(np.size, operands)):
-        return [operands[0] if "scatter" in name else sharded_types.zeros_of(equation.outvars[0].aval)]
+        return [
+            operands[0] if "scatter" in name else sharded_types.zeros_of(equation.outvars[0].aval)
+        ]
     if name == "dot_general":
         return [_product(equation, *operands)]
     if name.startswith("scatter"):
-        return [_scattered(equation, *map(jnp.asarray, operands))]
+        write = _window_updated if _has_one_window(equation) else _scattered
+        return [write(equation, *map(jnp.asarray, operands))]
+    if name in ("argmax", "argmin"):
+        return [_place_of_extreme(equation, jnp.asarray(operands[0]))]
     return jaxprs.bind(equation, operands)
+
+
+def _place_of_extreme(equation: Any, a: Array) -> Array:
+    """As two plain reductions, which are vectorised here as one of two operands is not."""
+    (axis,), dtype = equation.params["axes"], equation.params["index_dtype"]
+    extreme = (a.max if equation.primitive.name == "argmax" else a.min)(axis, keepdims=True)
+    places = lax.broadcasted_iota(dtype, a.shape, axis)
+    return jnp.where((a == extreme) | (a != a), places, a.shape[axis] - 1).min(axis)
 
 
 def _product(equation: Any, *operands: Array) -> Array:
@@ -199,17 +212,42 @@ def _product(equation: Any, *operands: Array) -> Array:
     return functools.reduce(jnp.add, sums).reshape(aval.shape)
 
 
+def _has_one_window(scatter: Any) -> bool:
+    return scatter.invars[1].aval.ndim == 1
+
+
+def _window_of(scatter: Any) -> list[int]:
+    """The shape of the part of the array that one index updates."""
+    numbers, (array, _, updates) = scatter.params["dimension_numbers"], scatter.invars
+    spanned = [n for n in range(array.aval.ndim) if n not in (*numbers[1], *numbers[3])]
+    sizes = dict(zip(spanned, (updates.aval.shape[n] for n in numbers[0]), strict=True))
+    return [sizes.get(n, 1) for n in range(array.aval.ndim)]
+
+
+def _window_updated(equation: Any, array: Array, indices: Array, updates: Array) -> Array:
+    """As for `buffer.at[t].set(h)`, in place."""
+    window, settings = _window_of(equation), equation.params
+    given = dict(zip(settings["dimension_numbers"][2], indices, strict=True))
+    starts = [given.get(n, jnp.zeros((), indices.dtype)) for n in range(array.ndim)]
+    old = lax.dynamic_slice(array, starts, window, allow_negative_indices=False)
+    new = updates.reshape(window)
+    new = old + new if equation.primitive.name == "scatter-add" else new
+    if settings["mode"] != lax.GatherScatterMode.CLIP:
+        for n, start in given.items():
+            last = min(array.shape[n] - window[n], np.iinfo(indices.dtype).max)
+            new = jnp.where((start >= 0) & (start <= last), new, old)
+    return lax.dynamic_update_slice(array, new, starts, allow_negative_indices=False)
+
+
 def _scattered(equation: Any, array: Array, indices: Array, updates: Array) -> Array:
     """Each element takes in the updates that a gather with the same indices would read from it."""
     settings, numbers = equation.params, equation.params["dimension_numbers"]
-    spanned = [n for n in range(array.ndim) if n not in (*numbers[1], *numbers[3])]
-    sizes = dict(zip(spanned, (updates.shape[n] for n in numbers[0]), strict=True))
     places = lax.iota(np.int32, array.size)
     targets = lax.gather(
         places.reshape(array.shape),
         indices,
         lax.GatherDimensionNumbers(*numbers),
-        [sizes.get(n, 1) for n in range(array.ndim)],
+        _window_of(equation),
         mode="clip" if settings["mode"] == lax.GatherScatterMode.CLIP else "fill",
         fill_value=-1,
     )

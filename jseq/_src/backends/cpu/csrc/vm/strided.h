@@ -167,23 +167,40 @@ inline void Contract(const RowInstruction& i, Tables tables, Index rows) {
   });
 }
 
+template <class V, int... kLane>
+JSEQ_INLINE V Strided(const float* first, Index stride, std::integer_sequence<int, kLane...>) {
+  return V{first[kLane * stride]...};
+}
+
+template <class V>
+JSEQ_INLINE V Strided(const float* first, Index stride) {
+  if (stride == 1) return Load<V>(first);
+  return Strided<V>(first, stride, std::make_integer_sequence<int, kWidthOf<V>>{});
+}
+
+template <class V, class Holds>
+JSEQ_INLINE Words<kWidthOf<V>> MaskOf(Holds holds) {
+  return holds ? ~Words<kWidthOf<V>>{} : Words<kWidthOf<V>>{};
+}
+
 // The greatest term or, as an integer, its first place. A NaN is greater than any number.
 __attribute__((noinline)) inline void FoldMax(const RowInstruction& i, Tables tables, Index rows) {
   const Loop line = i.loops[2], terms = i.loops[3];
   const bool wants_place = i.operation == Operation::k_fold_argmax;
   ForLines(i, tables, rows, [&](const float* a, auto, auto, float* out) JSEQ_LAMBDA {
-    for (Index j = 0; j < line.size; ++j) {
-      const float* first = a + j * line.a;
-      float best = first[0];
-      int32_t place = 0;
-      for (int32_t k = 1; k < terms.size && best == best; ++k) {
-        const float term = first[k * terms.a];
-        const int32_t better = -!(term <= best);  // a mask, since a branch would be mispredicted
+    ForVectors(0, line.size, [&](auto v, Index j) JSEQ_LAMBDA {
+      using V = decltype(v);
+      V best = Strided<V>(a + j * line.a, line.a);
+      Words<kWidthOf<V>> place{};
+      for (uint32_t k = 1; k < terms.size; ++k) {
+        const V term = Strided<V>(a + j * line.a + k * terms.a, line.a);
+        // A mask, since a branch would be mispredicted.
+        const auto better = MaskOf<V>((term > best) | ((term != term) & (best == best)));
         place ^= (place ^ k) & better;
-        best = best > term ? best : term;
+        best = BitCast<V>(Bits(best) ^ ((Bits(best) ^ Bits(term)) & better));
       }
-      out[j] = wants_place ? BitCast<float>(place) : best;
-    }
+      Store(out + j, wants_place ? BitCast<V>(place) : best);
+    });
   });
 }
 
