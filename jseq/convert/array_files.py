@@ -112,7 +112,7 @@ def find_in_npz(archive: zipfile.ZipFile, name: str, budget: Budget) -> Found:
 
     arrays: dict[str, Stored] = {}
     has_pickles = False
-    for member in archive.namelist():
+    for member in (member for member in archive.namelist() if member.endswith(".npy")):
         key = member.removesuffix(".npy")
         shape, dtype = _npy_header(io.BytesIO(read_start(archive, member, _NPY_HEADER_BYTES)))
         has_pickles |= dtype.hasobject

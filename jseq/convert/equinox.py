@@ -22,6 +22,7 @@ from jseq.convert.common.subclasses import departures, derives_from
 from jseq.convert.imported import Imported
 
 _FIELDS = ("weight_ih", "weight_hh", "bias", "bias_n")
+_JOINED_FIELD = re.compile(r"_(?=(weight_[ih]h|bias(_n|_ih)?)\Z)")
 _PACKAGES = ("equinox.",)
 
 
@@ -79,6 +80,8 @@ def _read_cell(cell: Any) -> Draft:
 
 def find_equinox(arrays: Mapping[str, Any]) -> Found:
     """Only cells with a bias: without one, the names and the layout are PyTorch's."""
+    # As for PyTorch's names, an underscore may join a field to its path.
+    arrays = {_JOINED_FIELD.sub(".", key): array for key, array in arrays.items()}
 
     def read(name: str, fields: Mapping[str, Any]) -> Draft:
         draft = _read(fields)

@@ -12,7 +12,7 @@ from jseq.convert.common.draft import warn
 from jseq.convert.common.found import Found, add_layer
 from jseq.convert.common.guards import Budget, Damaged, check_depth
 from jseq.convert.flax.msgpack_file import read_msgpack
-from jseq.convert.flax.orbax_folder import is_orbax, read_orbax
+from jseq.convert.flax.orbax_folder import beside_steps, is_orbax, read_orbax
 from jseq.convert.formats import HEAD_BYTES, KNOWN_FORMATS, identify
 from jseq.convert.keras.file import find_in_hdf5
 from jseq.convert.mindspore.file import find_in_checkpoint
@@ -26,6 +26,7 @@ _LIKE_A_MODEL = re.compile(
     r"\.(pt[hl2]?|ckpt|bin|safetensors|np[yz]|onnx|ort|keras|h(df)?5|msgpack|pkl|pickle|pb|tflite"
     r"|mlmodel|gguf|data-\d+-of-\d+|zip|7z|rar|zst|gz)\Z"
 )
+_IN_AN_NPZ = re.compile(r"(\.(npy|json|txt|md|ya?ml)|/)\Z")
 
 
 @dataclasses.dataclass
@@ -35,7 +36,7 @@ class Finder:
     budget: Budget = dataclasses.field(default_factory=Budget)
     # Why a folder's files were passed over.
     skipped: list[Exception] = dataclasses.field(default_factory=list)
-    _shards_read: set[Path] = dataclasses.field(default_factory=set)
+    _files_read: set[Path] = dataclasses.field(default_factory=set)
     _unpacked: list[Path] = dataclasses.field(default_factory=list)
 
     def find(self, path: Path, resources: contextlib.ExitStack) -> Found:
@@ -79,13 +80,17 @@ class Finder:
         try:
             if kind == "Orbax checkpoint":
                 self._earn(path)
+                for other in beside_steps(path):
+                    if is_orbax(other) if other.is_dir() else _LIKE_A_MODEL.search(other.name):
+                        self._pass_over(f"{name}/{other.name}", "lies beside Orbax's steps")
                 return find_in_arrays(read_orbax(path, self.budget))
             if kind == "folder":
                 return self._find_in_folder(path, name, resources, depth)
-            if shards := shards_of(path):
-                if self._shards_read.issuperset(shards):
-                    return {}
-                self._shards_read.update(shards)
+            shards = shards_of(path)
+            if self._files_read.issuperset(shards or [path]):
+                return {}
+            self._files_read.update(shards or [path])
+            if shards:
                 kinds = {self._identify(s, f"the shard {s.name} of {name}") for s in shards}
                 kind = kinds.pop()
                 if kinds:
@@ -93,6 +98,9 @@ class Finder:
             return self._find_in_files(kind, shards or [path], name, resources, depth)
         except Damaged as error:
             raise ValueError(error.naming(f"the {kind} {name}")) from error
+
+    def _pass_over(self, name: str, reason: str) -> None:
+        self.skipped.append(ValueError(f"{name} {reason}: load it by its own path"))
 
     def _earn(self, path: Path) -> None:
         if not any(map(path.is_relative_to, self._unpacked)):
@@ -137,7 +145,9 @@ class Finder:
                 return find_onnx_file(path, budget)
             case "NumPy file":
                 return find_in_npy(path, name, budget)
-            case "zip archive" if all(member.endswith(".npy") for member in members):
+            case "zip archive" if all(map(_IN_AN_NPZ.search, members)) and ".npy" in {
+                member[-4:] for member in members
+            }:
                 return find_in_npz(zips[0], name, budget)
         folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="jseq-")))
         self._unpacked.append(folder)
@@ -154,10 +164,12 @@ class Finder:
             return find_in_checkpoints([torch_file.read_unzipped(folder, self.budget)])
         holders: dict[str, Found] = {}
         for child in children:
+            kind, inner = None, f"{name}/{child.name}"
             # A link to a folder may lead in a circle.
             if child.is_dir() and (child.is_symlink() or child.name in (".git", ".cache")):
+                if not child.resolve().is_relative_to(folder.resolve()):
+                    self._pass_over(inner, "is a link to a folder")
                 continue
-            kind, inner = None, f"{name}/{child.name}"
             with contextlib.ExitStack() as own:
                 try:
                     kind = self._identify(child, inner)

@@ -208,3 +208,16 @@ def test_arrays_in_memory_need_no_optional_library():
         "assert jseq.convert.from_torch(jseq.convert.to_torch(layer.params)).kind == 'lstm'\n"
         "assert 'flax' not in sys.modules",
     )
+
+
+@pytest.mark.parametrize("neighbour", ["raw_proj.weight", "fc_raw.bias", "orig_head.0.weight"])
+def test_module_named_raw_is_no_original(neighbour):
+    array = ones(12) if neighbour.endswith("bias") else ones(12, 3)
+    assert convert.from_torch(torch_weights("rnn.") | {neighbour: array}).kind == "lstm"
+
+
+def test_scalar_within_a_cell_is_refused_unless_it_counts():
+    weights = torch_weights("rnn.") | {"rnn.step": np.array(3)}
+    assert convert.from_torch(weights).kind == "lstm"
+    with pytest.raises(ValueError, match=r"holds \['rnn.gain'\]"):
+        convert.from_torch(weights | {"rnn.gain": np.array(0.5)})

@@ -270,6 +270,14 @@ def test_learned_initial_state(name, operator, layout):
     assert_close(layer(x, zeros), oracle.run(name, plain.params, x, **plain.options))
 
 
+def test_initial_state_that_was_exported_for_one_batch_size():
+    model = with_learned_state(LSTM, {"h": np.ones((1, 3), "f4")}, "Expand")
+    (stored,) = (tensor for tensor in model.graph.initializer if tensor.name == "h0")
+    stored.CopyFrom(*tensors(h0=np.ones((1, 5, 3), "f4")))
+    h, c = convert.from_onnx(model)["rnn"].options["reset_state"]
+    assert_close((h, c), (np.ones((1, 3)), np.zeros((1, 3))))
+
+
 def test_initial_state_that_differs_by_row_is_refused():
     nodes = [lstm_node(["x", "W", "R", "B", "", "h"])]
     model = onnx_model(nodes, WEIGHTS + tensors(h=np.eye(3, dtype="f4")[None]))

@@ -18,7 +18,7 @@ import pytest
 import safetensors.numpy
 from flax import serialization, traverse_util
 from harness import assert_same, problem
-from saved_models import VECTORS, Vector, keras_spec, onnx_of, write_keras3, zipped
+from saved_models import FLAX_DEFAULTS, VECTORS, Vector, keras_spec, onnx_of, write_keras3, zipped
 
 from jseq import convert
 
@@ -201,3 +201,68 @@ def test_what_is_only_named_like_a_layer_is_mentioned(load):
     arrays = {f"lstm.{key}": array for key, array in TORCH.weights.items()} | others
     with pytest.warns(UserWarning, match=r"skipped \['decoder.gru_cell'\]"):
         TORCH.check(load(safetensors.numpy.save(arrays))["lstm"])
+
+
+@pytest.mark.parametrize(
+    "module", ["net.gru", "lstm_decoder", "rnns.0", "lstm_layers.0", "decoder.cell.x2h"]
+)
+def test_cell_of_ones_own_beside_a_layer_is_mentioned(load, module):
+    arrays = {f"rnn.net.lstm.{key}": array for key, array in TORCH.weights.items()}
+    with pytest.warns(UserWarning, match="may be recurrent layers"):
+        load(safetensors.numpy.save(arrays | {f"rnn.{module}.weight": np.ones((12, 3))}))
+
+
+@assuming
+@pytest.mark.parametrize("separator", ["_", "__"])
+def test_equinox_keeps_its_biases_under_an_underscore(load, separator):
+    rng = np.random.default_rng(0)
+    shapes = {"weight_ih": (9, 7), "weight_hh": (9, 3), "bias": (9,), "bias_n": (3,)}
+    fields = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    arrays = {f"cell{separator}{name}": array for name, array in fields.items()}
+    (layer,) = load(safetensors.numpy.save(arrays)).values()
+    assert_same(layer.params, convert.from_equinox(fields).params)
+
+
+def test_weight_that_shares_a_layers_underscored_name_is_mentioned(load):
+    arrays = {f"enc_{key}": array for key, array in TORCH.weights.items()}
+    with pytest.warns(UserWarning, match=r"ignored \['enc_gain'\]"):
+        TORCH.check(load(safetensors.numpy.save(arrays | {"enc_gain": np.ones(3)}))["enc"])
+
+
+def test_npz_with_notes_of_its_own(tmp_path):
+    np.savez(path := tmp_path / "model.npz", **TORCH.weights)
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("settings.json", "{}")
+    TORCH.check(convert.load(path)[""])
+
+
+def test_only_shard_is_read_once(tmp_path):
+    index = {"weight_map": dict.fromkeys(TORCH.weights, "m.safetensors")}
+    (tmp_path / "m.safetensors.index.json").write_text(json.dumps(index))
+    safetensors.numpy.save_file(TORCH.weights, tmp_path / "m.safetensors")
+    assert list(convert.load(tmp_path)) == [""]
+
+
+def test_link_to_a_folder_elsewhere_is_mentioned(tmp_path):
+    write(tmp_path, {"all/a/policy.pth": CHECKPOINT, "b/policy.pth": CHECKPOINT})
+    (tmp_path / "all/latest").symlink_to("a")
+    TORCH.check(convert.load(tmp_path / "all")["model"])
+    (tmp_path / "all/b").symlink_to(tmp_path / "b")
+    with pytest.warns(UserWarning, match="all/b is a link to a folder"):
+        convert.load(tmp_path / "all")
+
+
+@assuming
+def test_keras_weights_beside_files_of_ones_own(tmp_path):
+    write(tmp_path, {"config.json": b'[{"rate": 1}]', "metadata.json": b'{"a": 1}\n{"a": 2}'})
+    path = write_keras3(tmp_path / "model", {"layers/lstm/cell": KERAS.keras_weights()})
+    KERAS.check(convert.load(path)["lstm"])
+
+
+def test_keras_shard_with_no_index_is_blamed(tmp_path):
+    weights = KERAS.keras_weights()
+    with pytest.raises(ValueError, match="rest may lie in another shard"):
+        convert.load(write_keras3(tmp_path / "m_00000", {"layers/lstm/cell": weights[:1]}))
+    path = write_keras3(tmp_path / "m_00001", {"layers/lstm/cell": weights})
+    with pytest.warns(UserWarning, match="other layers may lie in another shard"):
+        KERAS.check(convert.load(path, options={"lstm": FLAX_DEFAULTS})["lstm"])

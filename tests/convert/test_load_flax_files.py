@@ -211,3 +211,10 @@ def test_convolutions_are_no_stack():
 def test_importing_under_vmap_says_what_to_do():
     with pytest.raises(TypeError, match="stacked over seeds import as they are"):
         jax.vmap(lambda cell: convert.from_flax(cell).params)(members_of(GRU.weights)[1])
+
+
+def test_model_beside_orbax_steps_is_mentioned(tmp_path):
+    save_orbax(tmp_path / "7", GRU.weights)
+    save_msgpack(tmp_path / "best.msgpack", GRU.weights)
+    with pytest.warns(UserWarning, match="best.msgpack lies beside Orbax's steps"):
+        GRU.check(convert.load(tmp_path, options={"": FLAX_DEFAULTS})[""])

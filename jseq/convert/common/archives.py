@@ -91,7 +91,9 @@ def _files(kind: str, path: Path) -> Generator[tuple[str, int, Any], None, None]
 def _open_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Any:
     # zipfile bounds how much one read may expand only for these two methods.
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise ValueError(f"{info.filename} is compressed by a method other than deflate")
+        raise ValueError(
+            f"{info.filename} is compressed by a method other than deflate: unpack it first"
+        )
     if info.flag_bits & _ENCRYPTED:
         raise ValueError(f"{info.filename} is encrypted: unpack the archive with its password")
     with parsing(*_ERRORS):

@@ -17,7 +17,11 @@ _WORDS = (
     r"|(?:dense|w)_[ih](?![a-z])|(?:weight|bias)_[ih][hr](?:_l\d+)?|(?<=\d)_reverse|bias_n\b"
     r"|recurrent_kernel|candidate_bias|layer_instance|opt_state|raw_value"
 )
-_RECURRENT_MODULE = re.compile(r"(?:.*?(?:lstm|gru|rnn)(?:_?cell|_core)?_?\d*)(?=[./])", re.I)
+# The innermost module that is named like a recurrent layer, or whose name only hints at one.
+_RECURRENT_MODULE = re.compile(
+    r".*(?:lstm|gru|rnn)(?:_?cell|_core|_?layer|\dd)?s?_?\d*(?=[./])", re.I
+)
+_HINTING_MODULE = re.compile(r".*(?:lstm|gru|rnn|cell)[^./]{0,99}(?=[./])", re.I)
 
 
 def respelled(arrays: Mapping[str, Any], separator: str = "/") -> dict[str, Any]:
@@ -45,11 +49,13 @@ def respelled(arrays: Mapping[str, Any], separator: str = "/") -> dict[str, Any]
 def overlooked(arrays: Mapping[str, Any], layers: Iterable[str]) -> list[str]:
     """The modules with matrices that are named like recurrent layers, but hold none of `layers`."""
     paths = [f"{layer}/".replace(".", "/") for layer in layers]
-    modules = {
-        match[0]: f"{match[0]}/".replace(".", "/")
-        for key, array in arrays.items()
-        if len(getattr(array, "shape", ())) > 1 and (match := _RECURRENT_MODULE.match(key))
-    }
+    modules = {}
+    for key, array in arrays.items():
+        sizes = sorted(getattr(array, "shape", ()))
+        has_gates = len(sizes) == 2 and sizes[1] in (3 * sizes[0], 4 * sizes[0])
+        pattern = _HINTING_MODULE if has_gates else _RECURRENT_MODULE
+        if len(sizes) > 1 and (match := pattern.match(key)):
+            modules[match[0]] = f"{match[0]}/".replace(".", "/")
     return [
         name
         for name, module in modules.items()

@@ -24,6 +24,14 @@ def is_orbax(folder: Path) -> bool:
     return _is_checkpoint(folder) or bool(_steps(folder))
 
 
+def beside_steps(folder: Path) -> list[Path]:
+    """What `read_orbax` passes over in a `CheckpointManager`'s folder, apart from its steps."""
+    steps = [] if _is_checkpoint(folder) else _steps(folder)
+    return sorted(
+        p for p in folder.iterdir() if steps and p not in steps and _UNFINISHED not in p.name
+    )
+
+
 def read_orbax(folder: Path, budget: Budget) -> dict[str, Stored]:
     """`folder` holds one tree, or a step's named items, or a `CheckpointManager`'s steps."""
     if not _is_checkpoint(folder):

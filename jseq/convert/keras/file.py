@@ -2,14 +2,15 @@
 
 import collections
 import contextlib
+import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from jseq.convert.common.draft import Draft
-from jseq.convert.common.found import Found, add_layer, amended, refusal
+from jseq.convert.common.found import Found, add_layer, refusal
 from jseq.convert.common.guards import Budget, Damaged, check_depth, parsing
 from jseq.convert.keras.hdf5 import Hdf5
 from jseq.convert.keras.layer import (
@@ -44,23 +45,33 @@ def find_in_hdf5(shards: list[Path], budget: Budget, resources: contextlib.ExitS
     if store.texts(root, "layer_names"):
         config = store.text("", "model_config")
         return _find_by_name(store, root, _parse(config) if config else None, version)
-    # A `.keras` archive, zipped or not, has these two beside its weights.
-    model, metadata = (
-        _parse(file.read_bytes()) if _ARCHIVED.fullmatch(path.name) and file.is_file() else {}
-        for file in (path.with_name("config.json"), path.with_name("metadata.json"))
-    )
+    model = _beside(path, "config.json", b'"class_name"')
+    metadata = _beside(path, "metadata.json", b'"keras_version"')
     version = Version(str(metadata.get("keras_version", version.text)))
     found = _find_by_position(store, model, version) or find_keras(store.arrays)
     if len(shards) == 1 and _SHARD.search(path.name) and not shards_of(path):
-        return {name: amended(read, _doubt_a_missing_bias) for name, read in found.items()}
+        return {name: functools.partial(_read_from_lone_shard, found[name]) for name in found}
     return found
 
 
-def _doubt_a_missing_bias(draft: Draft) -> None:
+def _beside(weights: Path, name: str, mark: bytes) -> dict[str, Any]:
+    """A file of a `.keras` archive, zipped or not. People give their own files such names too."""
+    file = weights.with_name(name)
+    content = file.read_bytes() if _ARCHIVED.fullmatch(weights.name) and file.is_file() else b""
+    return _parse(content) if mark in content else {}
+
+
+def _read_from_lone_shard(read: Callable[[], Draft]) -> Draft:
+    """Its number may also be an epoch's, so the files beside it need not be the other shards."""
+    doubt = "may lie in another shard: if this file is one, put their .weights.json beside it"
+    try:
+        draft = read()
+    except ValueError as error:
+        raise ValueError(f"{error}. The rest {doubt}") from error
     if not all("bias" in cell for cell in draft.params.values()):
-        draft.departures.append(
-            "it has no bias, which may lie in another shard: put their .weights.json beside it"
-        )
+        draft.departures.append(f"it has no bias, which {doubt}")
+    draft.notes.append(f"other layers {doubt}")
+    return draft
 
 
 def _parse(text: str | bytes) -> dict[str, Any]:

@@ -23,6 +23,11 @@ class States:
         """The [D, H] that every row starts from, whatever the batch size, if there is one."""
         values = [constants.value_if_known(scope, name) for constants in self._batches]
         known = [value for value in values if value is not None and value.ndim == 3]
+        inner, _, source = scope.look_up(name)
+        if not known and getattr(source, "op_type", None) == "Expand" and source.input:
+            # Its operand may have the one batch size that the model was exported for.
+            operand = self._constants.value_if_known(inner, source.input[0])
+            known = [operand] * 2 if operand is not None and operand.ndim == 3 else []
         rows = [row for value in known for row in np.moveaxis(value, batch_axis, 0)]
         is_shared = len(known) == 2 and rows and all(np.array_equal(r, rows[0]) for r in rows)
         return rows[0] if is_shared else None

@@ -19,8 +19,12 @@ _OPTIMISER_TAIL = re.compile(
     r"\.(step|(max_)?exp_\w+|momentum_buffer|square_avg|grad_avg|acc_delta|sum)$"
 )
 QUANTISED = re.compile(r"(?:^|\.)(_all_weight_values\.|_packed_weight_ih\b|[ih]gates\._packed)")
-# The part of a path that marks a weight as the original of another.
-_ORIGINAL = re.compile(r"(?<![^./])(?:\w*[_\d])?(?:raw|orig|original)s?(?![a-z])")
+# The part of a path that marks a weight as the original of another, unless it names a module.
+_ORIGINAL = re.compile(
+    r"(?<![^./])(?:\w*[_\d])?(?:raw|orig|original)s?(?![a-z])"
+    r"(?!.*[./](?:weight|bias|running_\w+)\Z)"
+)
+_COUNTER = re.compile(r"(step|epoch|iter(ation)?|count(er)?|version|tracked)s?\Z")
 MODES = {"RNN_TANH": "tanh", "RNN_RELU": "relu"}
 EXPECTED = "names that end in weight_ih_l0 and weight_hh_l0, or weight_ih and weight_hh"
 NO_NONLINEARITY = (
@@ -112,11 +116,18 @@ def _read_layer(
             f"assumed PyTorch's layout and gate order for {next(iter(matches))} and the rest, "
             "which are not its names; from_torch(arrays, prefix=...) confirms that"
         )
+    extras = {
+        key: array
+        for key, array in arrays.items()
+        if key.startswith(prefix) and key not in matches and hasattr(array, "shape")
+        if len(array.shape) or (prefix and not _COUNTER.search(key))
+    }
+    beside = {key: array for key, array in extras.items() if not _PARAMETER.search(key)}
     if not prefix.endswith("_"):
-        inside = [key for key in arrays if key.startswith(prefix) and key not in matches]
-        inside = [key for key in inside if getattr(arrays[key], "shape", ())]  # Not counters.
-        extras = {key: arrays[key] for key in inside if prefix or not _PARAMETER.search(key)}
-        draft.note_extras(prefix, extras)
+        draft.note_extras(prefix, extras if prefix else beside)
+    elif beside and not known_to_be_torch and not draft.notes:
+        # An underscore does not show where the layer's name ends.
+        draft.notes.append(f"ignored {list(beside)[:4]}, assuming that they are not the cell's")
     return draft
 
 
