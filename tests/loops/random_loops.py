@@ -3,11 +3,11 @@
 Sizes are drawn from a few, so that they often coincide. Each operation is smooth, or branches on
 something that rounding cannot change, so that any back end must agree with the float64 scan.
 
-    python random_loops.py FIRST END    # compiles each seed's loop as one function, and checks it
+As a program, it compiles each seed's loop as one function, and checks its results.
 """
 
+import argparse
 import functools
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -205,7 +205,7 @@ def assert_agree(got, expected, tolerance):
         )
 
 
-def check_as_one_function(seed):
+def check_as_one_function(seed, compile_only):
     """Seeds take turns at values and gradients, and at dtypes. Returns the marked loops' count."""
     f, arrays = random_loop(seed)
     transform = with_gradient if seed % 4 == 0 else lambda f: f
@@ -217,13 +217,20 @@ def check_as_one_function(seed):
             )
         except NotImplementedError:
             return 0
-        quick = {"xla_backend_optimization_level": 0}
-        expected = jax.jit(transform(f), compiler_options=quick)(arrays)
-        assert_agree(lowered.compile()(arrays), expected, 1e-9 if seed % 3 == 0 else 2e-4)
+        program = lowered.compile()
+        if not compile_only:
+            quick = {"xla_backend_optimization_level": 0}
+            expected = jax.jit(transform(f), compiler_options=quick)(arrays)
+            assert_agree(program(arrays), expected, 1e-9 if seed % 3 == 0 else 2e-4)
     return lowered.as_text().count("xla_cpu_small_call")
 
 
 if __name__ == "__main__":
-    for seed in range(*map(int, sys.argv[1:])):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("first", type=int)
+    parser.add_argument("count", type=int)
+    parser.add_argument("--compile-only", action="store_true")
+    options = parser.parse_args()
+    for seed in range(options.first, options.first + options.count):
         print("seed", seed, end=" ", flush=True)
-        print("marked", check_as_one_function(seed), flush=True)
+        print("marked", check_as_one_function(seed, options.compile_only), flush=True)

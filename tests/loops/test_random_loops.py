@@ -40,5 +40,5 @@ def test_by_default(seed):
 @pytest.mark.parametrize("first, count", [(4, 3), pytest.param(200, 16, marks=pytest.mark.full)])
 def test_as_one_function(first, count):
     """In a process of its own, since XLA's way to fail here is to abort."""
-    printed = run_python(Path(__file__).with_name("random_loops.py"), first, first + count)
+    printed = run_python(Path(__file__).with_name("random_loops.py"), first, count)
     assert printed.count("marked") == count > 3 * printed.count("marked 0")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -76,5 +77,16 @@ class Loop:
     def mapped(self, operands: Sequence[Any]) -> list[Any]:
         """All steps at once, for a loop with no carry."""
         constants, _, xs = self.cut(operands)
-        step = functools.partial(jaxprs.evaluated, self.body)
+        # XLA would take seconds to work out all the draws of constant keys while it compiles.
+        xs = [a if jaxprs.is_differentiable(a) else lax.optimization_barrier(a) for a in xs]
+        step = functools.partial(jaxprs.evaluated, self.body, apply=_drawing_flat)
         return jax.vmap(lambda x: step([*constants, *x]), axis_size=self.length)(xs)
+
+
+def _drawing_flat(equation: Any, operands: list[Any]) -> Sequence[Any]:
+    """The bits depend only on their count. With short axes, XLA's code for them is long and slow."""
+    if equation.primitive.name != "random_bits":
+        return jaxprs.bind(equation, operands)
+    flat = equation.params | {"shape": (math.prod(equation.params["shape"]),)}
+    (bits,) = jaxprs.bind(equation.replace(params=flat), operands)
+    return [bits.reshape(equation.outvars[0].aval.shape)]
