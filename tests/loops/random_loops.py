@@ -118,6 +118,7 @@ class Writer:
             *[lambda: self.choose([jnp.add, jnp.multiply, jnp.logaddexp])(a, b)] * 3,
             lambda: a * parameter(*self.choose([(), (width,), a.shape])),
             lambda: jnp.concatenate([a, b], -1)[..., 1:],
+            lambda: jnp.tanh(a @ (shared := parameter(width, other))) * (b @ shared),
             lambda: a + b[..., :0] @ parameter(0, width) + parameter(7, 0)[time].sum(),
             lambda: a + parameter(7, *self.choose([(width,), a.shape]))[time],
             lambda: jnp.where(time < jnp.arange(a.size).reshape(a.shape) % 5, a, b),

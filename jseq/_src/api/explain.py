@@ -51,7 +51,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     is_array = [isinstance(a, jax.Array | np.ndarray | jax.ShapeDtypeStruct) for a in leaves]
 
     def of_arrays(*arrays: Any) -> list[Any]:
-        args, kwargs = structure.unflatten(jaxprs.merged(is_array, arrays, leaves))
+        args, kwargs = jax.tree.unflatten(structure, jaxprs.merged(is_array, arrays, leaves))
         # What `f` changes in its arguments, as an NNX training step does, is among its results.
         results = jax.tree.leaves((f(*args, **kwargs), args, kwargs))
         return [a for a in results if isinstance(a, jax.core.Tracer)]

@@ -37,7 +37,9 @@ def fuse(f: Callable[..., Any], *, implementation: Implementation = None) -> Cal
         flags = list(map(_is_stateful, leaves))
 
         def call(*objects: Any) -> Any:
-            (function, *owner), args, kwargs = structure.unflatten(merged(flags, objects, leaves))
+            (function, *owner), args, kwargs = jax.tree.unflatten(
+                structure, merged(flags, objects, leaves)
+            )
             return function(*owner, *args, **kwargs)
 
         # As Flax's own transforms do: the objects are rebuilt inside, and updated afterwards.

@@ -51,7 +51,7 @@ def prepare(params: Params | Prepared | FlaxLayer, *, dtype: DTypeLike | None = 
     if isinstance(params, Prepared):
         if dtype is None or (dtype == np.int8 and is_quantized(params.cells["l0"])):
             return params
-        params, options = _unprepared(params), dict(params.options)
+        options, params = dict(params.options), _unprepared(params)
     elif isinstance(params, FlaxLayer):
         params, options = params._params_and_options()
         if (own := options.pop("dtype", None)) is not None and dtype is None:

@@ -54,6 +54,7 @@ class XlaWork(NamedTuple):
     products: float = 0
     multiply_adds: float = 0
     weights: float = 0  # the elements of the products' operands
+    by_vector: float = 0  # the multiply-adds of a matrix by a vector, which XLA writes out itself
     # Of products with a matrix for each row: the sums along its lines, and the terms across them.
     along: float = 0
     across: float = 0
@@ -85,24 +86,24 @@ class KernelWork(NamedTuple):
 RATES: tuple[dict[Way, Any], dict[Way, Any]] = (
     {
         Way.SCAN: XlaWork(
-            16, 11, 0.0073, 0.26, 0, 0.22, 5.1, 0.17, 0.63, 0.29, 10, 210, 0.024, 0.055, 2.6, 0.25
+            14, 25, 0.0018, 0.25, 0, 0.2, 5.2, 0.16, 0.67, 0.2, 9.5, 450, 0.023, 0.065, 0.11, 2.3, 0.18
         ),
         Way.ONE_FUNCTION: XlaWork(
-            3.2, 3.2, 0.11, 0.014, 0.0083, 0.11, 5.1, 0.074, 0.24, 0, 0, 4.9, 0.1, 0.14, 2.7, 0.17
+            3.7, 2.4, 0.11, 0.0099, 0, 0.12, 5.2, 0.071, 0.25, 0, 0, 20, 0.084, 0.25, 0.22, 2.8, 0.13
         ),
         Way.KERNEL: KernelWork(
-            8, 2.2, 0.061, 5, 0.087, 2.9, 2.2, 0.011, 0.14, 0.037, 91, 0.011, 0.04, 19000, 0.28
+            7.9, 2.2, 0.065, 5, 0.088, 2.8, 2.3, 0.0086, 0.16, 0.00097, 88, 0.011, 0.047, 19000, 0.28
         ),
     },
     {
         Way.SCAN: XlaWork(
-            68, 0, 0.24, 1, 0.89, 0.42, 11, 0.6, 0.16, 3.2, 0, 1300, 0.11, 0.33, 7.8, 0
+            66, 52, 0.2, 0.94, 0.92, 0.4, 10, 0.61, 0.29, 2.9, 0, 1900, 0.084, 0.69, 0.67, 7.2, 0
         ),
         Way.ONE_FUNCTION: XlaWork(
-            13, 1.6, 0.12, 0.056, 0.77, 0.025, 11, 0.5, 1, 0, 0, 39, 0.69, 0.11, 12, 0.099
+            11, 5.1, 0.11, 0.052, 0.74, 0.031, 11, 0.53, 0.99, 0, 0, 99, 0.66, 0.19, 0.88, 12, 0.028
         ),
         Way.KERNEL: KernelWork(
-            20, 9.1, 0.065, 22, 0.31, 6.5, 7.5, 0.065, 0.034, 1.4, 310, 0.051, 0.085, 27000, 0.081
+            17, 9.5, 0.067, 22, 0.31, 6.3, 7.6, 0.066, 0.054, 1.3, 250, 0.051, 0.076, 31000, 0.12
         ),
     },
 )
@@ -125,7 +126,15 @@ def is_worth_a_kernel(work: XlaWork, best: float, training: bool) -> bool:
 
     It has none on a tiny loop, of which XLA makes one function without being asked.
     """
-    return best > _KERNELS_LEAST_STEP[training] and work.moved + work.weights > _TINY_LOOP
+    size = work.moved + work.weights + work.by_vector
+    return best > _KERNELS_LEAST_STEP[training] and size > _TINY_LOOP
+
+
+def with_more_rows(work: XlaWork, copies: float, owners: int) -> XlaWork:
+    """The same operations on `copies` times the rows, which have `owners` sets of weights."""
+    fixed = {name: getattr(work, name) for name in ("operations", "launches", "products")}
+    more = XlaWork(*(copies * count for count in work))
+    return more._replace(weights=owners * work.weights, **fixed)
 
 
 def total(works: Iterable[XlaWork]) -> XlaWork:
@@ -181,6 +190,8 @@ def _work_of(equation: Any) -> XlaWork:
             own = {"along": size} if is_along else {"across": size * terms}
             return product._replace(elements=size * terms, **own)
         if terms > 1:
+            if min(given) == terms:
+                return XlaWork(1, 1, size, by_vector=size * terms)
             return product._replace(multiply_adds=size * terms, weights=sum(given))
     elif name in axes.OF_MATRICES:
         order = equation.invars[0].aval.shape[-1]

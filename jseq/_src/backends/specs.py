@@ -62,7 +62,9 @@ class StepSpec(NamedTuple):
     def on_scan(self, layer: StepLayer) -> tuple[Any, Any]:
         if self.equations:
             cells, keep = tuple(cell for _, cell in layer.cells), next(iter(layer.keep), None)
-            plain = Layer(cells, *layer.x, layer.state, layer.flags, keep, None, layer.reset_state)
+            plain = Layer(
+                cells, layer.x[0], layer.state, layer.flags, keep, None, layer.reset_state
+            )
             y, state = scan_layer(self.equations, self.reversed, plain)
             return (cast(y, np.float32),), state
         varies = sharded_types.varying_axes(jax.typeof(layer.first_x))

@@ -43,7 +43,8 @@ def _run_variant(spec: CellSpec, layer: Layer) -> tuple[Array, State]:
     equations = spec.equations
 
     def step(_: int, cell: Weights, keep: Any, x: Array, state: State) -> tuple[Array, State]:
-        state = equations.step(*cast((cell, x), np.float32), state, keep)
+        cell, x = cast((cell, x), np.float32)
+        state = equations.step(cell, x, state, keep)
         return state[0], state
 
     def scan() -> tuple[Array, State]:

@@ -1,6 +1,7 @@
 """Reads any step for the row compiler, and runs a layer of it behind the primitives."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -99,7 +100,8 @@ class _Flat(NamedTuple):
         return self.structure.unflatten(leaves)
 
 
-class ReadLayer(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class ReadLayer:
     """A layer whose steps the row compiler has read. It runs on any operands of its types."""
 
     spec: StepSpec

@@ -184,7 +184,7 @@ class Dimensions:
 
     def mixed(self) -> dict[Axis, Any]:
         """Each dimension whose slices are not independent, with an equation to blame, or None."""
-        found = {}
+        found: dict[Axis, Any] = {}
         for variable in self._variables:  # An array may have a dimension only once.
             own = [self.of(variable, axis) for axis in range(variable.aval.ndim)]
             found |= {one: None for one in own if own.count(one) > 1}

@@ -76,7 +76,8 @@ def _lu(a: Array) -> list[Array]:
 
 def _sort(*operands: Array, dimension: int, **_: Any) -> list[Array]:
     """By the first operand, of integers. That is how a transposed solve inverts a permutation."""
-    keys, *_ = arrays = [jnp.moveaxis(a, dimension, -1)[..., None] for a in operands]
+    arrays = [jnp.moveaxis(a, dimension, -1)[..., None] for a in operands]
+    keys = arrays[0]
     places = lax.iota(np.int32, keys.shape[-2])
     is_after = (keys > keys.mT) | ((keys == keys.mT) & (places[:, None] > places))
     goes_to = is_after.sum(-1, np.int32, keepdims=True) == places

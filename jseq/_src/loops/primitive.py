@@ -259,9 +259,8 @@ def _without_dead_code(used: list[bool], *context: Any) -> Any:
     *more, equation = context  # What comes before it depends on JAX's version.
     settings = dict(equation.params)
     choice = settings.pop("choice")
-    needed, pruned = pe.dce_rules[scan_p](
-        used, *more, equation.replace(primitive=scan_p, params=settings)
-    )
+    rule: Any = pe.dce_rules[scan_p]
+    needed, pruned = rule(used, *more, equation.replace(primitive=scan_p, params=settings))
     if all(used) and all(needed):
         return needed, equation  # whose plan is known
     return needed, pruned and pruned.replace(

@@ -77,7 +77,8 @@ class _Finder:
             and all(self._has(v, one) for v in state)
         ]
         flaws = {one: self._flaws(one) for one in candidates}
-        batch, width = [], largest.aval.size
+        batch: list[axes.Axis] = []
+        width = largest.aval.size
         least = (
             1 if any(one.primitive.name == "dot_general" for one in self.dependent) else _NARROW_ROW
         )
@@ -129,6 +130,7 @@ class _Finder:
         drawn = _drawn(loop)
         equations, early, late = [], [], []
         needed_early: set[Any] = set()
+        links: Any
         for equation in reversed(loop.body.eqns):
             made = set(equation.outvars)
             equations.append(equation)

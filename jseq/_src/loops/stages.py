@@ -61,7 +61,8 @@ class Stages(NamedTuple):
         """The whole loop's results over `length` steps. `scan` runs the other loops among them."""
         whole = self.whole
         values = dict(zip(whole.body.invars, operands, strict=True))
-        last, stacks = {}, {var: values[var] for var in whole.xs}
+        stacks = {var: values[var] for var in whole.xs}
+        last: dict[Any, Any] = {}
         for loop in (*self.before, self.core, *self.after):
             runner = (
                 core
@@ -110,7 +111,8 @@ def split(loop: Loop, roles: Roles, early: Iterable[Any], late: Iterable[Any]) -
         if made & loop.varying:
             early_ones = 0 if made & counted else 1 if made & before else 2
             groups[4 if made & totalled else 3 if made & after else early_ones].append(equation)
-    carries = roles.counters, [], [var for var in roles.state if var not in totals], [], totals
+    state = [var for var in roles.state if var not in totals]
+    carries: list[list[Any]] = [roles.counters, [], state, [], totals]
     wanted = dict.fromkeys(y for y in loop.ys if not jaxprs.is_literal(y))
     loops = []
     for number in reversed(range(5)):

@@ -35,7 +35,7 @@ from jseq._src.rowir.values import (
 _WITH_RULES = (
     elementwise.NAMES | layouts.NAMES | reductions.NAMES | indexing.NAMES | {"dot_general"}
 )
-DTYPES = tuple(map(np.dtype, ("f4", bool, "i4", "i2", "i1", "u2", "u1"))) + dtypes.HALF
+DTYPES = tuple(map(np.dtype, ("f4", "?", "i4", "i2", "i1", "u2", "u1"))) + dtypes.HALF
 # These may as well round a float64 before as after. With x64, `where(c, 1.0, 0.1)` is of them.
 _ONLY_MOVE = layouts.NAMES | {"convert_element_type", "select_n"}
 

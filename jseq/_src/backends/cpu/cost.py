@@ -53,13 +53,9 @@ def interpreting_pays(job: Job) -> bool:
     on_scan = costs.work_in(body, body.invars[len(step.types.fixed) + len(step.types.keep) :])
     # XLA does all the members' work, and all that `vmap` has added, in the same operations.
     copies = members * job.rows / math.prod(step.batch)
-    sized = {
-        name: copies * getattr(on_scan, name)
-        for name in ("elements", "large_elements", "multiply_adds")
-    }
     matrices = max(jax.tree.leaves(job.layer.cells[0]), key=lambda a: a.size, default=None)
     owners = 1 if matrices is None else math.prod(matrices.shape[: len(job.members)])
-    on_scan = on_scan._replace(weights=owners * on_scan.weights, **sized)
+    on_scan = costs.with_more_rows(on_scan, copies, owners)
     on_kernel = costs.work_on_kernel(step, job.steps, job.rows)
     on_kernel = on_kernel._replace(calls=on_kernel.calls / members)
     return members * costs.nanoseconds(Way.KERNEL, on_kernel, False) < costs.nanoseconds(

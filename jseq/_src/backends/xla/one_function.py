@@ -205,6 +205,10 @@ def _product(equation: Any, *operands: Array) -> Array:
     left, right = (
         side.arranged(jnp.asarray(a, aval.dtype)) for side, a in zip(sides, operands, strict=True)
     )
+    # XLA has code of its own for a matrix by a vector, and keeps it from the library.
+    vector, matrix = sorted((left, right), key=np.size)
+    if vector.size == vector.shape[2] > 1 and jaxprs.is_differentiable(aval):
+        return jnp.dot(matrix[0], vector[0, 0]).reshape(aval.shape)
     left, right = left[..., None], right.swapaxes(1, 2)[:, None]  # [batch, rows, terms, columns]
     in_part = max((_LARGE_REDUCTION - 1) // aval.size, 1)
     parts = (np.s_[:, :, k : k + in_part] for k in range(0, left.shape[2], in_part))

@@ -33,9 +33,9 @@ class Side(NamedTuple):
             math.prod(shape[a] for a in axes) for axes in (self.paired, self.free, self.summed)
         )
 
-    def arranged(self, ids: Ids) -> Ids:
+    def arranged(self, array: Any) -> Any:
         """As `[paired, free, summed]`."""
-        return ids.transpose(self.order).reshape(self.sizes(ids.shape))
+        return array.transpose(self.order).reshape(self.sizes(array.shape))
 
 
 def sides_of(equation: Any) -> tuple[Side, Side]:

@@ -187,7 +187,8 @@ class _Unwinding(Direction):
             self.add_outer_products(left, right, result)
             return result
         if isinstance(total, Scattered):
-            self.add_at(*self.compute(total.pieces), place := self.total(width))
+            updates, positions = self.compute(total.pieces)
+            self.add_at(updates, positions, place := self.total(width))
             return place
         assert isinstance(total, Total)
         if total.by_row:
