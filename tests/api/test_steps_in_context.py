@@ -162,6 +162,41 @@ def test_a_linen_module_that_makes_parameters_or_draws_keys_is_refused(made, fir
         Linen(made, first_outside).init(jax.random.key(0))
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda module, h: h * module.param("gain", linen.initializers.ones, (6,)),
+        lambda module, h: h * jax.random.normal(module.make_rng("noise"), h.shape),
+        lambda module, h: h * module.sow("seen", "h", h),
+        lambda module, h: linen.Dense(6)(h),
+        lambda module, h: linen.Dropout(0.5, deterministic=False)(h),
+    ],
+    ids=["param", "make_rng", "sow", "a new Dense", "a new Dropout"],
+)
+def test_a_step_that_changes_the_linen_module_round_it_is_refused(use):
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self):
+            return outputs(lambda _, x, h: (use(self, h),) * 2, None, {"l0": {}})
+
+    with pytest.raises(TypeError, match=r"linen module's.*outside the loop"):
+        Model().init(jax.random.key(0))
+
+
+def test_a_step_may_apply_a_linen_module_with_keys_of_its_own():
+    inner = linen.Sequential([linen.Dropout(0.5, deterministic=False)])
+
+    def step(_, key, h):
+        return (inner.apply({}, h, rngs={"dropout": key[0]}),) * 2
+
+    class Model(linen.Module):
+        def __call__(self, implementation):
+            keys = jax.random.split(jax.random.key(0), (5, 3))
+            return outputs(step, implementation, {"l0": {}}, keys)
+
+    assert_close(Model().apply({}, None), Model().apply({}, "lax"))
+
+
 def test_a_linen_module_that_was_called_first_gives_real_parameters():
     model = Linen(functools.partial(linen.Dense, 6), first_outside=True)
     variables = model.init(jax.random.key(0))

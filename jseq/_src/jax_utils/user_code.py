@@ -27,11 +27,14 @@ class ChangedState(TypeError):
 def isolated(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, which may not change its framework's state, and whose rules may read tracers."""
 
+    def watched(*arguments: Any) -> Any:
+        with _linen_unchanged(), _haiku_unchanged():
+            return function(*arguments)
+
     def call(*arguments: Any) -> Any:
         if trace_cache.jit_is_disabled():
             return function(*arguments)
-        with _linen_unchanged(), _haiku_unchanged():
-            program, captured = jaxprs.traced(lambda: function(*arguments))
+        program, captured = jaxprs.traced(lambda: watched(*arguments))
         return program(captured, apply=functools.partial(_with_closed_rule, {}))
 
     return call
@@ -47,24 +50,34 @@ def unchanged(read: Callable[[], Any], what: str) -> Iterator[None]:
             raise ChangedState(f"{what}{jax.tree_util.keystr(path)}")
 
 
-def _linen_unchanged() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def _linen_unchanged() -> Iterator[None]:
     if not (linen := sys.modules.get("flax.linen")):
-        return contextlib.nullcontext()
+        yield
+        return
 
-    def intercept(method: Any, arguments: Any, options: Any, context: Any) -> Any:
-        scope = context.module.scope
+    def watching(module: Any) -> contextlib.AbstractContextManager[Any]:
+        scope = getattr(module, "scope", None)
+        trace = core.get_opaque_trace_state(convention="flax")
         # A module that the function itself binds, as `apply` does, goes with its trace.
-        if scope is None or scope.trace_level == core.get_opaque_trace_state(convention="flax"):
-            return method(*arguments, **options)
+        if scope is None or scope.root.trace_level == trace:
+            return contextlib.nullcontext()
 
         def state() -> Any:
             draws = {name: n for name, n in scope.rng_counters.items() if isinstance(n, int)}
             return {**scope.root.variables(), "rngs": draws}
 
-        with unchanged(state, "a linen module's "):
+        return unchanged(state, "a linen module's ")
+
+    def intercept(method: Any, arguments: Any, options: Any, context: Any) -> Any:
+        with watching(context.module):
             return method(*arguments, **options)
 
-    return linen.intercept_methods(intercept)
+    # `param`, `sow` and `make_rng` are not intercepted, so the module that is running is watched
+    # too. Flax has no public name for it.
+    running = getattr(getattr(linen.module, "_context", None), "module_stack", [None])[-1]
+    with linen.intercept_methods(intercept), watching(running):
+        yield
 
 
 def _haiku_unchanged() -> contextlib.AbstractContextManager[Any]:
