@@ -185,6 +185,47 @@ def test_a_masked_step_reaches_no_gradient(hazard, implementation):
     assert_close(*(jax.jit(jax.grad(f, (0, 1)))(params, own) for f in (actual, expected)))
 
 
+def centred(x):
+    """Not finite at zeros, nor at ones."""
+    return unit(x - x.mean(-1, keepdims=True))
+
+
+# Of (a shared matrix, rows). From the third on, no axis of the result leads back to the rows.
+ODD_WAYS = {
+    "a solve": lambda w, a: jnp.linalg.solve(w + 4 * jnp.eye(4), a.T).T,
+    "a tiled parameter": lambda w, a: jnp.tile(w[0], (len(a), 1)) * a,
+    "indexed by arange": lambda w, a: (a @ w).at[jnp.arange(len(a)), a.argmax(-1)].set(0),
+    "a loop over rows": lambda w, a: jax.lax.map(lambda row: w @ row, a),
+    "joined along the batch": lambda w, a: sum(jnp.split(jnp.concatenate([a, -2 * a]) @ w, 2)),
+}
+
+
+@pytest.mark.parametrize("way", ODD_WAYS)
+@pytest.mark.parametrize("context", ["alone", "vmap", "shard_map"])
+@pytest.mark.quick(5)
+def test_rows_that_are_hard_to_follow(way, context):
+    mask = np.arange(T)[:, None] < [0, 3, 0, 0]
+    params, x, state, _ = filter_problem(mask)
+
+    def step(cell, x, h):
+        return (jnp.tanh(h + ODD_WAYS[way](cell["transition"], centred(x))),) * 2
+
+    def run(params, x, state, mask):
+        return loss_of(jseq.unroll(step, params, x, state, mask=mask, implementation="xla"))[None]
+
+    expected = jax.grad(lambda p: by_rows(step, p["l0"], x, state, mask, False))
+    arrays, rows = (x, state, mask), jax.P(None, "rows")
+    if context == "vmap":
+        arrays = [a.reshape(len(a), 2, 2, *a.shape[2:]) for a in arrays]
+        run = jax.vmap(run, (None, 1, 1, 1))
+    elif context == "shard_map":
+        mesh = jax.sharding.Mesh(jax.devices()[:2], ("rows",))
+        specs = {"in_specs": (jax.P(), rows, rows, rows), "out_specs": jax.P("rows")}
+        run = jax.shard_map(run, mesh=mesh, **specs)
+    actual = jax.jit(jax.grad(lambda *a: run(*a).sum()))(params, *arrays)
+    assert_close(actual, jax.jit(expected)(params))
+
+
 def test_an_activation_of_jaxs_that_is_not_finite_at_zero():
     params, x, state = jax.tree.map(lambda a: 1 + abs(a), problem("rnn", T, bias=False))
     params["l0"]["recurrent_kernel"] *= 0.01
@@ -207,3 +248,9 @@ def test_a_state_that_is_finite_only_after_its_reset():
         )[0].sum()
 
     assert jax.grad(total)(3.0) == 2
+
+
+def test_a_masked_batch_of_no_rows():
+    params, x, state, mask = filter_problem(np.zeros((T, 0), bool))
+    grads = jax.grad(lambda p: loss_of(jseq.unroll(filter_step, p, x, state, mask=mask)))(params)
+    assert not grads["l0"]["transition"].any()

@@ -64,6 +64,11 @@ def links_of(equation: Any) -> list[Link]:
         return in_place([settings.get("axis", -1) % len(shapes[0])])
     if name == "fft":
         return in_place(rank=len(shapes[0]) - len(settings["fft_lengths"]))
+    if name == "triangular_solve":  # Each right-hand side is solved alone.
+        side = len(shapes[1]) - (1 if settings["left_side"] else 2)
+        return [*in_place(rank=len(shapes[0]) - 2), (None, side, side)]
+    if name == "custom_linear_solve":
+        return _linear_solve(settings["jaxprs"], settings["const_lengths"])
     if name in OF_MATRICES:
         return in_place(rank=len(shapes[0]) - 2)
     if name.startswith("reduce_window_") and count == 1:
@@ -215,6 +220,20 @@ def _through_bodies(equation: Any) -> list[Link]:
     return [
         tuple(axis if axis is None or n in timeless else axis + 1 for n, axis in enumerate(link))
         for link in _links_of_body(body, constants, carry)
+    ]
+
+
+def _linear_solve(bodies: Any, counts: Any) -> list[Link]:
+    """Its operands are the constants of each of its bodies, and then the right-hand sides."""
+    found = [
+        {link[count:]: link[:count] for link in _links_of_body(jaxprs.opened(body), 0, 0)}
+        for body, count in zip(bodies, counts, strict=True)
+        if body is not None
+    ]
+    return [
+        (*(axis for one in found for axis in one[sides]), *sides)
+        for sides in found[0]
+        if all(sides in one for one in found)
     ]
 
 

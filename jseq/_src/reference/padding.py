@@ -4,6 +4,9 @@ Its results are thrown away, but that is not enough: a zero cotangent times NaN 
 gradient, and a `custom_vjp` may make anything of a zero. Within a row that does no harm, since the
 row's inputs are selected away too. So the step is traced, and wherever a row's value meets an array
 that all rows share, the masked rows are selected away on both sides of the operation.
+
+Where the rows cannot be followed that far, as through `h[arange(B), i]` or a `lax.map` over them,
+each masked row becomes a copy of a real one, on which the cell is finite.
 """
 
 import functools
@@ -27,14 +30,24 @@ def in_real_rows(function: Callable[..., Tree], real: Array, *arguments: Tree) -
     What the results hold in those rows is arbitrary.
     """
     takes_no_gradient = trace_cache.jit_is_disabled() and not _is_traced(arguments)
-    if takes_no_gradient or onnx_tracing.is_active():
+    if takes_no_gradient or real.size == 0 or onnx_tracing.is_active():
         return function(*arguments)
     arguments, real = sharded_types.vary_together((arguments, real))
     program, captured = jaxprs.traced_flat(function, *arguments)
-    leaves, guard = jax.tree.leaves(arguments), _Guard(real)
-    varying = [False] * len(captured) + [True] * len(leaves)
-    results = guard.run(program.jaxpr, captured + leaves, guard.leading(program.jaxpr), varying)
-    return program.results.unflatten(results)
+    jaxpr, leaves, guard = program.jaxpr, jax.tree.leaves(arguments), _Guard(real)
+
+    def run(leaves: list[Array]) -> Tree:
+        varying = [False] * len(captured) + [True] * len(leaves)
+        results = guard.run(jaxpr, captured + leaves, guard.leading(jaxpr), varying)
+        return program.results.unflatten(results)
+
+    if not guard.loses_rows(jaxpr, jaxpr.invars[len(captured) :]):
+        return run(leaves)
+    # There may be no real row to copy, so the batch as a whole is guarded too, as one row.
+    copied = [
+        _copying_a_real_row(real, a) if guard.can_select(jax.typeof(a)) else a for a in leaves
+    ]
+    return in_real_rows(run, real.any(), copied)
 
 
 def without_unused(real: Array, program: jaxprs.Traced, arrays: Sequence[Any]) -> list[Any]:
@@ -77,6 +90,14 @@ def _ones_unless(condition: Array, a: Array, filler: int = 1) -> Array:
     return jnp.where(condition, a, jnp.full_like(a, filler))
 
 
+def _copying_a_real_row(real: Array, a: Array) -> Array:
+    """`a`, with its first real row in the masked ones. A sum, unlike a gather, can be sharded."""
+    batch, real = tuple(range(real.ndim)), lax.expand_dims(real, range(real.ndim, a.ndim))
+    places = jnp.where(real, lax.iota(jnp.int32, real.size).reshape(real.shape), real.size)
+    first = jnp.where(places == places.min(), a, jnp.zeros_like(a))
+    return jnp.where(real, a, first.sum(batch, a.dtype))
+
+
 class _Guard:
     """Evaluates jaxprs for one time step, whose `real [*batch]` says which rows exist."""
 
@@ -101,6 +122,20 @@ class _Guard:
             return tuple(None if jaxprs.is_literal(atom) else one.get(atom) for one, _ in found)
 
         return rows, {id(e): [links[n] for _, links in found] for n, e in enumerate(jaxpr.eqns)}
+
+    def loses_rows(self, jaxpr: Any, sources: Sequence[Any]) -> bool:
+        """Whether the data in `sources` meet a shared array where their rows are not known."""
+        _, links = self.traced_back(jaxpr, self.leading(jaxpr))
+        data = jaxprs.computed_from(jaxpr, sources) & jaxprs.needed_for(jaxpr, jaxpr.outvars)
+        return any(
+            None in links[id(equation)]
+            and not data.isdisjoint(equation.outvars)
+            and any(
+                jaxprs.is_differentiable(var.aval)
+                for var in jaxprs.variables_in(equation.invars) - data
+            )
+            for equation in jaxpr.eqns
+        )
 
     def can_select(self, aval: Any) -> bool:
         """Any key will do for a masked row. Under `shard_map`, a select must not change a type."""
@@ -152,8 +187,13 @@ class _Guard:
             is_of_rows = (
                 None not in own if self.batch else not dependent.isdisjoint(equation.outvars)
             )
-            if not (any(shared) and is_of_rows):
+            if not any(shared):
                 return jaxprs.bind(equation, operands)
+            if not is_of_rows:  # It may yet make rows of a shared array, as `tile` does.
+                results = jaxprs.bind(equation, operands)
+                if self.batch and dependent.isdisjoint(equation.outvars):
+                    return list(map(self.select, results, map(rows, equation.outvars)))
+                return results
             places = [
                 tuple(link[n] for link in own) for n in range(len(shared) + len(equation.outvars))
             ]
