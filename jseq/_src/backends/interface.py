@@ -107,7 +107,7 @@ class Backend(abc.ABC):
 
     @property
     def for_traced_steps(self) -> "Backend | None":
-        """Its counterpart, if it runs the standard cells and has one."""
+        """The back end that runs traced steps on the same platform, if there is one."""
         return None
 
     @abc.abstractmethod

@@ -141,9 +141,8 @@ def random_key(value: Any) -> jax.Array:
 def array(name: str, value: Any) -> jax.Array:
     if not is_array(value):
         raise TypeError(f"{name} must be a JAX or NumPy array, got {describe(value)}.")
-    if (
-        isinstance(value, np.ndarray) and not value.dtype.isnative
-    ):  # JAX may take its bytes as they are.
+    # JAX may read such bytes without swapping them.
+    if isinstance(value, np.ndarray) and not value.dtype.isnative:
         raise TypeError(
             f"{name} must be in this machine's byte order, got {describe(value)}. Convert it "
             f"with .astype({value.dtype.name!r})."

@@ -47,9 +47,8 @@ def has_shared_rule(spec: StepSpec, layer: StepLayer, mapped: StepLayer) -> bool
         )
         if jax.tree.leaves((mapped.flags, mapped.reset_state)):
             sources.update(olds)
-        for _ in range(
-            count + 1 if rules else 0
-        ):  # A part of the state is mapped once its update is.
+        # A part of the state is mapped once its update is, which may take a step for each part.
+        for _ in range(count + 1 if rules else 0):
             reached = jaxprs.computed_from(jaxpr, sources)
             sources.update(
                 old

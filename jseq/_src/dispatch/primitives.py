@@ -220,7 +220,7 @@ def _drop_unused_results(used: list[bool], *context: Any) -> Any:
 
 class _Forward(_Operation):
     def _batch(self, leaves: Sequence[Array], axes: Sequence[Any], *, call: _Call) -> Any:
-        """Before it is differentiated, a traced step may do better, or need to do otherwise."""
+        """Adds two cases for a traced step: a shared `custom_vjp`, and mapped constants of rows."""
         spec, (layer,), (mapped,) = call.spec, *map(call.operands.unflatten, (leaves, axes))
         if not isinstance(spec, StepSpec) or jax.tree.leaves(call.wanted.tape):
             return super()._batch(leaves, axes, call=call)

@@ -20,7 +20,7 @@ def evaluated(
     given: Mapping[Outside, Any],
     batch: Shape,
 ) -> list[Array]:
-    """The bits of each one's pieces, joined as `[*batch, width]`."""
+    """The bits of each result, with its pieces joined as `[*batch, width]`."""
     values: dict[Node, Array] = {}
 
     def read(ref: Ref) -> Array:

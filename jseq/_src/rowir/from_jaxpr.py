@@ -36,7 +36,8 @@ _WITH_RULES = (
     elementwise.NAMES | layouts.NAMES | reductions.NAMES | indexing.NAMES | {"dot_general"}
 )
 DTYPES = tuple(map(np.dtype, ("f4", "?", "i4", "i2", "i1", "u2", "u1"))) + dtypes.HALF
-# These may as well round a float64 before as after. With x64, `where(c, 1.0, 0.1)` is of them.
+# These only move or cast values, so a float64 operand may be rounded to float32 first. Under x64,
+# `where(c, 1.0, 0.1)` has such operands.
 _ONLY_MOVE = layouts.NAMES | {"convert_element_type", "select_n"}
 
 
@@ -283,7 +284,7 @@ class Reader:
         ):
             raise Unsupported("has an operand that is empty, or a result that is not of floats")
         if not isinstance(equation.params["precision"], tuple | None):
-            raise Unsupported("names an algorithm")
+            raise Unsupported("has a DotAlgorithm as its precision")
 
         def floats(n: int, axes: Axes) -> Ids:
             dtype = equation.invars[n].aval.dtype

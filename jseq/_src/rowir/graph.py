@@ -19,7 +19,7 @@ from jseq._src.rowir.values import Supplied, constant
 
 Ids = np.ndarray
 MOST_WIDTH = 1 << 24
-# With more pieces than the first, a nest of loops is tried. With more than the second, a gather.
+# The numbers of pieces above which an operation is tried as a nest of loops, and as a gather.
 FEW_PIECES, MOST_PIECES = 4, 64
 # A program has a word for each number that it gathers, and an instruction for each slice it adds.
 _MOST_GATHERED, _MOST_SLICES = 1 << 16, 1 << 10

@@ -9,7 +9,7 @@ UNKNOWN = "is not among the kernel's operations"
 
 
 class Obstacle(NamedTuple):
-    problem: str  # It goes on from the primitive's name, if there is one.
+    problem: str  # It completes a sentence that starts with the primitive's name, if any.
     primitive: str = ""
     line: str = ""
 
@@ -22,7 +22,7 @@ class Obstacle(NamedTuple):
 
 
 class Unsupported(Exception):
-    """Its arguments are obstacles, or one problem."""
+    """A step cannot be compiled. The arguments are `Obstacle`s, or one `problem` as a string."""
 
     @property
     def obstacles(self) -> tuple[Obstacle, ...]:

@@ -15,8 +15,8 @@ _NEVER_TAPED = (Op.max, Op.min, Op.greatest, Op.least, Op.fold_max)
 def chosen_for(needed: list[Ref]) -> list[Ref]:
     """The ranges to record, so that `needed` follow from them with no forward product.
 
-    It starts from the state and the products. A later value takes the place of earlier ones
-    wherever that makes the tape no longer, so a plain LSTM records its gates as they are used.
+    By default these are the state and the products' results. A value computed from them is recorded
+    instead if the tape does not grow by it, so an LSTM records its gates after their activations.
     """
     nodes = ancestors(needed)
     uses = _Uses(nodes)
@@ -75,6 +75,6 @@ def _ranges(node: Node, counts: np.ndarray) -> list[Ref]:
 
 
 def width_of(tape: Iterable[Ref]) -> int:
-    """With single numbers it is filled up to whole cache lines, so that they misalign no row."""
+    """In floats. Its scalars are padded to whole cache lines, so that each row stays aligned."""
     widths = [ref.width for ref in tape]
     return sum(widths) + (-widths.count(1) % 16)

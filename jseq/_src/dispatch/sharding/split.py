@@ -30,7 +30,7 @@ def weights_in(trees: Iterable[Any]) -> list[Any]:
 def places_of(
     trees: Sequence[Any], shapes: Sequence[Shape], members: Shape, batch: Shape
 ) -> list[Places]:
-    """Those of each leaf of `trees`, which are a pass's operands or its results."""
+    """The `Places` of each leaf of `trees`, which are a pass's operands or its results."""
     weights = weights_in(jax.tree.unflatten(jax.tree.structure(trees), range(len(shapes))))
 
     def places(number: int, shape: Shape) -> Places:

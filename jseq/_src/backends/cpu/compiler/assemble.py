@@ -210,10 +210,9 @@ class Assembler:
             width = node.operands[0].width
         elif form is Form.INDEXED:
             sizes = [ref.width for ref in node.operands[:2]]
-        elif (
-            form is Form.STRIDED
-        ):  # Its strides already keep it to a uniform value's first element.
+        elif form is Form.STRIDED:
             sizes = _flat((loop.size, *loop.strides) for loop in node.detail)
+            # No operand is marked as uniform: the strides already read only its first element.
             operands[:2] = [[*place, False] for *place, _ in operands[:2]]
         head = [self._codes[node.op.name], width, *place_of(node.whole), False]
         return [*head, *sizes, *_flat(operands)]

@@ -11,7 +11,7 @@ from jseq._src.rowir.nodes import Node, Ref
 from jseq._src.rowir.operations import Form, Op
 
 BAND, STEP, SLOT, FIXED, TOTALS, FIRST_STREAM = range(6)
-# With no more floats of state in all rows, an instruction costs more to decode than to run.
+# Up to this many floats of state, over all rows, an instruction costs more to decode than to run.
 _SMALL_STATE = 256
 
 
