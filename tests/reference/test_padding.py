@@ -190,9 +190,17 @@ def centred(x):
     return unit(x - x.mean(-1, keepdims=True))
 
 
-# Of (a shared matrix, rows). From the third on, no axis of the result leads back to the rows.
+@jax.custom_jvp
+def gained(gain, a):
+    return gain * a
+
+
+gained.defjvps(lambda d, _, gain, a: d * centred(a), lambda d, _, gain, a: gain * d)
+
+# Of (a shared matrix, rows). From the fourth on, no axis of the result leads back to the rows.
 ODD_WAYS = {
     "a solve": lambda w, a: jnp.linalg.solve(w + 4 * jnp.eye(4), a.T).T,
+    "a rule that is not finite at ones": lambda w, a: gained(w[0], a),
     "a tiled parameter": lambda w, a: jnp.tile(w[0], (len(a), 1)) * a,
     "indexed by arange": lambda w, a: (a @ w).at[jnp.arange(len(a)), a.argmax(-1)].set(0),
     "a loop over rows": lambda w, a: jax.lax.map(lambda row: w @ row, a),

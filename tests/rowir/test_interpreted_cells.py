@@ -281,6 +281,8 @@ FUNCTIONS = [
         lambda a: 1 / jnp.ceil(a),
         lambda a: 1 / jnp.floor(a),
         lambda a: 1 / jnp.round(a),
+        lambda a: 1 / jnp.tanh(a),
+        lambda a: 1 / jnp.sin(a),
     ),
     *(jnp.isfinite, jax.nn.softplus, lambda a: jnp.maximum(a, 0.5), lambda a: jnp.minimum(0.5, a)),
 ]

@@ -282,8 +282,8 @@ def _forward_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: _Ca
     )
     if jax.tree.leaves(smooth) and jax.tree.leaves(moving):
         pushed = overlaid(pushed, _tangent(spec, members, smooth, layer, outputs.tape, moving))
-    structure: Any = jax.tree.structure(wanted)
-    return _leaves(wanted, outputs), structure.flatten_up_to(pushed)
+    results: Any = jax.tree.structure(wanted)
+    return _leaves(wanted, outputs), results.flatten_up_to(pushed)
 
 
 def _tangent_transpose(cotangents: Sequence[Any], *leaves: Any, call: _Call) -> Any:

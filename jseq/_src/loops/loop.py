@@ -84,7 +84,7 @@ class Loop:
 
 
 def _drawing_flat(equation: Any, operands: list[Any]) -> Sequence[Any]:
-    """The bits depend only on their count. With short axes, XLA's code for them is long and slow."""
+    """Bits depend only on their count. With short axes, XLA's code for them is long and slow."""
     if equation.primitive.name != "random_bits":
         return jaxprs.bind(equation, operands)
     flat = equation.params | {"shape": (math.prod(equation.params["shape"]),)}

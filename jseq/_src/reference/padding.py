@@ -91,11 +91,15 @@ def _ones_unless(condition: Array, a: Array, filler: int = 1) -> Array:
 
 
 def _copying_a_real_row(real: Array, a: Array) -> Array:
-    """`a`, with its first real row in the masked ones. A sum, unlike a gather, can be sharded."""
-    batch, real = tuple(range(real.ndim)), lax.expand_dims(real, range(real.ndim, a.ndim))
+    """`a`, with its first real row in the masked ones. A sum, unlike a gather, can be sharded.
+
+    `real` has the rank of `a`, or only its leading axes.
+    """
+    real = lax.expand_dims(real, range(real.ndim, a.ndim))
+    batch = tuple(axis for axis, size in enumerate(real.shape) if size != 1)
     places = jnp.where(real, lax.iota(jnp.int32, real.size).reshape(real.shape), real.size)
     first = jnp.where(places == places.min(), a, jnp.zeros_like(a))
-    return jnp.where(real, a, first.sum(batch, a.dtype))
+    return jnp.where(real, a, first.sum(batch, a.dtype, keepdims=True))
 
 
 class _Guard:
@@ -145,7 +149,8 @@ class _Guard:
             return False
         return sharded_types.varying_axes(aval) >= sharded_types.varying_axes(jax.typeof(self.real))
 
-    def select(self, a: Any, rows: Sequence[Any], filler: int = 1) -> Any:
+    def select(self, a: Any, rows: Sequence[Any], filler: int | None = 1) -> Any:
+        """`a`, with `filler` in the masked rows. None stands for a copy of a real row."""
         aval = jax.typeof(a)
         if None in rows or not self.can_select(aval):
             return a
@@ -157,7 +162,9 @@ class _Guard:
                 real = jnp.repeat(real, aval.shape[axis] // real.shape[n], n)
         real = real.transpose(sorted(range(len(rows)), key=rows.__getitem__))
         others = [axis for axis in range(aval.ndim) if axis not in rows]
-        selected = _ones_unless(lax.expand_dims(real, others), a, filler)
+        real = lax.expand_dims(real, others)
+        selected = _ones_unless(real, a, 1 if filler is None else filler)
+        selected = _copying_a_real_row(real, selected) if filler is None else selected
         return sharded_types.resharded(selected, aval.sharding)
 
     def run(
@@ -179,7 +186,12 @@ class _Guard:
         def apply(equation: Any, operands: list[Any]) -> Sequence[Any]:
             name, own = equation.primitive.name, links[id(equation)]
             shared = list(map(is_shared, equation.invars))
-            if name == "custom_vjp_call":  # It may give a gradient where no step is real.
+            if name == "custom_jvp_call":  # Its sums over the rows need a real one to be finite.
+                operands = [
+                    _ones_unless(self.real.any(), a) if s and self.can_select(jax.typeof(a)) else a
+                    for a, s in zip(operands, shared, strict=True)
+                ]
+            if name in ("custom_vjp_call", "custom_jvp_call"):  # There may be no real step at all.
                 operands = [
                     unless_all_masked(a, self.real) if s else a
                     for a, s in zip(operands, shared, strict=True)
@@ -203,8 +215,11 @@ class _Guard:
                 for a in equation.invars
             ]
             if name not in ("add", "sub", "concatenate"):  # Their slopes do not depend on the rows.
+                filler = None if name == "custom_jvp_call" else 1
                 operands = [
-                    self.select(a, at) if flag and jaxprs.is_differentiable(jax.typeof(a)) else a
+                    self.select(a, at, filler)
+                    if flag and jaxprs.is_differentiable(jax.typeof(a))
+                    else a
                     for a, at, flag in zip(operands, given, flags, strict=True)
                 ]
             results = self._inside(equation, operands, given, made, flags)
@@ -254,9 +269,11 @@ class _Guard:
             flags = [flag or count <= n < count + carried for n, flag in enumerate(varying)]
             step = guarded(settings["jaxpr"], made[:carried] + stacked, flags)
             options = {key: settings[key] for key in ("length", "reverse", "unroll")}
-            last, ys = lax.scan(
-                lambda c, x: jaxprs.cut(step(*constants, *c, *x), carried), first, xs, **options
-            )
+
+            def body(carry: list[Any], x: list[Any]) -> Any:
+                return jaxprs.cut(step(*constants, *carry, *x), carried)
+
+            last, ys = lax.scan(body, first, xs, **options)
             return [*last, *ys]
         if name == "custom_vjp_call" and self.batch:
             return _with_masked_sums(equation, given, self.real, operands)
@@ -276,7 +293,7 @@ def _with_masked_sums(equation: Any, given: list[Rows], real: Array, operands: l
         )
         dimensions = axes.Dimensions(program.jaxpr.eqns)
         inputs = zip(program.jaxpr.invars[len(captured) :], given, strict=False)
-        of_rows = [(var, rows) for var, rows in inputs if None not in rows]
+        of_rows: list[Any] = [(var, rows) for var, rows in inputs if None not in rows]
         for var, rows in of_rows:
             for first, axis in zip(of_rows[0][1], rows, strict=True):
                 dimensions.join((of_rows[0][0], first), (var, axis))

@@ -35,8 +35,8 @@ template <class V>
 JSEQ_INLINE V Tanh(V x) {
   // Near 0 the power is 1 and this is odd / even, in which nothing cancels.
   const Exponential<2, V> e(Clamp(x, -10.f, 10.f));
-  const V less = e.power - 1.f, more = e.power + 1.f;
-  return (less * e.even + more * e.odd) / (more * e.even + less * e.odd);
+  const V less = 1.f - e.power, more = 1.f + e.power;  // Subtracted, +0 keeps the sign of a zero.
+  return (more * e.odd - less * e.even) / (more * e.even - less * e.odd);
 }
 
 // Vectors `stride` floats apart.
