@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import errors, linen, nnx
 from harness import assert_close, assert_same, normal, random_like
 from loops.small_loops import run_on
 
@@ -100,6 +100,23 @@ def test_an_nnx_module_that_is_returned_is_itself():
     returned, label = jseq.nnx.fuse(count)(counter, "label")
     assert returned is counter and label == "label"
     assert_same(counter[...], np.float32(3))
+
+
+def test_a_module_that_jit_closes_over_may_be_read_but_not_changed():
+    model = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+    before, fused = state_of(model), jseq.nnx.fuse(model)
+    with pytest.raises(errors.TraceContextError):
+        jax.jit(fused)(X)
+    got = jax.jit(functools.partial(fused, use_running_average=True))(X)
+    assert_close(got, model(X, use_running_average=True))
+    assert_same(state_of(model), before)
+
+
+def test_explain_leaves_a_fused_module_as_it_was():
+    before = state_of(model := Model(nnx.Rngs(0)))
+    (row,) = jseq.explain(jseq.nnx.fuse(model, implementation="native"), X)
+    assert row.forward.runs_on == "kernel"
+    assert_same(state_of(model), before)
 
 
 def test_ctc_loss():

@@ -1,5 +1,6 @@
 """`explain`: what runs each recurrence in a function, and why."""
 
+import contextvars
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -22,6 +23,8 @@ from jseq._src.jax_utils import jaxprs, source_lines
 from jseq._src.loops import primitive
 from jseq._src.loops.plan import Plan, plan_for
 
+# While it is set, nothing will run, so what a function changes need not be kept.
+IS_TRACING = contextvars.ContextVar("jseq.explain", default=False)
 _OUTSIDE_GRAD = (
     "JAX has already split it into a forward and a backward loop, which gain little. Put jseq.fuse "
     "inside jax.grad"
@@ -51,13 +54,16 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     is_array = [isinstance(a, jax.Array | np.ndarray | jax.ShapeDtypeStruct) for a in leaves]
 
     def of_arrays(*arrays: Any) -> list[Any]:
+        IS_TRACING.set(True)
         args, kwargs = jax.tree.unflatten(structure, jaxprs.merged(is_array, arrays, leaves))
         # What `f` changes in its arguments, as an NNX training step does, is among its results.
         results = jax.tree.leaves((f(*args, **kwargs), args, kwargs))
         return [a for a in results if isinstance(a, jax.core.Tracer)]
 
     with notes.recording() as targets:
-        traced = jax.jit(of_arrays).trace(*itertools.compress(leaves, is_array))
+        traced = contextvars.copy_context().run(
+            jax.jit(of_arrays).trace, *itertools.compress(leaves, is_array)
+        )
         traced.lower()
     jaxpr = traced.jaxpr.jaxpr
     jaxpr = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
@@ -238,6 +244,8 @@ def _outcome(
             "scan", "a narrow loop is compiled whole only on one device, or in shard_map"
         ), ()
     obstacles = plan.obstacles(Way.KERNEL, moving)
+    if rest := plan.without_effects():  # An effect would hide all other obstacles.
+        obstacles += tuple(one for one in rest.obstacles(Way.KERNEL, moving) if one.primitive)
     return Pass(
         "scan", "" if obstacles else "it would not be faster on another back end"
     ), obstacles

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from flax import nnx
+from flax import errors, nnx
 
+from jseq._src.api import explain
 from jseq._src.api import fuse as fuse_api
 from jseq._src.dispatch.choose import Implementation
 from jseq._src.jax_utils.jaxprs import merged
@@ -35,6 +36,11 @@ def fuse(f: Callable[..., Any], *, implementation: Implementation = None) -> Cal
         given = (f.__func__, f.__self__) if is_method else (f,), args, kwargs  # type: ignore[attr-defined]
         leaves, structure = jax.tree.flatten(given, is_leaf=_is_stateful)
         flags = list(map(_is_stateful, leaves))
+        # Flax empties a module before it finds that it may not update it. So one that an enclosing
+        # transform has closed over runs as a copy.
+        closed = [flag and not _may_change(a) for a, flag in zip(leaves, flags, strict=True)]
+        originals = list(itertools.compress(leaves, closed))
+        leaves = merged(closed, copies := nnx.clone(originals), leaves)
 
         def call(*objects: Any) -> Any:
             (function, *owner), args, kwargs = jax.tree.unflatten(
@@ -60,9 +66,26 @@ def fuse(f: Callable[..., Any], *, implementation: Implementation = None) -> Cal
             changed, results = fuse_api.fuse(pure, implementation=implementation)(parts)
             with nnx.merge_context(_TAG, False) as outer:
                 _, returned = outer.merge(*changed)
+        if not (_are_unchanged(originals, copies) or explain.IS_TRACING.get()):
+            nnx.update(originals, nnx.state(copies))  # which raises Flax's own error
+        original_of = dict(zip(map(id, copies), originals, strict=True))
+        returned = [original_of.get(id(a), a) for a in returned]
         return found[0].unflatten(merged(found[1], returned, results))
 
     return fused
+
+
+def _may_change(value: Any) -> bool:
+    try:
+        nnx.update([value], nnx.state([value]))
+    except errors.TraceContextError:
+        return False
+    return True
+
+
+def _are_unchanged(originals: list[Any], copies: list[Any]) -> bool:
+    old, new = (list(map(id, jax.tree.leaves(nnx.state(one)))) for one in (originals, copies))
+    return old == new
 
 
 def _is_stateful(value: Any) -> bool:

@@ -20,7 +20,7 @@ _REMEDIES = {
     "random_": "split the keys without reading the state, or pass them in xs",
     "while": "give the loop a fixed count, as in lax.fori_loop with Python integers",
     "cond": "use jnp.where",
-    "scan": "fuse the inner loop by itself, or give it fewer steps",
+    "scan": "give the inner loop fewer steps, unless it is fast enough fused by itself",
     "sort": "use max or argmax if only the greatest is needed",
     "top_k": "use max or argmax if only the greatest is needed",
     "conv_general": "write a short filter as a sum of slices",

@@ -1,5 +1,6 @@
 """Works out the ways in which a scan can run, and picks the fastest."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -45,7 +46,8 @@ class Plan:
             return found.obstacles
         if moving is None or not isinstance(core := found[0], KernelCore):
             return ()
-        reading, whole = core.step.training, core.layout.stages.whole
+        with self._with_its_dtypes():
+            reading, whole = core.step.training, core.layout.stages.whole
         moving = [False] * len(found[1]) + list(moving)
         fixed = {var for var, flag in zip(whole.constants, moving, strict=False) if not flag}
         constants = core.layout.stages.core.constants
@@ -102,7 +104,30 @@ class Plan:
         replay = training and way is Way.KERNEL and self._replays(staged.core)
         if replay:
             most = min(most, max(math.isqrt(self.length), 1))
-        return in_chunks(staged.whole, run, [*captured, *operands], most, replay)
+        with self._with_its_dtypes():
+            return in_chunks(staged.whole, run, [*captured, *operands], most, replay)
+
+    def _with_its_dtypes(self) -> contextlib.AbstractContextManager[Any]:
+        """The loop may have been traced within a `jax.enable_x64` that has since been left."""
+        return jax.enable_x64() if self._has_64_bits else contextlib.nullcontext()
+
+    @functools.cached_property
+    def _has_64_bits(self) -> bool:
+        made = (var for one in jaxprs.equations_in(self.body) for var in one.outvars)
+        return any(
+            str(getattr(var.aval, "dtype", "")) in ("float64", "int64", "uint64", "complex128")
+            for var in (*self.body.invars, *made)
+        )
+
+    def without_effects(self) -> "Plan | None":
+        """That of the loop without its prints and callbacks, if those are its only effects."""
+        kept = [one for one in self.body.eqns if one.outvars or not one.effects]
+        if not self.body.effects or any(one.effects for one in kept):
+            return None
+        body, old = self.body.replace(eqns=kept, effects=frozenset()), self._settings["jaxpr"]
+        return Plan(
+            self._settings | {"jaxpr": body if old is self.body else old.replace(jaxpr=body)}
+        )
 
     def _replays(self, core: Loop) -> bool:
         if jaxprs.has_primitive(self.body, *jaxprs.CHECKPOINTS):  # The user wants memory saved.
@@ -121,7 +146,8 @@ class Plan:
         if way not in self._ways:
             work_out = self._as_one_function if way is Way.ONE_FUNCTION else self._on_kernel
             avals = [var.aval for var in self.body.invars]
-            self._ways[way] = sharded_types.within_shard_map_of(avals, work_out)
+            with self._with_its_dtypes():
+                self._ways[way] = sharded_types.within_shard_map_of(avals, work_out)
         return self._ways[way]
 
     def _stages(self, way: Way) -> Stages:

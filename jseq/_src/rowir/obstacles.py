@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from jseq._src.jax_utils.jaxprs import is_scan
 from jseq._src.jax_utils.source_lines import callers_of
 
 MIXES_ROWS = "mixes the rows of the batch"
@@ -15,7 +16,8 @@ class Obstacle(NamedTuple):
 
     @classmethod
     def at(cls, equation: Any, problem: str) -> "Obstacle":
-        return cls(problem, equation.primitive.name, next(iter(callers_of(equation)), ""))
+        name = "scan" if is_scan(equation) else equation.primitive.name
+        return cls(problem, name, next(iter(callers_of(equation)), ""))
 
     def __str__(self) -> str:
         return f"{self.primitive} {self.problem}{self.line and ', at '}{self.line}".lstrip()
