@@ -54,3 +54,27 @@ def test_a_collective_in_the_step_is_kept():
         args, f = place((W, X, H), mesh, SPECS), jax.shard_map(f, in_specs=SPECS, out_specs=ROWS)
         got, expected = (jax.jit(gradient_of(g))(*args)[0] for g in (jseq.fuse(f), f))
     np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
+def test_a_branch_under_shard_map_may_read_a_counter():
+    def f(w, x, h):
+        def step(h, now):
+            x, t = now
+            return (jax.lax.cond(t > 1, lambda: jax.numpy.tanh(x + h @ w + w[t]), lambda: h),) * 2
+
+        return jax.lax.scan(step, h, (x, np.arange(len(x))))[1]
+
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
+        args, f = place((W, X, H), mesh, SPECS), jax.shard_map(f, in_specs=SPECS, out_specs=ROWS)
+        got, expected = (jax.jit(g)(*args) for g in (jseq.fuse(f, implementation="native"), f))
+    np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def test_sharded_features_keep_a_loop_off_the_kernel():
+    def f(x):
+        return jax.lax.scan(lambda h, x: (jax.numpy.tanh(h + x), None), x[0], x)[0]
+
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
+        (x,) = place((np.ones((5, 3, 8), np.float32),), mesh, (P(None, None, "data"),))
+        with pytest.raises(NotImplementedError, match="not its rows"):
+            jseq.fuse(f, implementation="native")(x)

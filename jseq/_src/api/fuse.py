@@ -17,6 +17,7 @@ from jseq._src.loops import primitive
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+_CHECKING_KEYS = "jax_debug_key_reuse is on, and it can follow keys only through a plain scan"
 
 
 def fuse(
@@ -53,6 +54,9 @@ def fuse(
     def fused(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if implementation == "xla" or trace_cache.jit_is_disabled():
             with Note(AS_ASKED, is_settled=True).scope():
+                return f(*args, **kwargs)
+        if jax.config.jax_debug_key_reuse:  # type: ignore[attr-defined]
+            with Note(_CHECKING_KEYS, is_settled=True).scope():
                 return f(*args, **kwargs)
         found: list[Any] = []
 

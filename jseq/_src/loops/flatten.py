@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -63,7 +63,11 @@ class _Writer:
         varies = [id(a) in self._varying for a in operands]
         if jaxprs.is_scan(equation) and _is_short(settings):
             return self._traced(_step_by_step, settings, operands)
-        if name == "cond" and all(_can_always_run(one, varies[1:]) for one in settings["branches"]):
+        if (
+            name == "cond"
+            and _vary_alike(equation.invars[0], itertools.compress(equation.invars[1:], varies[1:]))
+            and all(_can_always_run(one, varies[1:]) for one in settings["branches"])
+        ):
             return self._traced(_selected, settings["branches"], operands, varies)
         results = list(jaxprs.bind(equation, operands))
         self._varying.update((id(a), a) for a in results if any(varies))
@@ -102,6 +106,12 @@ def _step_by_step(settings: dict[str, Any], operands: list[Any]) -> list[Any]:
         )
         ys.append([lax.expand_dims(jnp.asarray(a), [0]) for a in y])
     return [*carry, *(lax.concatenate(parts[::order], 0) for parts in zip(*ys, strict=True))]
+
+
+def _vary_alike(index: Any, operands: Iterable[Any]) -> bool:
+    """Under `shard_map`, guarding a branch's operands must not change their types."""
+    found = {sharded_types.varying_axes(a.aval) for a in operands}
+    return len(found) < 2 and all(sharded_types.varying_axes(index.aval) <= own for own in found)
 
 
 def _can_always_run(branch: Any, varies: list[bool]) -> bool:

@@ -23,6 +23,10 @@ class KernelCore:
 
     def __init__(self, layout: Layout) -> None:
         self.layout, core = layout, layout.stages.core
+        for var in (*core.carry, *core.xs, *core.ys):
+            split = {axis for axis, entry in enumerate(var.aval.sharding.spec) if entry}
+            if split.difference(layout.rows.get(var, ())):
+                raise Unsupported("the loop is sharded along an axis that is not its rows'")
         stacked = (
             var.aval.update(shape=(core.length, *var.aval.shape), sharding=_stacked(var.aval))
             for var in core.xs

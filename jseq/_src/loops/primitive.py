@@ -52,7 +52,7 @@ def way_for(
         return found
     # A loop round other loops has done its part if those are fused.
     if (
-        choice is Way.SCAN
+        not ways
         or not strict
         or not plan.length
         or jaxprs.has_primitive(plan.body, jaxprs.FUSED_SCAN, "jseq_forward")

@@ -10,15 +10,28 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from jseq._src.core import checks, dtypes
-from jseq._src.jax_utils import jaxprs
+from jseq._src.jax_utils import axes, jaxprs
 from jseq._src.loops.loop import Loop
 from jseq._src.rowir.obstacles import Obstacle, Unsupported
+from jseq._src.rowir.rules import layouts
 
 Runner = Callable[[Loop, Sequence[Any]], Sequence[Any]]
+
+# Any other primitive may have no rule for `vmap`, or one that means something else. So may those in
+# a `custom_vjp`'s backward function. A `cond` would take both branches.
+_MAPPABLE = frozenset(
+    (
+        *(axes.ELEMENTWISE | axes.REDUCTIONS | axes.CUMULATIVE | layouts.NAMES),
+        *(*axes.OF_MATRICES, *jaxprs.PLAIN_CALLS, *jaxprs.CHECKPOINTS),
+        *"""bitcast_convert_type conv_general_dilated custom_jvp_call custom_linear_solve
+        dot_general dynamic_slice dynamic_update_slice fft gather iota lu_pivots_to_permutation
+        optimization_barrier scan sort threefry2x32 top_k""".split(),  # noqa: SIM905
+    )
+)
+_MAPPABLE_FAMILIES = "jseq_", "random_", "reduce_window", "scatter"
 
 
 class Roles(NamedTuple):
@@ -157,15 +170,13 @@ def _part(loop: Loop, equations: list[Any], carry: list[Any], ys: list[Any]) -> 
 
 def _can_map(loop: Loop) -> bool:
     """Whether `vmap` gives what a scan does, in no more memory for each step."""
-    if jaxprs.has_primitive(loop.body, "custom_vmap_call", "cond", "while"):
-        return False
-    for equation in loop.body.eqns:
-        for atom in (*equation.invars, *equation.outvars):
-            dtype = atom.aval.dtype
-            # Only threefry keys draw the same under `vmap`.
-            if jnp.issubdtype(dtype, jax.dtypes.prng_key) and str(dtype) != "key<fry>":
-                return False
-            # A constant's gradient would be summed over all steps in half precision.
-            if dtype in dtypes.HALF and jaxprs.variables_in([atom]) - loop.varying:
-                return False
-    return True
+    for equation in jaxprs.equations_in(loop.body):
+        name, atoms = equation.primitive.name, (*equation.invars, *equation.outvars)
+        if name not in _MAPPABLE and not name.startswith(_MAPPABLE_FAMILIES):
+            return False
+        # Only threefry keys draw the same under `vmap`.
+        if any(checks.is_key(a.aval) and str(a.aval.dtype) != "key<fry>" for a in atoms):
+            return False
+    # A constant's gradient would be summed over all steps in half precision.
+    used = jaxprs.variables_in(a for one in loop.body.eqns for a in (*one.invars, *one.outvars))
+    return not any(var.aval.dtype in dtypes.HALF for var in used - loop.varying)

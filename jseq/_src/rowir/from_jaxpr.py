@@ -206,7 +206,7 @@ class Reader:
         if not is_known(equation):
             raise Unsupported(UNKNOWN)
         for atom in (*equation.invars, *equation.outvars):
-            _check_dtype(atom.aval.dtype, name)
+            _check_dtype(atom.aval.dtype, name in _ONLY_MOVE and jaxprs.is_differentiable(aval))
         if name not in _WITH_RULES:
             return self.call(expansions.jaxpr_for(equation), operands, of_rows)
         check_width(max(var.aval.size for var in equation.outvars) // math.prod(self.batch))
@@ -346,7 +346,7 @@ def _linked_axes(equation: Any, operands: list[Any]) -> list[Axes] | None:
     return [tuple(axis for axis in axes if axis is not None) for axes in places]
 
 
-def _check_dtype(dtype: Any, name: str) -> None:
+def _check_dtype(dtype: Any, only_moves: bool) -> None:
     """An int64 is held in 32 bits until some arithmetic could overflow them, which is refused."""
-    if dtype not in (*DTYPES, np.int64) and not (dtype == np.float64 and name in _ONLY_MOVE):
+    if dtype not in (*DTYPES, np.int64) and not (dtype == np.float64 and only_moves):
         raise Unsupported(f"computes in {dtype}")

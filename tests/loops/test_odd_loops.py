@@ -1,0 +1,101 @@
+"""Loops that are legal but unusual, against JAX's own scan."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import assert_close
+from jax import lax
+from loops.small_loops import FUZZED, H, W, X, each_way, gradient_of, rnn, run_on
+
+import jseq
+from jseq._src.backends.costs import Way
+
+pytestmark = pytest.mark.cpu
+
+
+@jax.custom_vjp
+def with_a_callback_in_its_rule(a):
+    return a
+
+
+with_a_callback_in_its_rule.defvjp(
+    lambda a: (a, None), lambda _, d: (jax.pure_callback(np.negative, d, d),)
+)
+
+
+@jax.jit
+def drawn_with_rbg(words):
+    return jax.random.normal(jax.random.wrap_key_data(words, impl="rbg"), H.shape)
+
+
+NOT_FOR_VMAP = {
+    "callback": lambda x, words: jax.pure_callback(np.sort, x, x),
+    "bit generator": lambda x, words: lax.rng_bit_generator(words, x.shape)[1] / 4e9,
+    "a key inside a call": lambda x, words: jax.checkpoint(drawn_with_rbg)(words),
+    "ragged_dot": lambda x, words: lax.ragged_dot(x, np.stack([W, -W]), np.int32([1, 3])),
+}
+
+
+@each_way
+@pytest.mark.parametrize("name", NOT_FOR_VMAP)
+@pytest.mark.quick(3)
+def test_work_before_the_loop_need_not_suit_vmap(way, name):
+    def f(x, words):
+        return lax.scan(
+            lambda h, now: (jnp.tanh(h @ W + NOT_FOR_VMAP[name](*now)),) * 2, H, (x, words)
+        )
+
+    args = X, np.arange(20, dtype=np.uint32).reshape(5, 4)
+    assert_close(run_on(way, jseq.fuse(f, implementation=way), *args), jax.jit(f)(*args))
+
+
+def test_nor_need_a_rule_after_it():
+    def f(w, x):
+        def step(h, x):
+            return jnp.tanh(h @ w + x), with_a_callback_in_its_rule(jnp.sort(h))
+
+        return lax.scan(step, H, x)[1]
+
+    got = run_on(Way.KERNEL, gradient_of(jseq.fuse(f, implementation=Way.KERNEL)), W, X)
+    assert_close(got, jax.jit(gradient_of(f))(W, X))
+
+
+@FUZZED
+def test_float64_may_be_enabled_for_the_loop_alone():
+    def f(x):
+        with jax.enable_x64():
+            total, _ = lax.scan(
+                lambda a, x: (a + jnp.float64(x) * 1e-10, None), np.ones(H.shape), x
+            )
+            return jnp.float32((total - 1) * 1e10)
+
+    assert_close(jax.jit(jseq.fuse(f, implementation="native"))(X), X.sum(0), 1e-4)
+
+
+@FUZZED
+def test_a_float64_is_not_rounded_on_its_way_to_an_integer():
+    def step(h, _):
+        return jnp.where(h > 0, 2.0**24 + 1, 0.0).astype(np.int32), None
+
+    with jax.enable_x64():
+        last, _ = jseq.scan(step, np.ones((4, 20), np.int32), length=2, implementation="native")
+    assert (last == 2**24 + 1).all()
+
+
+def test_jax_can_still_check_for_reused_keys():
+    def f(key):
+        step = lambda h, _: (h + jax.random.normal(key), None)  # noqa: E731
+        return rnn(W, X, lax.scan(step, H, length=3)[0])
+
+    with jax.debug_key_reuse(True), pytest.raises(jax.errors.KeyReuseError):
+        jax.jit(jseq.fuse(f))(jax.random.key(0))
+
+
+def test_a_print_hides_no_other_obstacle():
+    def step(h, x):
+        jax.debug.print("{}", h)
+        return rnn(W, jnp.zeros((40, 4, 6)), jnp.sort(h + x))[-1], None
+
+    outer, _ = jseq.explain(jseq.scan, step, H, X)
+    assert [one.primitive for one in outer.obstacles][1:] == ["sort", "scan"]
