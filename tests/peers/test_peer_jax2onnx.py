@@ -7,7 +7,7 @@ import numpy as np
 import oracle
 import pytest
 from flax import nnx
-from harness import KINDS, assert_close, kernels_called, normal, problem, random_flags
+from harness import FUSED_KINDS, KINDS, assert_close, kernels_called, normal, problem, random_flags
 from peer_runs import run_onnx
 
 import jseq
@@ -42,7 +42,8 @@ def test_a_model_with_a_head(kind, implementation):
     assert_close(model(*arguments), (y @ head, final))
     assert_exports(model, arguments, (y @ head, final))
     assert_close(model(*arguments), (y @ head, final))
-    assert kernels_called(model, *arguments) or implementation
+    if kind in FUSED_KINDS and not implementation:  # So small a plain RNN is faster on the scan.
+        assert kernels_called(model, *arguments)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +119,29 @@ def test_a_linear_recurrence(a_shape, reverse):
         return jseq.linear_recurrence(a, b, first, lengths=lengths, reverse=reverse)
 
     assert_exports(model, (b, first, lengths), (y, h))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint8, np.float32])
+def test_a_mask_of_numbers(dtype):
+    params, x, _ = problem("gru")
+    mask = random_flags(x)["mask"]
+    expected = oracle.run("gru", params, x, mask=mask)
+    assert_exports(lambda x, m: jseq.gru(params, x, mask=m), (x, mask.astype(dtype)), expected)
+
+
+@pytest.mark.parametrize(
+    "scan, reverse",
+    [(jseq.scan, False), (jseq.scan, True), (jseq.fuse(jax.lax.scan), False)],
+    ids=["scan", "reversed", "fuse"],
+)
+def test_fused_loops_become_plain_ones(scan, reverse):
+    rng = np.random.default_rng(0)
+    x, matrix = normal(rng, 5, 3, 4), normal(rng, 4, 4)
+
+    def model(x, scan=scan):
+        return scan(lambda h, x_t: (jnp.tanh(h @ matrix + x_t),) * 2, x[0], x, reverse=reverse)
+
+    assert_exports(lambda x: model(x), [x], model(x, jax.lax.scan))
 
 
 def test_a_named_kernel_is_refused():

@@ -5,14 +5,13 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-from jax import lax
 
 from jseq._src.backends.costs import Way
 from jseq._src.core import checks
 from jseq._src.dispatch import choose
 from jseq._src.dispatch.choose import Implementation
 from jseq._src.dispatch.notes import AS_ASKED, Note
-from jseq._src.jax_utils import trace_cache
+from jseq._src.jax_utils import onnx_tracing, trace_cache
 from jseq._src.loops import primitive
 
 Arguments = ParamSpec("Arguments")
@@ -52,7 +51,7 @@ def fuse(
 
     @functools.wraps(f, updated=())
     def fused(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if implementation == "xla" or trace_cache.jit_is_disabled():
+        if implementation == "xla" or trace_cache.jit_is_disabled() or onnx_tracing.is_active():
             with Note(AS_ASKED, is_settled=True).scope():
                 return f(*args, **kwargs)
         if jax.config.jax_debug_key_reuse:  # type: ignore[attr-defined]
@@ -92,7 +91,8 @@ def scan(
         >>> totals.tolist()
         [0.0, 1.0, 3.0, 6.0]
     """
-    return fuse(lax.scan, implementation=implementation)(f, init, xs, length, reverse, unroll)
+    run = fuse(onnx_tracing.scan, implementation=implementation)
+    return run(f, init, xs, length=length, reverse=reverse, unroll=unroll)
 
 
 def _is_traced(leaf: Any) -> bool:

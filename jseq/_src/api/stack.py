@@ -59,9 +59,11 @@ class Timing(NamedTuple):
         numbers = [a for a in jax.tree.leaves(self[1:]) if a.dtype != bool]
         if not numbers:
             return tree
-        good = functools.reduce(
-            operator.and_, (((a >= 0) & jnp.isfinite(a)).all(time_axis) for a in numbers)
-        )
+
+        def is_good(a: Array) -> Array:  # ONNX tests only floats for infinity.
+            return (a >= 0) & jnp.isfinite(a) if checks.is_float(a) else a >= 0
+
+        good = functools.reduce(operator.and_, (is_good(a).all(time_axis) for a in numbers))
 
         def spoiled(a: Array) -> Array:  # A factor reaches the gradients too.
             factor = jnp.where(good, jnp.ones((), a.dtype), np.nan)

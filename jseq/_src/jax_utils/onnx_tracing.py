@@ -39,9 +39,9 @@ def platform_dependent(*operands: Any, cpu: Callable[..., Any], default: Callabl
     return lax.platform_dependent(*operands, cpu=cpu, default=default)
 
 
-def scan(step: Callable[..., Any], state: Any, xs: Any, *, reverse: bool, unroll: int = 1) -> Any:
+def scan(step: Callable[..., Any], state: Any, xs: Any, *, reverse: bool, **options: Any) -> Any:
     if not (reverse and is_active()):
-        return lax.scan(step, state, xs, reverse=reverse, unroll=unroll)
+        return lax.scan(step, state, xs, reverse=reverse, **options)
     flipped = functools.partial(jax.tree.map, lambda a: lax.rev(a, (0,)))
-    state, ys = lax.scan(step, state, flipped(xs), unroll=unroll)
+    state, ys = lax.scan(step, state, flipped(xs), **options)
     return state, flipped(ys)
