@@ -1,13 +1,15 @@
 """Weights that a jitted function closes over are packed once, and nothing else changes."""
 
+import gc
 import re
+import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from harness import FUSED_KINDS, assert_close, cotangents_for, problem, random_flags
+from harness import FUSED_KINDS, assert_close, compilations, cotangents_for, problem, random_flags
 
 import jseq
 
@@ -111,3 +113,33 @@ def test_a_call_that_would_unpack_is_left_alone(steps, options):
     params, x, _ = problem("lstm", steps, 3, 5, 17)
     traced = jax.make_jaxpr(lambda x: jseq.lstm(params, x, **options))(x)
     assert "jseq_constant_matrix" not in str(traced)
+
+
+def test_numpy_weights_in_float64_are_packed_as_jax_reads_them():
+    params, x, _ = usual_problem()
+    wide = jax.tree.map(np.float64, params)
+    program = jax.jit(lambda x: jseq.lstm(wide, x)).lower(x)
+    assert matrices_in(program.as_text()) == PACKED
+    assert_close(program.compile()(x), oracle.run("lstm", params, x))
+
+
+def test_the_weights_are_freed_with_their_program():
+    def served_once():
+        params, x, _ = usual_problem()
+        params = jax.tree.map(jnp.array, params)
+        jax.block_until_ready(jax.jit(lambda x: jseq.lstm(params, x))(x))
+        return weakref.ref(params["l0"]["kernel"])
+
+    kernel = served_once()
+    gc.collect()
+    assert kernel() is None
+
+
+def test_new_weights_do_not_compile_an_eager_fuse_again():
+    run = jseq.fuse(lambda params, x: jseq.lstm(params, jnp.tanh(x)))
+    run(*usual_problem()[:2])
+    params, x, _ = usual_problem(seed=1)
+    with compilations() as compiled:
+        outputs = run(params, x)
+    assert not compiled
+    assert_close(outputs, oracle.run("lstm", params, np.tanh(x)))

@@ -65,8 +65,13 @@ def fuse(
             found[:] = structure, [None if _is_traced(a) else a for a in leaves]
             return list(filter(_is_traced, leaves))
 
-        program, captured = primitive.fused(traced_results, choice)
-        run = program if trace_cache.is_staging() else trace_cache.compiled(program, captured, ())
+        run: Callable[..., Any]
+        if trace_cache.is_staging():
+            run, captured = primitive.fused(traced_results, choice)
+        else:
+            with trace_cache.tracing_to_share():
+                program, captured = primitive.fused(traced_results, choice)
+            run = trace_cache.compiled(program, captured, ())
         arrays, (structure, leaves) = iter(run(captured)), found
         return structure.unflatten(next(arrays) if a is None else a for a in leaves)
 

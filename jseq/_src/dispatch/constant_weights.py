@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,10 +18,11 @@ from jseq._src.core import packing
 from jseq._src.core.checks import Shape
 from jseq._src.core.matrix_forms import Twice, is_packed
 from jseq._src.core.params import Params
-from jseq._src.jax_utils import sharded_types
+from jseq._src.jax_utils import sharded_types, trace_cache
 
 # Up to this many weights, one step of one row is faster as XLA's own code, on plain matrices.
 _INLINED_WEIGHTS = 100_000
+_lifetimes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def can_pack(spec: CellSpec, params: Params, x: Any) -> bool:
@@ -38,12 +40,13 @@ def can_pack(spec: CellSpec, params: Params, x: Any) -> bool:
     matrices = [cell[name] for cell in params.values() for name in packing.MATRICES]
     row_steps = math.prod(x.shape[:-1])
     return (
-        all(matrix.dtype in packing.DTYPES for matrix in matrices)
+        all(_dtype_of(matrix) in packing.DTYPES for matrix in matrices)
         and packing.pays(len(first["recurrent_kernel"]), row_steps)
         and (row_steps > 1 or sum(matrix.size for matrix in matrices) > _INLINED_WEIGHTS)
         and jax.sharding.get_abstract_mesh().empty
         # Otherwise `x` is traced only by `grad` or `vmap`, and this would pack on every call.
-        and isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
+        and trace_cache.is_staging()
+        and not trace_cache.constants_become_arguments()
     )
 
 
@@ -51,7 +54,7 @@ def run_packed(run: Callable[..., Any], gates: int, params: Params, *arrays: Any
     """`run(params, *arrays)`. Its derivatives never see the packed matrices."""
 
     def twice(matrix: Any) -> Twice:
-        return Twice(*_primitive.bind(matrix=_Matrix(matrix, gates)))
+        return Twice(*_primitive.bind(matrix=_Matrix(matrix, gates), lifetime=_lifetime(matrix)))
 
     @jax.custom_jvp
     def served(*arrays: Any) -> Any:
@@ -63,6 +66,19 @@ def run_packed(run: Callable[..., Any], gates: int, params: Params, *arrays: Any
 
     served.defjvp(functools.partial(jax.jvp, functools.partial(run, params)))
     return served(*arrays)
+
+
+def _lifetime(array: Any) -> Any:
+    """An empty jaxpr, which lives only as long as the equations that hold this array.
+
+    JAX caches a primitive's types by its parameters, which would keep a discarded model's weights.
+    It drops an entry when a jaxpr among them dies.
+    """
+    return _lifetimes.setdefault(id(array), jax.make_jaxpr(lambda: ())())
+
+
+def _dtype_of(array: Any) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(array.dtype)
 
 
 def _is_on_one_cpu(array: Any) -> bool:
@@ -96,18 +112,18 @@ class _Matrix:
         return self.array.shape, packing.packed_shape(len(self.array), self.gates, self.hidden)
 
 
-def _abstract_results(*, matrix: _Matrix) -> list[Any]:
-    return [jax.core.ShapedArray(shape, matrix.array.dtype) for shape in matrix.shapes]
+def _abstract_results(*, matrix: _Matrix, lifetime: Any) -> list[Any]:
+    return [jax.core.ShapedArray(shape, _dtype_of(matrix.array)) for shape in matrix.shapes]
 
 
-def _run_eagerly(*, matrix: _Matrix) -> list[Any]:
+def _run_eagerly(*, matrix: _Matrix, lifetime: Any) -> list[Any]:
     return [plain := jnp.asarray(matrix.array), packing.pack(plain, matrix.gates)]
 
 
-def _lower(on_cpu: bool, context: Any, *, matrix: _Matrix) -> Any:
+def _lower(on_cpu: bool, context: Any, *, matrix: _Matrix, lifetime: Any) -> Any:
     """Only the form that the program will read is a constant. The other is dead code."""
     packs = on_cpu and not context.module_context.lowering_parameters.for_export
-    array = np.asarray(matrix)
+    array = np.asarray(matrix, _dtype_of(matrix.array))
     constant = mlir.ir_constant(packing.pack(array, matrix.gates) if packs else array)
 
     def both(a: Any) -> list[Any]:

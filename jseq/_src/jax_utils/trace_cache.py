@@ -4,10 +4,12 @@ What such a function reads cannot be known without running it. So it is traced o
 program is reused when the trace is the same. The arrays that it reads become arguments.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +21,7 @@ from jseq._src.jax_utils.jaxprs import Traced
 
 _KEPT_PROGRAMS = 64
 JAX_MODULES = (jax.nn, jax.numpy, jax.lax)
+_is_for_sharing = contextvars.ContextVar("is_for_sharing", default=False)
 
 
 def jit_on_options(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,7 +37,8 @@ def jit_on_options(function: Callable[..., Any]) -> Callable[..., Any]:
         fresh = inlined(functools.partial(function, options))
         if is_staging() or jit_is_disabled():
             return fresh(*arrays)
-        program, captured = jaxprs.traced(fresh, *arrays)
+        with tracing_to_share():
+            program, captured = jaxprs.traced(fresh, *arrays)
         return compiled(program, captured, arrays)(captured, *arrays)
 
     return call
@@ -72,6 +76,20 @@ def is_jaxs_own(f: Any) -> bool:
 def is_staging() -> bool:
     """Whether a program is being traced, within which nothing needs compiling."""
     return isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
+
+
+@contextlib.contextmanager
+def tracing_to_share() -> Iterator[None]:
+    """For a trace that goes to `compiled`, where other values of its constants are to reuse it."""
+    token = _is_for_sharing.set(True)
+    try:
+        yield
+    finally:
+        _is_for_sharing.reset(token)
+
+
+def constants_become_arguments() -> bool:
+    return _is_for_sharing.get()
 
 
 def compiled(program: Traced, captured: Sequence[Any], arguments: Any) -> Callable[..., Any]:
