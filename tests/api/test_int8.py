@@ -114,6 +114,13 @@ def test_one_large_feature_does_not_ruin_the_units_that_ignore_it():
     assert relative_error(y, oracle.run("lstm", dequantised(prepared), x, state)[0]) < 0.015
 
 
+def test_one_large_column_does_not_cost_the_others_their_bits():
+    params, _, _ = usual_problem()
+    params["l0"]["kernel"][:, 0] *= 100
+    rounded = dequantised(int8(params))["l0"]["kernel"]
+    assert relative_error(rounded[:, 1:], params["l0"]["kernel"][:, 1:]) < 0.01
+
+
 @pytest.mark.kernel
 def test_zeros_and_tiny_values_are_harmless():
     params, x, state = usual_problem()

@@ -38,8 +38,7 @@ def quantized_types(rows: int, gates: int, hidden: int) -> Quantized:
 @functools.partial(jax.jit, static_argnums=1)
 def quantize(matrix: Array, gates: int) -> Quantized:
     matrix = jax.lax.stop_gradient(matrix.astype(np.float32))
-    # The mean alone would blow up the few weights of a pruned row.
-    rows = jnp.maximum(abs(matrix).mean(1), abs(matrix).max(1) / 16)
+    rows = _row_scales(abs(matrix))
     strips = packing.pack(_divided(matrix, rows[:, None]), gates)
     scales = abs(strips).max(2, keepdims=True) / 127
     integers = jnp.round(_divided(strips, scales))
@@ -54,6 +53,16 @@ def dequantize(matrix: Quantized, hidden: int) -> Array:
     strips = quads.swapaxes(3, 4).reshape(*quads.shape[:2], -1, packing.STRIP)
     scaled = strips[:, :, : len(matrix.rows)] * matrix.columns[:, :, :1]
     return packing.unpack(scaled, hidden) * matrix.rows[:, None]
+
+
+def _row_scales(sizes: Array) -> Array:
+    def typical(a: Array) -> Array:  # The mean alone would blow up the few weights of a pruned row.
+        return jnp.maximum(a.mean(1), a.max(1) / 16)
+
+    # A large column has a scale of its own. In the rows' it would cost every other column its bits.
+    # Evening out those under four times the usual size made trained networks less accurate.
+    columns = _divided(sizes, typical(sizes)[:, None]).mean(0)
+    return typical(sizes / jnp.maximum(columns / 4, 1))
 
 
 def _divided(values: Array, scales: Array) -> Array:
