@@ -11,7 +11,7 @@ from bench.loops import grid, timing
 from jseq._src.backends import costs
 from jseq._src.backends.costs import Way
 from jseq._src.jax_utils import jaxprs
-from jseq._src.loops.plan import plan_for
+from jseq._src.loops.ways import plan_for
 
 CALL_SECONDS = 1.5e-5  # what JAX takes to start any program
 HOPELESS = 4  # A way that is this many times slower than the scan need not be predicted well.

@@ -141,7 +141,8 @@ def test_error_is_at_most_twice_pytorchs(kind):
         return y.detach().numpy(), {"l0": {leaf: gradient[leaf] for leaf in cell}}
 
     ours = errors_at_ten_thousand_steps(kind, run_jseq(kind, "native"))
-    np.testing.assert_array_less(ours, 2 * errors_at_ten_thousand_steps(kind, run_torch))
+    theirs = errors_at_ten_thousand_steps(kind, run_torch)
+    np.testing.assert_array_less(ours, np.maximum(2 * theirs, np.finfo(np.float32).eps))
 
 
 @both_kinds

@@ -222,7 +222,8 @@ def check_as_one_function(seed, compile_only):
         if not compile_only:
             quick = {"xla_backend_optimization_level": 0}
             expected = jax.jit(transform(f), compiler_options=quick)(arrays)
-            assert_agree(program(arrays), expected, 1e-9 if seed % 3 == 0 else 2e-4)
+            # The normal draws are float32 in both dtypes, and XLA rounds them as it fuses them.
+            assert_agree(program(arrays), expected, 1e-7 if seed % 3 == 0 else 2e-4)
     return lowered.as_text().count("xla_cpu_small_call")
 
 

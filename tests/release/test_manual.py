@@ -23,12 +23,12 @@ os.chdir(os.path.dirname(script))
 runpy.run_path(script, run_name="__main__")
 """
 RUN_DOCSTRINGS = """
-from doctest import ELLIPSIS, NORMALIZE_WHITESPACE, testmod
+from doctest import ELLIPSIS, NORMALIZE_WHITESPACE, DocTestFinder, DocTestRunner
 from importlib import import_module
-flags = ELLIPSIS | NORMALIZE_WHITESPACE
-results = {name: testmod(import_module(name), optionflags=flags) for name in NAMES}
-assert not any(result.failed for result in results.values()), results
-assert sum(result.attempted for result in results.values()) == PROMPTS, results
+found = {one.docstring: one for name in NAMES for one in DocTestFinder().find(import_module(name))}
+runner = DocTestRunner(optionflags=ELLIPSIS | NORMALIZE_WHITESPACE)
+assert not sum(runner.run(one).failed for one in found.values())
+assert sum(docstring.count(">>> ") for docstring in found) == PROMPTS
 """
 
 

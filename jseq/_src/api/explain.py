@@ -21,7 +21,7 @@ from jseq._src.dispatch import choose, notes
 from jseq._src.dispatch.notes import Note
 from jseq._src.jax_utils import jaxprs, source_lines
 from jseq._src.loops import primitive
-from jseq._src.loops.plan import Plan, plan_for
+from jseq._src.loops.ways import Plan, plan_for
 
 # While it is set, nothing will run, so what a function changes need not be kept.
 IS_TRACING = contextvars.ContextVar("jseq.explain", default=False)

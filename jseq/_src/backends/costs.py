@@ -38,7 +38,7 @@ MARGIN = 0.72
 
 
 class XlaWork(NamedTuple):
-    """Of one step, as XLA runs it."""
+    """The work in one step, as XLA runs it."""
 
     operations: float = 0
     launches: float = 0  # results and operations that XLA does not fuse with their neighbours
@@ -61,7 +61,7 @@ class XlaWork(NamedTuple):
 
 
 class KernelWork(NamedTuple):
-    """Of one step on the kernel."""
+    """The work in one step on the kernel."""
 
     instructions: float = 0
     row_instructions: float = 0  # each counted once for each row
@@ -148,7 +148,7 @@ def total(works: Iterable[XlaWork]) -> XlaWork:
 
 
 def work_in(body: Any, varying: Iterable[Any]) -> XlaWork:
-    """That of a loop's body. XLA moves out of the loop what none of `varying` reaches."""
+    """The work in a loop's body. XLA moves out of the loop what none of `varying` reaches."""
     varying = list(varying)
     reached = jaxprs.computed_from(body, varying)
     results = jaxprs.variables_in(body.outvars)

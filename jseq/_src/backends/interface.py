@@ -22,7 +22,7 @@ class Spec(Protocol):
 
     @property
     def backends(self) -> tuple["Backend", ...]:
-        """Those that may run it, in order. With none, the definition runs by itself."""
+        """The back ends that may run it, in order. With none, the definition runs by itself."""
 
     def on_scan(self, layer: Any) -> tuple[Any, Any]:
         """The definition's `y` and final state."""

@@ -42,7 +42,7 @@ def pick(job: Job) -> Backend:
 
 
 def verdict(job: Job) -> tuple[Backend | None, str]:
-    """That back end, if there is one, and why it is not a kernel."""
+    """The back end that runs a job, if any does, and why it is not a kernel."""
     if 0 in (*job.members, *job.layer.first_x.shape):
         return scan_for(job), "there is nothing for a kernel to do"
     reason = f"no kernel runs this layer on {' or '.join(job.platforms)}"
@@ -75,7 +75,7 @@ def spec_for(
     reversed: tuple[bool, ...],
     arrays: tuple[Any, ...],
 ) -> CellSpec:
-    """That of a call's layers. `arrays` are the parameters, `x`, the two states, and any others."""
+    """The spec of a call. `arrays` are the parameters, `x`, the two states, and any others."""
     if arithmetic_dtype(arrays[:4]) != np.float32:
         backends = _none_of(backends, "it has no float64")
     if backends := able_to_take(backends, arrays):

@@ -44,7 +44,7 @@ def notes_on(equation: Any) -> list[Note]:
 
 
 def transforms_on(equation: Any) -> frozenset[str]:
-    """Those of JAX's that have made it, such as "jvp" and "transpose"."""
+    """The transforms that have made an equation, such as "jvp" and "transpose"."""
     stack = equation.source_info.name_stack.stack
     return frozenset(part.name for part in stack if type(part).__name__ == "Transform")
 

@@ -118,7 +118,7 @@ def can_expand(equation: Any) -> bool:
 
 
 def jaxpr_for(equation: Any) -> Any:
-    """That of its expansion."""
+    """The jaxpr that stands in for an equation."""
     types = [jax.ShapeDtypeStruct(a.aval.shape, a.aval.dtype) for a in equation.invars]
     with jax.numpy_rank_promotion("allow"):
         return jax.make_jaxpr(

@@ -101,12 +101,12 @@ def opened(jaxpr: Any) -> Any:
 
 
 def body_of(equation: Any) -> Any:
-    """That of a call, or of a scan."""
+    """The jaxpr inside a call or a scan."""
     return next(equation.params[k] for k in ("jaxpr", "call_jaxpr", "call") if k in equation.params)
 
 
 def branch_for_cpu(equation: Any) -> Any:
-    """That of a `lax.platform_dependent`, or None for any other equation."""
+    """The branch that a CPU takes in a `lax.platform_dependent`, or None for any other equation."""
     platforms = equation.params.get("branches_platforms") or ()
     # A branch that names no platform comes last.
     chosen = (n for n, names in enumerate(platforms) if names is None or "cpu" in names)
@@ -131,7 +131,7 @@ def is_literal(atom: Any) -> bool:
 
 
 def is_differentiable(value: Any) -> bool:
-    """Of an array or of its type."""
+    """Whether an array, or its type, is of real or complex floats."""
     return hasattr(value, "dtype") and bool(jnp.issubdtype(value.dtype, jnp.inexact))
 
 

@@ -90,7 +90,7 @@ def has_pending_sums(array: jax.Array) -> bool:
 
 
 def entries_of(array: jax.Array) -> tuple[Any, ...]:
-    """Those of its explicit sharding. One with pending sums is left to JAX, and counts as none."""
+    """The entries of an array's explicit sharding. One with pending sums counts as unsharded."""
     aval = jax.typeof(array)
     return (None,) * aval.ndim if has_pending_sums(array) else tuple(aval.sharding.spec)
 

@@ -24,7 +24,7 @@ from jseq._src.dispatch.notes import Note
 from jseq._src.dispatch.sharding import partition
 from jseq._src.jax_utils import jaxprs, sharded_types
 from jseq._src.loops.loop import Loop
-from jseq._src.loops.plan import Plan, plan_for
+from jseq._src.loops.ways import Plan, plan_for
 from jseq._src.rowir.obstacles import Unsupported
 
 # Which ways a loop may take. Those of a stage, or of a derivative, are not split any further.

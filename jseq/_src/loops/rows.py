@@ -250,7 +250,7 @@ def _varying_operands(loop: Loop, equation: Any, links: Sequence[axes.Link]) -> 
 
 
 def _links_to(equation: Any, results: Sequence[Any], rank: int) -> list[axes.Link] | None:
-    """Those that end in the rows of the results that the core uses, if it uses any."""
+    """The equation's links that end in the rows of its results, if the core uses any of them."""
     count, shapes = (
         len(equation.invars),
         [a.aval.shape for a in (*equation.invars, *equation.outvars)],

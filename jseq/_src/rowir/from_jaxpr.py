@@ -169,7 +169,7 @@ class Reader:
         )
 
     def _ids(self, value: Rowwise | Outside, axes: Axes, dtype: Any) -> Ids:
-        """Those of an operand that is to have the batch on `axes`, or to be a scalar."""
+        """The ids of an operand that is to have the batch on `axes`, or to be a scalar."""
         if isinstance(value, Rowwise):
             if value.axes != axes:
                 raise Unsupported(MIXES_ROWS)

@@ -25,7 +25,7 @@ _REVERSE_RULES = ("custom_vjp_call", "custom_transpose_call", "linear_call")
 
 
 class Arguments(NamedTuple):
-    """Of a step, each a list. All but the first are of 32-bit arrays `[*batch, width]`."""
+    """A step's arguments, as lists. All but the first hold 32-bit arrays `[*batch, width]`."""
 
     fixed: Any
     keep: Any  # the same at every step
@@ -47,7 +47,7 @@ class Reading(NamedTuple):
 
     @property
     def nodes(self) -> list[Node]:
-        """Those that the results need, and the gradients if it has them."""
+        """The nodes that the results need, and the gradients if it has them."""
         results = (*self.y, *self.state, *(one for part in self.gradients for one in part))
         return ancestors(ref for one in results for ref in refs_in(one))
 

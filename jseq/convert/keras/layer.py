@@ -66,7 +66,7 @@ def names_a_class(value: Any) -> bool:
 
 
 def cells_of(spec: Spec) -> list[Any]:
-    """Those of the `StackedRNNCells` in an `RNN`, or none if it has no such thing."""
+    """The cells of the `StackedRNNCells` in an `RNN`, or none if it has no such thing."""
     match spec:
         case {"config": {"cell": {"config": {"cells": list(cells)}}}}:
             return cells

@@ -59,7 +59,7 @@ def attribute_value(attribute: Any, field: str) -> Any:
 
 
 def operators_within(node: Any) -> set[str]:
-    """Those of a node's subgraphs, at any depth."""
+    """The operators in a node's subgraphs, at any depth."""
     operators, pending = set(), [node]
     while pending:
         inner = [child for attribute in pending.pop().attribute for child in attribute.g.node]

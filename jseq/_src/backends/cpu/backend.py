@@ -113,7 +113,7 @@ def _warn_once(missing: str) -> None:
 
 
 def _dtype_for(array: Any) -> np.dtype:
-    """That in which the kernel takes it."""
+    """The dtype in which the kernel takes an array."""
     return array.dtype if array.dtype in dtypes.HALF else np.dtype(np.float32)
 
 

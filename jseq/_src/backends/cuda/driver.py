@@ -53,7 +53,7 @@ def _get(name: str, *arguments: Any, kind: Any = c_int) -> Any:
 
 
 def limits(ordinal: int) -> Limits:
-    """Those of a whole GPU that is new enough, less its clusters."""
+    """The limits of a whole GPU that is new enough, less its clusters."""
     _call("cuInit", 0)
     device, text = _get("cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
     _call("cuDeviceGetName", text, len(text), device)

@@ -50,7 +50,7 @@ def describe(devices: Sequence[Any], compiler: Callable[[], Callable[..., Cubin]
 
 
 def _compiler_of(client: Any) -> Nvrtc:
-    """That of the CUDA which JAX uses, since the driver is sure to take its cubins."""
+    """The NVRTC of the CUDA which JAX uses, since the driver is sure to take its cubins."""
     if not (version := re.search(r"cuda (\d+)\d{3}", client.platform_version)):
         raise Unavailable(f"JAX names no version of CUDA in {client.platform_version!r}")
     return Nvrtc(int(version[1]))

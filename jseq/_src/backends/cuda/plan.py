@@ -65,7 +65,7 @@ class Plan(NamedTuple):
 
     @property
     def fragments(self) -> int:
-        """Of the weights, which each thread keeps in four registers apiece."""
+        """How many fragments of the weights each thread keeps, in four registers apiece."""
         return self.tiles[0] * self.tiles[1] * self.terms
 
     @property

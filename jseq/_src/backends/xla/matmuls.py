@@ -52,7 +52,7 @@ class Products(NamedTuple):
     def gradients(
         self, wanted: Layer, layer: Layer, tape: Sequence[Tape], d_sums: Sequence[Sums]
     ) -> Layer:
-        """Those of the weights and of `x`, from the cotangents of each direction's sums."""
+        """The gradients of the weights and `x`, from the cotangents of each direction's sums."""
         cells, dx = zip(
             *(
                 self.of_cell(want, wanted.x, cell, layer.x, layer.flags.mask, rows, d)

@@ -114,7 +114,7 @@ class Products:
         return [self.graph.join(list(pieces)) for _, pieces in runs]
 
     def within_rows(self, sides: tuple[Side, Side], left: Ids, right: Ids) -> Ids:
-        """Of two arrays of one row, as `[paired, left free, right free]`."""
+        """The product of two arrays of one row, as `[paired, left free, right free]`."""
         return self.graph.contracted(
             sides[0].arranged(left)[:, :, None], sides[1].arranged(right)[:, None]
         )
@@ -189,7 +189,7 @@ def _matrices(view: View, shape: tuple[int, ...], side: Side) -> list[Matrix]:
 
 
 def _stride(shape: tuple[int, ...], strides: Sequence[int], axes: Axes) -> int | None:
-    """That of several axes taken as one, if they have one. It is 0 for a single element."""
+    """The stride of several axes taken as one, if they have one. It is 0 for a single element."""
     axes = tuple(axis for axis in axes if shape[axis] > 1)
     if any(strides[a] != strides[b] * shape[b] for a, b in itertools.pairwise(axes)):
         return None

@@ -22,7 +22,7 @@ from jseq._src.rowir.values import Outer, Outside, Refused, Scattered, Total, gi
 
 
 def obstacles(job: Job) -> tuple[Obstacle, ...]:
-    """Those in the derivative of a backward pass's steps, for the gradients that it wants."""
+    """What keeps a backward pass off the kernel, in the gradients that it wants."""
     refused = []
     for direction, step in enumerate(job.spec.steps if job.is_backward else ()):
         gradients = (

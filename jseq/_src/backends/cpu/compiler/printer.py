@@ -16,7 +16,7 @@ _SPACES = "band", "step", "slot", "fixed", "totals"
 
 
 def bytecode_in(lowered: Any) -> list[str]:
-    """That of each call of the interpreter in `jax.jit(f).lower(...)`, for its first direction."""
+    """The first direction's program, for each call of the interpreter in `jit(f).lower(...)`."""
     # MLIR prints a long array in hexadecimal, and a short one as a list.
     programs = re.findall(r'\bfirst = dense<(?:"0x(\w+)"|\[(.*?)\])>', lowered.as_text())
     return [

@@ -30,7 +30,7 @@ _MATRIX_STATE = 4
 
 
 class Plan:
-    """That of a scan with these parameters. Each way is worked out when it is first asked about."""
+    """The ways to run a scan with these parameters. Each is worked out when it is first needed."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings, self.length = settings, settings["length"]
@@ -62,7 +62,7 @@ class Plan:
         )
 
     def work(self, way: Way) -> costs.XlaWork | costs.KernelWork:
-        """That of a step of the core, on a way that has no obstacles."""
+        """The work in a step of the core, on a way that has no obstacles."""
         if way is Way.KERNEL:
             step = self.kernel_step
             return costs.work_on_kernel(step, self.length, math.prod(step.batch))
@@ -77,7 +77,7 @@ class Plan:
         return costs.total(map(_work_in, self._stages(way).others))
 
     def fastest(self, moving: Sequence[bool] | None, ways: Sequence[Way]) -> Way:
-        """Of the scan and `ways`. The kernel is slow to ask, so it is asked only if it may win."""
+        """The best of the scan and `ways`. A step is read for the kernel only if that may win."""
         training = moving is not None
         best, time = Way.SCAN, costs.MARGIN * self.nanoseconds(Way.SCAN, training)
         for way in ways:
