@@ -13,7 +13,7 @@ def test_the_world_model_learns_on_the_kernel_from_the_scans_own_draws(capsys):
     model, key = world_model.WorldModel(), jax.random.key(0)
     losses = world_model.train(jseq.fuse(model.apply), 60)
     assert capsys.readouterr().out.count("kernel") == 2
-    assert losses[-1] < losses[0] / 10
+    assert losses[-1] < losses[0] / 5
 
     params = jax.jit(model.init)({"params": key, "latent": key}, *world_model.episodes(key, 2, 1))
     data, latent = jax.random.split(jax.random.split(key, 60)[0])

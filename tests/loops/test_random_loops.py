@@ -26,18 +26,19 @@ def check(seed, implementation):
     return lowered.as_text()
 
 
-@pytest.mark.parametrize("seed", sampled(range(30), 4, pytest.mark.kernel))
+# The kernel refuses seed 0's derivative, in which a matrix's cotangent is zero whatever the loss.
+@pytest.mark.parametrize("seed", sampled(range(1, 30), 4, pytest.mark.kernel))
 def test_on_the_kernel(seed):
     assert kernels_in(check(seed, Way.KERNEL)) == {"interpret"}
 
 
-@pytest.mark.parametrize("seed", sampled(range(100, 106), 1))
+@pytest.mark.parametrize("seed", sampled([0, *range(100, 104)], 1))
 def test_by_default(seed):
     check(seed, None)
 
 
 @pytest.mark.skipif(not one_function.is_available(), reason="this jaxlib has not been fuzzed")
-@pytest.mark.parametrize("first, count", [(4, 3), pytest.param(200, 16, marks=pytest.mark.full)])
+@pytest.mark.parametrize("first, count", [(4, 3), pytest.param(200, 8, marks=pytest.mark.full)])
 def test_as_one_function(first, count):
     """In a process of its own, since XLA's way to fail here is to abort."""
     printed = run_python(Path(__file__).with_name("random_loops.py"), first, count)

@@ -7,6 +7,17 @@
 
 #include "simd/bfloat16_dot.h"
 
+#if defined(__aarch64__) && !defined(__ARM_FEATURE_DOTPROD)
+// Assemblers share no way to allow SDOT in a build for plain Armv8. So it is encoded from the
+// numbers of its registers, which these symbols hold.
+asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+    ".equ .Ljseq_v\\n, \\n\n"
+    ".endr");
+#define JSEQ_SDOT ".inst 0x4e809400 + .Ljseq_%0 + (.Ljseq_%1 << 5) + (.Ljseq_%2 << 16)"
+#else
+#define JSEQ_SDOT "sdot %0.4s, %1.16b, %2.16b"
+#endif
+
 namespace jseq::JSEQ_ISA {
 
 // Whether this build can use VNNI or SDOT on a CPU that has it. The tests' plain build of AVX-512's
@@ -67,9 +78,7 @@ JSEQ_INLINE V AddQuadDot(V sum, V a, V weights) {
   W total = BitCast<W>(sum);
   if constexpr (kDots) {
 #if defined(__aarch64__) && !defined(JSEQ_WIDEST)
-    asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
-        : "+w"(total)
-        : "w"(weights), "w"(a));
+    asm(JSEQ_SDOT : "+w"(total) : "w"(weights), "w"(a));
 #else
     for (int bit = 0; bit < 32; bit += 8) {
       const W weight = (BitCast<W>(weights) >> bit & 0xFF);
