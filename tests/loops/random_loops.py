@@ -218,9 +218,10 @@ def check_as_one_function(seed, compile_only):
             )
         except NotImplementedError:
             return 0
-        program = lowered.compile()
+        # This turns off only LLVM's passes. XLA's own, where a compile fails, are the same.
+        quick = {"xla_backend_optimization_level": 0}
+        program = lowered.compile(quick if compile_only else None)
         if not compile_only:
-            quick = {"xla_backend_optimization_level": 0}
             expected = jax.jit(transform(f), compiler_options=quick)(arrays)
             # The normal draws are float32 in both dtypes, and XLA rounds them as it fuses them.
             assert_agree(program(arrays), expected, 1e-7 if seed % 3 == 0 else 2e-4)

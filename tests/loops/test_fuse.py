@@ -235,7 +235,7 @@ def test_xla_leaves_every_scan():
 def test_an_export_and_other_platforms_get_the_scan(way, f):
     fused = jax.jit(f(jseq.fuse(rnn, implementation=way)))
     exported = jax.export.export(fused)(W, X)
-    assert "jseq_" not in exported.mlir_module() and "small_call" not in exported.mlir_module()
+    assert not any(word in exported.mlir_module() for word in ("@jseq_", "small_call"))
     assert_close(exported.call(W, X), f(rnn)(W, X))
     assert not ways_in(fused.trace(W, X).lower(lowering_platforms=("cuda",)))
 

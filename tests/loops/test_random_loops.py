@@ -21,7 +21,7 @@ def check(seed, implementation):
     lowered = jax.jit(lambda a: (fused(a), with_gradient(fused)(a))).lower(arrays)
     inferred, trained = lowered.compile()(arrays)
     with jax.enable_x64():
-        expected = jax.jit(with_gradient(f))(jax.tree.map(np.float64, arrays))
+        expected = jax.jit(with_gradient(f))(jax.tree.map(lambda a: a.astype(float), arrays))
     assert_agree((inferred, trained), (expected[1], expected), 3e-4)
     return lowered.as_text()
 

@@ -17,10 +17,11 @@ dpkg-deb --fsys-tarfile ./*.deb | tar --extract --to-stdout --wildcards './boot/
 cp "$program" root/init
 (cd root && echo init | cpio --quiet --create --format=newc) >disc/initrd
 cp /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 disc
-# Linux distrusts the size of Bochs's compacted register state, and would turn AVX off for it.
+# Linux distrusts Bochs's layout of the register state, with compaction or protection keys, and
+# would turn AVX off for it. With Bochs's fast short moves, it hangs while it boots.
 # When the program ends Linux panics, with its exit status, and the triple fault ends Bochs.
 cat >disc/isolinux.cfg <<END
-default linux initrd=initrd console=ttyS0,115200 quiet clearcpuid=xsaves,xsavec mitigations=off \
+default linux initrd=initrd console=ttyS0,115200 quiet clearcpuid=xsaves,xsavec,pku,fsrm mitigations=off \
 cryptomgr.notests panic=-1 reboot=triple -- $*
 END
 genisoimage -quiet -o disc.iso -b isolinux.bin -no-emul-boot -boot-load-size 4 -boot-info-table disc
