@@ -49,7 +49,8 @@ def test_it_names_what_the_program_holds(f, width, rows):
 def test_a_scan_outside_fuse_is_listed():
     (row,) = jseq.explain(gradient_of(rnn), *WIDE)
     assert passes(row) == ("scan", "scan")
-    assert "outside jseq.fuse, which would speed it up" in str(row)
+    assert "outside jseq.fuse. Put that round the model, inside jax.grad" in str(row)
+    assert "outside jseq.fuse, which would speed it up" in str(jseq.explain(rnn, *WIDE))
 
 
 def test_fuse_outside_grad_is_pointed_out():

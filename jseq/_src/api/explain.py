@@ -25,6 +25,7 @@ from jseq._src.loops.ways import Plan, plan_for
 
 # While it is set, nothing will run, so what a function changes need not be kept.
 IS_TRACING = contextvars.ContextVar("jseq.explain", default=False)
+_NOT_FUSED = "it is outside jseq.fuse. Put that round the model, inside jax.grad"
 _OUTSIDE_GRAD = (
     "JAX has already split it into a forward and a backward loop, which gain little. Put jseq.fuse "
     "inside jax.grad"
@@ -215,9 +216,12 @@ def _of_loop(equation: Any, scope: _Scope, note: Note | None) -> _Sighting:
             _outcome(plan, way, m, target) for way, m in zip(ways, (None, moving), strict=True)
         ]
         given = [one for one in scope.notes if one.reason or one.obstacles]
-        if not (note or choice):
+        is_split = bool(scope.transforms & {"jvp", "transpose"})
+        if is_split and not (note or choice or given):  # This is not the loop that fuse would see.
+            outcomes = [(Pass("scan", _NOT_FUSED), () if is_backward else outcomes[0][1])] * 2
+        elif not (note or choice):
             outcomes = [_outside_fuse(one, given[-1] if given else None) for one in outcomes]
-        elif choice and scope.transforms & {"jvp", "transpose"}:
+        elif choice and is_split:
             outcomes = [(outcomes[0][0]._replace(reason=_OUTSIDE_GRAD), outcomes[0][1])] * 2
     (forward, first), (backward, second) = outcomes
     state = " ".join(var.aval.str_short(short_dtypes=True) for var in plan.carry[:4])

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sysconfig
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,15 @@ import jax
 
 OWN_FILES = str(Path(__file__).parents[2]) + os.sep
 _PASSED_OVER = (OWN_FILES, jax.__path__[0] + os.sep, contextlib.__file__)
+_NOTEBOOK_CELL = re.compile(r".*ipykernel_\d+.\d+\.py")  # Jupyter's name for one tells nothing.
 _INSTALLED = (sysconfig.get_path("purelib") + os.sep, sysconfig.get_path("stdlib") + os.sep)
 
 
 def callers_of(equation: Any) -> list[str]:
     """Each frame outside JAX and jseq as `file:line`, innermost first."""
     frames = getattr(equation.source_info.traceback, "frames", ())
-    return [
-        f"{f.file_name}:{f.line_num}" for f in frames if not f.file_name.startswith(_PASSED_OVER)
-    ]
+    others = (frame for frame in frames if not frame.file_name.startswith(_PASSED_OVER))
+    return [f"{_NOTEBOOK_CELL.sub('<cell>', one.file_name)}:{one.line_num}" for one in others]
 
 
 def place_of(equations: list[Any]) -> str:

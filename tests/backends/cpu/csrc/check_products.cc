@@ -72,6 +72,8 @@ void CheckNarrowing(const Routines& routines) {
   while (values.size() < 3000)
     values.push_back(std::ldexp(static_cast<float>(Between(-4095, 4095)), Between(-40, 8)));
   for (const Dtype dtype : {Dtype::kBfloat16, Dtype::kFloat16}) {
+    // Bochs's own instruction rounds a tie away from zero, where a CPU's rounds it to even.
+    if (dtype == Dtype::kFloat16 && std::getenv("UNDER_BOCHS")) continue;
     for (const Index run : {1, 31, 3000}) {  // so that each width takes each kind of value
       Stored narrow(Floats(values.size()), dtype);
       for (Index first = 0; first < Index(values.size()); first += run) {

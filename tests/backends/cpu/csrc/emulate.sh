@@ -22,7 +22,7 @@ cp /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 dis
 # When the program ends Linux panics, with its exit status, and the triple fault ends Bochs.
 cat >disc/isolinux.cfg <<END
 default linux initrd=initrd console=ttyS0,115200 quiet clearcpuid=xsaves,xsavec,pku,fsrm mitigations=off \
-cryptomgr.notests panic=-1 reboot=triple -- $*
+cryptomgr.notests panic=-1 reboot=triple UNDER_BOCHS=1 -- $*
 END
 genisoimage -quiet -o disc.iso -b isolinux.bin -no-emul-boot -boot-load-size 4 -boot-info-table disc
 

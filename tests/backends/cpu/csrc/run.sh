@@ -29,7 +29,7 @@ sanitized() {
 build_static() { build "$1" -DCMAKE_CXX_COMPILER=g++ -DCMAKE_EXE_LINKER_FLAGS=-static; }
 
 emulated() {
-  bash tests/backends/cpu/csrc/emulate.sh "$check" 40 11 avx512
+  bash tests/backends/cpu/csrc/emulate.sh "$check" 25 19 avx512
   bash tests/backends/cpu/csrc/avx512.sh record
 }
 
