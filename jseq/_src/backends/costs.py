@@ -17,12 +17,12 @@ from jseq._src.rowir.operations import FLOAT, OF_PRIMITIVE, Form, Op
 from jseq._src.rowir.rules import dot_general, layouts
 from jseq._src.rowir.traced_step import TracedStep
 
-_LANES = 8
+_LANES = 8  # floats in a vector, on the CPU that the rates were fitted on
 _IN_PLACE = ("dynamic_update_slice", "scatter")
 _FREE = layouts.IDENTITIES | {"broadcast_in_dim", "reshape", "squeeze", "slice", "split", "pvary"}
 _LINEAR = {"add", "add_any", "sub", "neg", "convert_element_type"}
 _SCALAR_IN_XLA = {"sin", "cos", "atan", "erfc", "erf_inv", "lgamma", "digamma"}
-SCALAR_COST = 30
+_SCALAR_COST = 30  # An operation that costs this much is not vectorised.
 _KERNELS_LEAST_STEP = 200, 600  # nanoseconds, in inference and in training
 _TINY_LOOP = 80  # elements
 
@@ -213,7 +213,7 @@ def _work_of(equation: Any) -> XlaWork:
     elif name not in axes.ELEMENTWISE:
         return XlaWork(1, 1, size, ragged)
     cost = op.value.cost if (op := OF_PRIMITIVE.get((name, FLOAT))) else 1
-    if name in _SCALAR_IN_XLA or cost >= SCALAR_COST:
+    if name in _SCALAR_IN_XLA or cost >= _SCALAR_COST:
         return XlaWork(1, 0, scalars=size)
     return XlaWork(1, 0, size, ragged * cost, size * (name not in _LINEAR), size * (cost - 1))
 
@@ -241,7 +241,7 @@ def work_on_kernel(step: TracedStep, steps: int, rows: int) -> KernelWork:
     def width(arrays: Any) -> int:
         return sum(a.shape[-1] for a in arrays)
 
-    vectorised = sum(elements(a) * a.op.value.cost for a in plain if a.op.value.cost < SCALAR_COST)
+    vectorised = sum(elements(a) * a.op.value.cost for a in plain if a.op.value.cost < _SCALAR_COST)
     strided = sum(terms(node) for node in others if node.op.form is Form.STRIDED)
     fixed = sum(
         node.width * (rows if node.op is Op.table else 1)
@@ -252,7 +252,7 @@ def work_on_kernel(step: TracedStep, steps: int, rows: int) -> KernelWork:
         len(others) * math.ceil(rows / 16),
         len(others) * rows,
         rows * vectorised,
-        rows * sum(elements(a) for a in plain if a.op.value.cost >= SCALAR_COST),
+        rows * sum(elements(a) for a in plain if a.op.value.cost >= _SCALAR_COST),
         rows * strided,
         rows * sum(map(lines, nests)),
         rows * sum(lines(nest) * nest[-1].size for nest in nests if nest[-2].size % _LANES),
