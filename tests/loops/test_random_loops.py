@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import jax
-import numpy as np
 import pytest
 from harness import kernels_in, run_python, sampled
 from random_loops import assert_agree, random_loop, with_gradient
