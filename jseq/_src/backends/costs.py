@@ -161,6 +161,12 @@ def work_in(body: Any, varying: Iterable[Any]) -> XlaWork:
     )
 
 
+def work_on_xla(step: TracedStep) -> XlaWork:
+    """The work in a traced step, of whose arguments only `x` and the state vary."""
+    body = step.program.jaxpr
+    return work_in(body, body.invars[len(step.types.fixed) + len(step.types.keep) :])
+
+
 def _work_of(equation: Any) -> XlaWork:
     name, settings = equation.primitive.name, equation.params
     size = max((getattr(a.aval, "size", 1) for a in equation.outvars), default=0)

@@ -146,7 +146,7 @@ def _lower(context: Any, *operands: Any, choice: Any, **settings: Any) -> Any:
     def run(*arrays: Any) -> Sequence[Any]:
         if not reason and choice == AS_IT_IS:
             if on_one_device and is_one_function(settings):
-                return one_function.scanned(settings["jaxpr"], settings, arrays)
+                return one_function.scanned(settings, arrays)
         elif (
             not reason
             and (way := way_for(plan := plan_for(settings), choice, None, on_one_device))
@@ -167,15 +167,13 @@ def _typed_like(avals: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, choice: Any, **settings: Any) -> Any:
     moving = [not isinstance(tangent, ad.Zero) for tangent in tangents]
-    given = [tangent for tangent, flag in zip(tangents, moving, strict=True) if flag]
-    as_jax_does = functools.partial(ad.primitive_jvps[scan_p], primals, **settings)
     if choice == AS_IT_IS:
         return _by_linearizing(primals, tangents, settings)
     plan = plan_for(settings)
     way = way_for(plan, choice, moving)
     with Note(plan=plan, way=way, moving=tuple(moving), is_settled=way is not Way.SCAN).scope():
         if way is Way.SCAN:
-            return as_jax_does(tangents)
+            return ad.primitive_jvps[scan_p](primals, tangents, **settings)
         avals = scan_p.abstract_eval(*map(jax.typeof, primals), **settings)[0]
 
         def run(*some: Any) -> list[Any]:
@@ -190,7 +188,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, choice: Any, **sett
                 cpu=planned, default=lambda: scan_p.bind(*operands, **settings)
             )
 
-        results, pushed = jax.jvp(run, _those(moving, primals), given)
+        results, pushed = jax.jvp(run, _those(moving, primals), _those(moving, tangents))
     return results, _with_zeros(_moving_results(primals, tangents, settings), pushed, results)
 
 

@@ -61,7 +61,7 @@ def _always_wins(layer: ReadLayer, steps: int) -> bool:
     step = layer.spec.steps[0]
     body, rows = step.program.jaxpr, math.prod(step.batch)
     on_kernel = costs.work_on_kernel(step, steps, rows)
-    on_xla = costs.work_in(body, body.invars[len(step.types.fixed) + len(step.types.keep) :])
+    on_xla = costs.work_on_xla(step)
     can_compile = one_function.is_available() and not any(map(one_function.obstacle_in, body.eqns))
     for training in (False, True):
         times = [costs.MARGIN * costs.nanoseconds(Way.SCAN, on_xla, training)]

@@ -49,8 +49,7 @@ def interpreting_pays(job: Job) -> bool:
     step, members = job.spec.steps[0], math.prod(job.members)
     if job.spec.is_chosen and members == 1:
         return True
-    body = step.program.jaxpr
-    on_scan = costs.work_in(body, body.invars[len(step.types.fixed) + len(step.types.keep) :])
+    on_scan = costs.work_on_xla(step)
     # XLA does all the members' work, and all that `vmap` has added, in the same operations.
     copies = members * job.rows / math.prod(step.batch)
     matrices = max(jax.tree.leaves(job.layer.cells[0]), key=lambda a: a.size, default=None)

@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from jseq._src.core import checks
 from jseq._src.jax_utils import axes, expansions, jaxprs, sharded_types
 from jseq._src.rowir.obstacles import Obstacle
 from jseq._src.rowir.rules import dot_general, layouts
@@ -105,9 +106,9 @@ def _reduced_elements(equation: Any) -> int:
     return first.size if first and name in axes.REDUCTIONS | axes.CUMULATIVE else 0
 
 
-def scanned(body: Any, settings: dict[str, Any], operands: Sequence[Array]) -> list[Array]:
-    """A scan with this body and these parameters. It must not be transformed any further."""
-
+def scanned(settings: dict[str, Any], operands: Sequence[Array]) -> list[Array]:
+    """A scan with these parameters. It must not be transformed any further."""
+    body = settings["jaxpr"]
     takes, gives = jaxprs.opened(body).invars, jaxprs.opened(body).outvars
     # XLA makes constants of empty arrays, so they do not pass through the call.
     types = [jax.typeof(_as_words(a)) for a in operands]
@@ -135,11 +136,11 @@ def _with_empty_ones(types: Sequence[Any], others: Sequence[Array]) -> list[Arra
 
 
 def _as_words(a: Array) -> Array:
-    return jax.random.key_data(a) if jnp.issubdtype(a.dtype, jax.dtypes.prng_key) else a
+    return jax.random.key_data(a) if checks.is_key(a) else a
 
 
 def _typed_like(atom: Any, words: Array) -> Array:
-    is_key = jnp.issubdtype(atom.aval.dtype, jax.dtypes.prng_key)
+    is_key = checks.is_key(atom.aval)
     return jax.random.wrap_key_data(words, impl="threefry2x32") if is_key else words
 
 
