@@ -133,15 +133,9 @@ def _sightings(jaxpr: Any, outer: _Scope) -> Iterator[_Sighting]:
                 planned and planned.is_settled
             )
             scope = scope._replace(notes=tuple(note for note in scope.notes if not note.plan))
-        elif platforms := equation.params.get("branches_platforms"):
+        elif equation.params.get("branches_platforms"):
             platform = [*scope.targets.values(), scope.targets[None]][0].platforms[0]
-            bodies = [
-                next(
-                    b
-                    for names, b in zip(platforms, bodies, strict=True)
-                    if names is None or platform in names
-                )
-            ]
+            bodies = [jaxprs.branch_for(platform, equation)]
         elif name in jaxprs.PLAIN_CALLS:
             scope = scope if planned else scope._replace(path=(*scope.path, id(equation)))
         for body in bodies:

@@ -20,8 +20,8 @@ from jseq._src.core.matrix_forms import Twice, is_packed
 from jseq._src.core.params import Params
 from jseq._src.jax_utils import sharded_types, trace_cache
 
-# Up to this many weights, one step of one row is faster as XLA's own code, on plain matrices.
-_INLINED_WEIGHTS = 100_000
+# Up to this many weights, one step of one row is faster as XLA's own code than packed.
+_MOST_LEFT_UNPACKED = 100_000
 _lifetimes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -42,7 +42,7 @@ def can_pack(spec: CellSpec, params: Params, x: Any) -> bool:
     return (
         all(_dtype_of(matrix) in packing.DTYPES for matrix in matrices)
         and packing.pays(len(first["recurrent_kernel"]), row_steps)
-        and (row_steps > 1 or sum(matrix.size for matrix in matrices) > _INLINED_WEIGHTS)
+        and (row_steps > 1 or sum(matrix.size for matrix in matrices) > _MOST_LEFT_UNPACKED)
         and jax.sharding.get_abstract_mesh().empty
         # Otherwise `x` is traced only by `grad` or `vmap`, and this would pack on every call.
         and trace_cache.is_staging()

@@ -105,11 +105,11 @@ def body_of(equation: Any) -> Any:
     return next(equation.params[k] for k in ("jaxpr", "call_jaxpr", "call") if k in equation.params)
 
 
-def branch_for_cpu(equation: Any) -> Any:
-    """The branch that a CPU takes in a `lax.platform_dependent`, or None for any other equation."""
+def branch_for(platform: str, equation: Any) -> Any:
+    """The branch that it takes in a `lax.platform_dependent`, or None for any other equation."""
     platforms = equation.params.get("branches_platforms") or ()
     # A branch that names no platform comes last.
-    chosen = (n for n, names in enumerate(platforms) if names is None or "cpu" in names)
+    chosen = (n for n, names in enumerate(platforms) if names is None or platform in names)
     return next((equation.params["branches"][n] for n in chosen), None)
 
 

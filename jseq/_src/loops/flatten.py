@@ -55,7 +55,7 @@ class _Writer:
         name, settings = equation.primitive.name, equation.params
         if name in jaxprs.CHECKPOINTS:
             return self.inlined(settings["jaxpr"], *operands)
-        if branch := jaxprs.branch_for_cpu(equation):
+        if branch := jaxprs.branch_for("cpu", equation):
             return self.inlined(branch, *operands[1:])
         if (results := _without_empty_arrays(equation, operands)) is not None:
             self._varying.update((id(a), a) for a in results if name == "concatenate")

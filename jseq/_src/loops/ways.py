@@ -120,7 +120,7 @@ class Plan:
         )
 
     def without_effects(self) -> "Plan | None":
-        """That of the loop without its prints and callbacks, if those are its only effects."""
+        """The plan of the loop without its prints and callbacks, if those are its only effects."""
         kept = [one for one in self.body.eqns if one.outvars or not one.effects]
         if not self.body.effects or any(one.effects for one in kept):
             return None

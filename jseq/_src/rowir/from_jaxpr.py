@@ -107,7 +107,7 @@ class Reader:
         return list(map(read, jaxpr.outvars))
 
     def _results(self, equation: Any, operands: list[Any], of_rows: list[bool]) -> list[Any]:
-        name, settings, count = equation.primitive.name, equation.params, len(equation.outvars)
+        name, count = equation.primitive.name, len(equation.outvars)
         if name == "custom_vmap_call" and not fingerprints.is_jseqs_call(equation):
             return [
                 Refused(
@@ -116,11 +116,8 @@ class Reader:
             ] * count
         if name in jaxprs.CALLS:
             return self.call(jaxprs.body_of(equation), operands, of_rows)
-        if name == "cond" and (platforms := settings.get("branches_platforms")):
-            # A branch that names no platform comes last.
-            for names, branch in zip(platforms, settings["branches"], strict=True):
-                if names is None or "cpu" in names:
-                    return self.call(branch, operands[1:], of_rows)
+        if branch := jaxprs.branch_for("cpu", equation):
+            return self.call(branch, operands[1:], of_rows)
         if name in layouts.IDENTITIES:
             return operands
         if refused := [value for value in operands if isinstance(value, Refused)]:

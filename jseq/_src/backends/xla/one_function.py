@@ -70,7 +70,7 @@ def is_available() -> bool:
 def obstacle_in(equation: Any) -> Obstacle | None:
     """The first that it has, at any depth."""
     name, avals = equation.primitive.name, [a.aval for a in (*equation.invars, *equation.outvars)]
-    branch = jaxprs.branch_for_cpu(equation)
+    branch = jaxprs.branch_for("cpu", equation)
     bodies = [branch.jaxpr] if branch else jax.extend.core.jaxprs_in_params(equation.params)
     problem = None
     if not all(map(_is_plain, avals)):
@@ -165,7 +165,7 @@ def _written_out(equation: Any, operands: list[Any]) -> Sequence[Any]:
         return _function_of(jaxprs.body_of(equation))(*operands)
     if jaxprs.is_scan(equation):
         return _scan(settings["jaxpr"], settings, operands)
-    if branch := jaxprs.branch_for_cpu(equation):
+    if branch := jaxprs.branch_for("cpu", equation):
         return _function_of(branch)(*operands[1:])
     if name == "cond":
         return lax.switch(operands[0], list(map(_function_of, settings["branches"])), *operands[1:])
