@@ -199,6 +199,18 @@ def test_preparing_leaves_the_parameters_alone_and_can_be_repeated():
     assert_same(jseq.zero_state(prepared, (3,)), jax.tree.map(np.zeros_like, state))
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda served: jseq.nnx.LSTM.from_params(served, batch_first=False),
+        lambda served: jseq.lstm_step(served, np.ones((2, 3)), (np.ones((2, 4)),) * 2),
+    ],
+)
+def test_what_takes_only_plain_parameters_says_so(use):
+    with pytest.raises(TypeError, match=r"got a Prepared\. Use the parameters that it was made"):
+        use(jseq.prepare(jseq.init_lstm(jax.random.key(0), 3, 4)))
+
+
 def test_mistakes_are_named():
     params, prepared, x, _ = packed_problem()
     with pytest.raises(ValueError, match=r"Expected GRU .* prepared from those of jseq\.lstm"):

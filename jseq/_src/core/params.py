@@ -111,8 +111,7 @@ def read_stack(params: Any) -> tuple[int, int]:
     expected = "params must map cell names ('l0', 'l0_reverse', 'l1', ...) to cells"
     if isinstance(params, FlaxLayer):
         raise TypeError(f"{expected}, got a Flax layer. Call the layer itself.")
-    if not isinstance(params, Mapping):
-        raise TypeError(f"{expected}, got {checks.describe(params)}.")
+    _check_mapping(expected, params)
     if not params:
         raise ValueError(f"{expected}, but it is empty.")
     for name in params:
@@ -213,9 +212,14 @@ def read_cell(cell: Any, kind: str) -> Layout:
     return layout
 
 
+def _check_mapping(expected: str, value: Any) -> None:
+    if not isinstance(value, Mapping):
+        remedy = " Use the parameters that it was made from." * isinstance(value, Prepared)
+        raise TypeError(f"{expected}, got {checks.describe(value)}.{remedy}")
+
+
 def _check_arrays(where: str, cell: Any) -> None:
-    if not isinstance(cell, Mapping):
-        raise TypeError(f"{where} must map names to arrays, got {checks.describe(cell)}.")
+    _check_mapping(f"{where} must map names to arrays", cell)
     for name, leaf in cell.items():
         checks.float_array(f"{where}[{name!r}]", leaf)
 
