@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cstdlib>
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -22,6 +24,12 @@ extern const Routines kRoutines;
 namespace avx512 {
 extern const Routines kRoutines, kWithInt8Dots, kWithDots;
 }
+
+// GCC 9's __builtin_cpu_supports does not know this feature.
+static bool HasAvx512Bf16() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & (1u << 5));
+}
 #endif
 
 std::vector<const Routines*> SupportedRoutines() {
@@ -33,7 +41,7 @@ std::vector<const Routines*> SupportedRoutines() {
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw")) {
     const bool has_vnni = __builtin_cpu_supports("avx512vnni");
     // The bfloat16 dot products have been timed, and found faster, only on AMD's CPUs.
-    const bool has_dots = has_vnni && __builtin_cpu_supports("avx512bf16");
+    const bool has_dots = has_vnni && HasAvx512Bf16();
     if (has_dots && __builtin_cpu_is("amd")) supported.push_back(&avx512::kWithDots);
     if (has_vnni) supported.push_back(&avx512::kWithInt8Dots);
     supported.push_back(&avx512::kRoutines);

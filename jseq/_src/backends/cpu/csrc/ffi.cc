@@ -172,10 +172,11 @@ void SetDirections(int directions, bool reverse, Timeline& timeline) {
 }
 
 Layer ReadLayer(LayerBuffers& buffers, const Attributes& attributes) {
-  const auto [cell, rank, directions, reverse, format] = attributes;
+  // No structured binding: before Clang 16, a lambda cannot capture one.
+  const Format format = attributes.format;
   Layer layer;
-  SetDirections(directions, reverse, layer);
-  layer.cell = CellNamed(cell);
+  SetDirections(attributes.directions, attributes.reverse, layer);
+  layer.cell = CellNamed(attributes.cell);
   layer.packed = format != Format::kPlain;
   layer.steps = buffers.steps();
   layer.rows = buffers.rows();
