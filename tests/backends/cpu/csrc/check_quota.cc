@@ -10,8 +10,16 @@
 namespace jseq {
 namespace {
 
+// A line of mountinfo, for the group `top` at a folder under /sys/fs/cgroup.
+std::string Mount(const std::string& top, const std::string& folder,
+                  const std::string& controllers = "") {
+  return "30 25 0:26 " + top + " /sys/fs/cgroup" + folder + " rw,nosuid shared:4 - " +
+         (controllers.empty() ? "cgroup2 cgroup2 rw" : "cgroup cgroup rw," + controllers) + "\n";
+}
+
 // `files` are under /sys/fs/cgroup.
-int CoresWith(const std::string& groups, std::map<std::string, std::string> files) {
+int CoresWith(const std::string& groups, std::map<std::string, std::string> files,
+              const std::string& mounts = Mount("/", "")) {
   namespace fs = std::filesystem;
   // Under Bochs there is no /tmp.
   const fs::path parent = fs::exists("/tmp") ? "/tmp" : ".";
@@ -21,6 +29,7 @@ int CoresWith(const std::string& groups, std::map<std::string, std::string> file
     std::ofstream(root / name) << text << "\n";
   };
   write("proc/self/cgroup", groups);
+  write("proc/self/mountinfo", "25 1 8:1 / / rw - ext4 /dev/sda1 rw\n" + mounts);
   for (const auto& [name, text] : files) write("sys/fs/cgroup/" + name, text);
   const int cores = QuotaCores(root);
   fs::remove_all(root);
@@ -46,9 +55,36 @@ void CheckQuota() {
     const auto cores = [&](const char* quota) {
       return CoresWith(
           "5:cpuset:/\n4:cpu,cpuacct:/docker/1f\n0::/",
-          {{mount + "/cpu.cfs_quota_us", quota}, {mount + "/cpu.cfs_period_us", "100000"}});
+          {{mount + "/cpu.cfs_quota_us", quota}, {mount + "/cpu.cfs_period_us", "100000"}},
+          Mount("/", "/cpuset", "cpuset") + Mount("/docker/1f", "/" + mount, "cpu,cpuacct"));
     };
     Require(cores("400000") == 4 && cores("-1") == 0, "version 1");
+  }
+
+  for (const std::string controllers : {"", "cpu,cpuacct"}) {
+    // The mount point has 6 cores, and the groups under it have 2 and 1.
+    const auto cores = [&](const std::string& group, const std::string& top) {
+      std::map<std::string, std::string> files;
+      for (const auto& [folder, quota] : std::map<std::string, std::string>{
+               {"a b", "600000"}, {"a b/app", "200000"}, {"a b/docker", "100000"}}) {
+        if (controllers.empty()) {
+          files[folder + "/cpu.max"] = quota + " 100000";
+        } else {
+          files[folder + "/cpu.cfs_quota_us"] = quota;
+          files[folder + "/cpu.cfs_period_us"] = "100000";
+        }
+      }
+      return CoresWith(
+          "0:" + controllers + ":" + group, files,
+          Mount("/other", "/other", controllers) + Mount(top, "/a\\040b", controllers));
+    };
+    Require(cores("/app", "/") == 2, "a mount point of any name");
+    Require(cores("/docker/1f", "/docker/1f") == 6, "the mount's top group");
+    Require(cores("/docker/1f/app", "/docker/1f") == 2, "a group below the mount's top");
+    Require(cores("/docker/1f/app/task", "/docker/1f") == 2, "an ancestor below the mount's top");
+    Require(cores("/lxc\\x2d1/app", "/lxc\\134x2d1") == 2, "a backslash in a group's name");
+    Require(cores("/docker/1f2/app", "/docker/1f") == 0, "a group beside the mount's top");
+    Require(cores("/../app", "/") == 0, "a group outside the namespace");
   }
 
   const auto threads = [](int chosen, int quota, int pool) {

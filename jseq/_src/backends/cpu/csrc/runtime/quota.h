@@ -6,7 +6,7 @@
 namespace jseq {
 
 // How many cores' worth of time this process may use, rounded up, or 0 if there is no limit. `root`
-// stands before the paths /proc and /sys.
+// stands before every path that is read.
 int QuotaCores(const std::string& root = "");
 
 }  // namespace jseq
