@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from jseq.convert.common.archives import read_member, read_start
+from jseq.convert.common.archives import file_names, read_member, read_start
 from jseq.convert.common.arrays import Stored, not_float
 from jseq.convert.common.found import Found, add_layer
 from jseq.convert.common.guards import Budget, Damaged, parsing, require
@@ -112,7 +112,7 @@ def find_in_npz(archive: zipfile.ZipFile, name: str, budget: Budget) -> Found:
 
     arrays: dict[str, Stored] = {}
     has_pickles = False
-    for member in (member for member in archive.namelist() if member.endswith(".npy")):
+    for member in (member for member in file_names(archive) if member.endswith(".npy")):
         key = member.removesuffix(".npy")
         shape, dtype = _npy_header(io.BytesIO(read_start(archive, member, _NPY_HEADER_BYTES)))
         has_pickles |= dtype.hasobject

@@ -14,6 +14,7 @@ from jseq.convert.common.guards import Budget, Damaged, check_depth
 from jseq.convert.flax.msgpack_file import read_msgpack
 from jseq.convert.flax.orbax_folder import beside_steps, is_orbax, read_orbax
 from jseq.convert.formats import HEAD_BYTES, KNOWN_FORMATS, identify
+from jseq.convert.json_file import read_json
 from jseq.convert.keras.file import find_in_hdf5
 from jseq.convert.mindspore.file import find_in_checkpoint
 from jseq.convert.onnx.nodes import find_onnx_file
@@ -26,7 +27,7 @@ _LIKE_A_MODEL = re.compile(
     r"\.(pt[hl2]?|ckpt|bin|safetensors|np[yz]|onnx|ort|keras|h(df)?5|msgpack|pkl|pickle|pb|tflite"
     r"|mlmodel|gguf|data-\d+-of-\d+|zip|7z|rar|zst|gz)\Z"
 )
-_IN_AN_NPZ = re.compile(r"(\.(npy|json|txt|md|ya?ml)|/)\Z")
+_IN_AN_NPZ = re.compile(r"\.(npy|json|txt|md|ya?ml)\Z")
 
 
 @dataclasses.dataclass
@@ -50,7 +51,10 @@ class Finder:
             if isinstance(error, ImportError) or len(self.skipped) == 1:
                 raise error
         if kind == "JSON file" and not shards_of(path):
-            raise ValueError(f"{path} is JSON, such as a configuration or a server's error")
+            raise ValueError(
+                f"{path} is JSON with no recurrent layer, such as a configuration or a server's "
+                "error. A layer's weights are nested lists, under names such as weight_hh_l0"
+            )
         raise ValueError(
             f"found no recurrent layer in the {kind} {path}"
             + ("".join(f"\n  {error}" for error in self.skipped[:8]) or self._hint(kind, path))
@@ -58,7 +62,7 @@ class Finder:
 
     def _hint(self, kind: str, path: Path) -> str:
         if kind == "folder" or self._unpacked:
-            held = sorted(child.name for child in [*self._unpacked, path][0].iterdir())
+            held = [child.name for child in archives.children([*self._unpacked, path][0])]
             return f", which holds {held[:8]}. A model is a {KNOWN_FORMATS}"
         return (
             ". A layer is recognised by its framework's names for the weights, or as an ONNX LSTM, "
@@ -115,8 +119,6 @@ class Finder:
         for shard in paths:
             self._earn(shard)
         match kind:
-            case "JSON file":
-                return {}
             case "safetensors file":
                 parts = [read_safetensors(shard, resources) for shard in paths]
                 return find_in_arrays({k: v for part in parts for k, v in part.items()})
@@ -131,7 +133,7 @@ class Finder:
                 )
             case "zip archive":
                 zips = [resources.enter_context(archives.open_archive(shard)) for shard in paths]
-                members = zips[0].namelist()
+                members = archives.file_names(zips[0])
                 if torch_file.is_checkpoint(member.partition("/")[2] for member in members):
                     return find_in_checkpoints(torch_file.read_zip(z, budget) for z in zips)
                 if any(member.partition("/")[2] == "archive_format" for member in members):
@@ -139,6 +141,8 @@ class Finder:
         if len(paths) > 1:
             raise ValueError(f"{name} is one of several shards, which no {kind} is known to have")
         match kind:
+            case "JSON file":
+                return find_in_arrays(read_json(path, name, budget))
             case "MindSpore checkpoint":
                 return find_in_checkpoint(path.read_bytes())
             case "ONNX model":
@@ -158,7 +162,7 @@ class Finder:
         self, folder: Path, name: str, resources: contextlib.ExitStack, depth: int
     ) -> Found:
         """If several of its files hold layers, each layer's name starts with its file's."""
-        children = sorted(child for child in folder.iterdir() if child.name[:2] != "._")
+        children = archives.children(folder)
         if torch_file.is_checkpoint(child.name for child in children) and len(children) > 1:
             self._earn(folder)
             return find_in_checkpoints([torch_file.read_unzipped(folder, self.budget)])

@@ -6,7 +6,7 @@ from jseq.convert.mindspore.file import opens_checkpoint
 from jseq.convert.torch.file import LEGACY_MAGIC
 
 KNOWN_FORMATS = (
-    "safetensors, npz, PyTorch, ONNX, Keras, MindSpore or Flax file, "
+    "safetensors, npz, PyTorch, ONNX, Keras, MindSpore, Flax or JSON file, "
     "or an Orbax folder, or a folder or archive that holds one"
 )
 HEAD_BYTES = 4096
@@ -21,7 +21,7 @@ _MARKED = {
     "HDF5 file": rb"(.{512}|.{1024}|.{2048})??\x89HDF\r\n\x1a\n",
     "PyTorch checkpoint": LEGACY_MAGIC,
     "NumPy file": rb"\x93NUMPY",
-    "JSON file": _TEXT + rb'(\{\s*"|\[\s*[{"])',
+    "JSON file": _TEXT + rb'(\{\s*"|\[\s*[{"])|(\xff\xfe|\xfe\xff\0)(\s\0)*\{',
 }
 _FOREIGN = {
     rb"\s*\Z": "is empty",

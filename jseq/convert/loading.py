@@ -20,9 +20,9 @@ def load(
     """Imports every recurrent layer of a saved model, running none of the file's code.
 
     Args:
-      path: A safetensors, npz, PyTorch, ONNX, Keras, MindSpore or Flax msgpack file, whatever
-        its suffix; a shard of one, or their index; an Orbax checkpoint; or a folder or archive
-        that holds any of these.
+      path: A safetensors, npz, PyTorch, ONNX, Keras, MindSpore, Flax msgpack or JSON file,
+        whatever its suffix; a shard of one, or their index; an Orbax checkpoint; or a folder or
+        archive that holds any of these.
       names: The layers to import, if not all. `python -m jseq.convert FILE` lists them.
       options: For a layer's name, what the file does not record, such as
         `{"rnn": {"activation": "relu"}}`. `"plain": True` takes the standard layer that its weights

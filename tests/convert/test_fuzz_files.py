@@ -150,6 +150,11 @@ def test_damaged_bytes(name, path, effort):
     assert_both_outcomes(mutations((VECTORS / name).read_bytes(), 200 * effort), path)
 
 
+def test_damaged_json(path, effort):
+    weights = {name: array.tolist() for name, array in Vector("torch/lstm_bi").weights.items()}
+    assert_both_outcomes(mutations(json.dumps(weights).encode(), 200 * effort), path)
+
+
 def test_damaged_msgpack(path, effort):
     content = serialization.to_bytes(Vector("flax_linen/GRUCell").weights)
     assert_both_outcomes(mutations(content, 200 * effort), path)

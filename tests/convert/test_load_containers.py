@@ -236,6 +236,51 @@ def test_npz_with_notes_of_its_own(tmp_path):
     TORCH.check(convert.load(path)[""])
 
 
+ATTRIBUTES = b"\0\5\x16\7" + bytes(200)
+
+
+def with_litter(members, top):
+    """As Finder, Explorer and a copy to another file system leave them."""
+    litter = dict.fromkeys((".DS_Store", "Thumbs.db", "desktop.ini"), b"\0\0\0\1Bud1")
+    files = {top + name: content for name, content in (members | litter).items()}
+    for name in list(files):
+        folder, slash, last = name.rpartition("/")
+        files[f"{folder}{slash}._{last}"] = files[f"__MACOSX/{folder}{slash}._{last}"] = ATTRIBUTES
+    return files
+
+
+@pytest.mark.parametrize("top", ["", "weights/"])
+def test_zip_of_npy_files_from_a_file_manager(load, top):
+    members = {}
+    for name, array in TORCH.weights.items():
+        np.save(stream := io.BytesIO(), array)
+        members[f"enc.{name}.npy"] = stream.getvalue()
+    layers = load(zipped({top or "__MACOSX/": b""} | with_litter(members, top)))
+    assert list(layers) == [f"{top}enc"]
+    TORCH.check(layers[f"{top}enc"])
+
+
+@pytest.mark.parametrize("pack", [zipped, tarred, None])
+@pytest.mark.parametrize("top", ["", "model/"])
+@pytest.mark.parametrize("name", ["keras/stack.keras", "torch/lstm_bi.pt"])
+def test_litter_of_a_file_manager_changes_nothing(load, tmp_path, name, top, pack, recwarn):
+    with zipfile.ZipFile(VECTORS / name) as archive:
+        members = {m.removeprefix("lstm_bi/"): archive.read(m) for m in archive.namelist()}
+    # Without its version, only the absence of other files marks a PyTorch checkpoint.
+    members = {m: v for m, v in members.items() if m.startswith(("data", "config", "me", "mo"))}
+    files = with_litter(members, top)
+    ours = load(pack(files)) if pack else convert.load(write(tmp_path, files))
+    assert not recwarn
+    wanted = convert.load(VECTORS / name)
+    assert repr(ours) == repr(wanted)
+    assert_same(*([layer.params for layer in layers.values()] for layers in (ours, wanted)))
+
+
+def test_array_that_is_named_like_litter(tmp_path):
+    np.savez(tmp_path / "model.npz", **{f"._enc.{k}": v for k, v in TORCH.weights.items()})
+    TORCH.check(convert.load(tmp_path / "model.npz")["._enc"])
+
+
 def test_only_shard_is_read_once(tmp_path):
     index = {"weight_map": dict.fromkeys(TORCH.weights, "m.safetensors")}
     (tmp_path / "m.safetensors.index.json").write_text(json.dumps(index))

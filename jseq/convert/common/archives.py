@@ -23,6 +23,27 @@ _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f": gzip.open, b"B": bz2.open, b"\xfd":
 _ENTRY_BYTES = 4096  # About what a file or folder costs on disk.
 _PIECE_BYTES = 2**20
 _ENCRYPTED = 0x1
+# What Finder and Explorer add. macOS also keeps the attributes of NAME in a file ._NAME.
+_LITTER = frozenset({"__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini"})
+_ATTRIBUTES_MAGIC = b"\0\5\x16\7"
+
+
+def children(folder: Path) -> list[Path]:
+    """A folder's entries in order, without a file manager's."""
+    return sorted(p for p in folder.iterdir() if p.name not in _LITTER and p.name[:2] != "._")
+
+
+def file_names(archive: zipfile.ZipFile) -> list[str]:
+    """The members that are neither folders nor a file manager's."""
+
+    def is_wanted(name: str) -> bool:
+        *folders, last = name.replace("\\", "/").split("/")
+        if not last or _LITTER.intersection([*folders, last]):
+            return False
+        # An array may have such a name too: `keystr` gives one to a private attribute.
+        return last[:2] != "._" or read_start(archive, name, 4) != _ATTRIBUTES_MAGIC
+
+    return list(filter(is_wanted, archive.namelist()))
 
 
 def open_archive(path: Path) -> zipfile.ZipFile:

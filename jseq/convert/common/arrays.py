@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jseq.convert.common.guards import MAX_REPEATS, check_depth
+from jseq.convert.common.guards import MAX_REPEATS, Budget, check_depth
 from jseq.convert.common.names import respelled
 
 Cell = dict[str, np.ndarray]
@@ -73,7 +73,7 @@ def not_float(name: str, dtype: object) -> ValueError:
     )
 
 
-def flatten(tree: Any, separator: str) -> dict[str, Any]:
+def flatten(tree: Any, separator: str, budget: Budget | None = None) -> dict[str, Any]:
     """The leaves of nested mappings, and of lists of them, by path."""
     leaves: dict[str, Any] = {}
     seen: dict[int, Any] = {}  # Holds each container, so that its id is not reused.
@@ -94,6 +94,8 @@ def flatten(tree: Any, separator: str) -> dict[str, Any]:
             children = enumerate(node)
         else:
             name = separator.join(path)
+            if budget:
+                budget.spend("a name", [len(name)])
             if leaves.setdefault(name, node) is not node and hasattr(node, "shape"):
                 raise ValueError(f"two entries are both named {name!r}")
             return

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jseq.convert.common.archives import children
 from jseq.convert.common.arrays import Stored
 from jseq.convert.common.draft import warn
 from jseq.convert.common.guards import Budget, Damaged, parsing, require
@@ -27,9 +28,7 @@ def is_orbax(folder: Path) -> bool:
 def beside_steps(folder: Path) -> list[Path]:
     """What `read_orbax` passes over in a `CheckpointManager`'s folder, apart from its steps."""
     steps = [] if _is_checkpoint(folder) else _steps(folder)
-    return sorted(
-        p for p in folder.iterdir() if steps and p not in steps and _UNFINISHED not in p.name
-    )
+    return [p for p in children(folder) if steps and p not in steps and _UNFINISHED not in p.name]
 
 
 def read_orbax(folder: Path, budget: Budget) -> dict[str, Stored]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from jseq.convert.common.archives import read_member
+from jseq.convert.common.archives import file_names, read_member
 from jseq.convert.common.guards import Budget, Damaged
 from jseq.convert.torch.checkpoint import Checkpoint
 from jseq.convert.torch.pickles import read_pickle
@@ -30,7 +30,7 @@ def is_checkpoint(members: Iterable[str]) -> bool:
 
 
 def read_zip(archive: zipfile.ZipFile, budget: Budget) -> Checkpoint:
-    members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+    members = {name.partition("/")[2]: archive.getinfo(name) for name in file_names(archive)}
     # Under `set_crc32_options(False)`, PyTorch writes zeros in place of the checksums.
     if not any(info.CRC for info in members.values()):
         for info in members.values():
