@@ -122,6 +122,12 @@ def test_a_kernel_that_xla_refuses_gives_a_warning_and_the_scan(tmp_path):
     assert "<string>: jseq runs its scan, since this XLA refuses the kernel" in output
 
 
+def test_on_windows_no_compiler_is_advised(monkeypatch):
+    monkeypatch.setattr("sys.platform", "win32")
+    missing = library.load.__wrapped__().missing
+    assert missing == "the kernel does not support Windows, only Linux and macOS"
+
+
 @pytest.mark.cpu
 def test_the_instruction_set_can_be_forced_and_is_reported():
     report = run_python("-m", "jseq", JSEQ_ISA="baseline")

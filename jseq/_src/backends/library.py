@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,10 +25,12 @@ class Library(NamedTuple):
 
 @functools.cache
 def load() -> Library:
+    if sys.platform == "win32":
+        return Library(missing="the kernel does not support Windows, only Linux and macOS")
     if not _PATH.exists():
         return Library(
-            missing="the kernel was not built when jseq was installed, which takes GCC or Clang "
-            "(in a clone, run `make kernel`)"
+            missing="the kernel was not built when jseq was installed, which takes GCC 9, "
+            "Clang 14 or a later one (in a clone, run `make kernel`)"
         )
     try:
         symbols = ctypes.CDLL(str(_PATH))
