@@ -4,6 +4,7 @@ Axis letters used throughout: T time, B batch, I input width, H hidden width, L 
 D directions and G gates (4 in an LSTM, 3 in a GRU, 1 in a plain RNN).
 """
 
+import contextlib as _contextlib
 import importlib as _importlib
 import typing as _typing
 
@@ -71,4 +72,10 @@ def __getattr__(name: str) -> _typing.Any:
 
 
 def __dir__() -> list[str]:
-    return sorted([*__all__, *_LAZY_MODULES, "__version__"])
+    names = [*__all__, "__version__"]
+    for name in _LAZY_MODULES:
+        # `help` gets every name that is listed, and Flax may not import on the newest JAX.
+        with _contextlib.suppress(ImportError):
+            __getattr__(name)
+            names.append(name)
+    return sorted(names)

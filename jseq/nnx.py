@@ -5,9 +5,18 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from flax import errors, nnx
 from jax.nn.initializers import zeros
 from jax.typing import ArrayLike
+
+try:
+    from flax import errors, nnx
+except (ImportError, AttributeError) as error:  # Flax uses JAX's private names, which come and go.
+    raise ImportError(
+        f"jseq.nnx needs flax.nnx, which does not import on JAX {jax.__version__} ({error}). "
+        "Upgrade Flax, or if it is the newest, go back to an earlier JAX: "
+        f'pip install --upgrade flax, or pip install "jax<{jax.__version__}". '
+        "jseq's functions need no Flax."
+    ) from error
 
 from jseq._src import pickles
 from jseq._src.api import flax_options

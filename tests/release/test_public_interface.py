@@ -5,7 +5,9 @@ A release may add a name or an optional argument to these tables. It may not rem
 
 import functools
 import inspect
+import pydoc
 import re
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -152,6 +154,18 @@ def test_api_reference_shows_the_real_signatures():
     assert {name: parse(arguments) for name, arguments in shown.items()} == {
         name: arguments_of(look_up(name)) for name in jseq.__all__
     }
+
+
+def test_only_nnx_is_lost_if_flaxs_does_not_import(monkeypatch):
+    assert jseq.nnx
+    monkeypatch.delattr("jseq.nnx")
+    monkeypatch.delitem(sys.modules, "jseq.nnx")
+    monkeypatch.delattr("flax.nnx")
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    with pytest.raises(ImportError, match=f'does not import on JAX .*"jax<{jax.__version__}"'):
+        jseq.nnx.LSTM  # noqa: B018
+    assert {"convert", "linen", "nnx"} & set(dir(jseq)) == {"convert", "linen"}
+    assert "lstm" in pydoc.render_doc(jseq)
 
 
 def test_version_is_the_packages():
