@@ -3,8 +3,11 @@ cmake_minimum_required(VERSION 3.24...3.31)
 project(jseq LANGUAGES CXX)
 
 option(JSEQ_KERNEL_TESTS "Build the core and tests/backends/cpu/csrc, without XLA or Python" OFF)
+set(JSEQ_XLA_HEADERS "" CACHE PATH "A jaxlib's include folder, if not that of Python's own jaxlib")
 
-if(MSVC OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+if(WIN32)
+  message(FATAL_ERROR "The kernel does not support Windows")
+elseif(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(FATAL_ERROR "The kernel uses the vector extensions of GCC and Clang")
 endif()
 if(NOT CMAKE_BUILD_TYPE)
@@ -54,16 +57,18 @@ if(JSEQ_KERNEL_TESTS)
   return()
 endif()
 
-find_package(Python REQUIRED COMPONENTS Interpreter)
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0], end='')"
-  OUTPUT_VARIABLE jaxlib_dir
-  COMMAND_ERROR_IS_FATAL ANY)
+if(NOT JSEQ_XLA_HEADERS)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0] + '/include', end='')"
+    OUTPUT_VARIABLE JSEQ_XLA_HEADERS
+    COMMAND_ERROR_IS_FATAL ANY)
+endif()
 
 # The GPU's kernels are compiled when they are used. Only their launcher is built here.
 add_library(jseq MODULE ${csrc}/ffi.cc ${package_dir}/cuda/csrc/launch.cc)
 set_target_properties(jseq PROPERTIES PREFIX lib SUFFIX .so)
-target_include_directories(jseq SYSTEM PRIVATE ${jaxlib_dir}/include)
+target_include_directories(jseq SYSTEM PRIVATE ${JSEQ_XLA_HEADERS})
 # The whole archive is linked in its own order; otherwise objects are pulled in as they are needed.
 target_link_libraries(jseq PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,jseq_core> ${CMAKE_DL_LIBS})
 
