@@ -3,6 +3,7 @@
 The argument is the implementation that must serve: "xla" for an install without a compiler.
 """
 
+import importlib
 import subprocess
 import sys
 import sysconfig
@@ -51,7 +52,13 @@ def check_lstm(has_kernel: bool) -> None:
 
 
 def check_submodules() -> None:
-    assert jseq.linen.LSTM and jseq.nnx.LSTM and jseq.convert.load
+    assert jseq.linen.LSTM and jseq.convert.load
+    # The newest Flax may lag behind the newest JAX.
+    if subprocess.run([sys.executable, "-c", "import flax.nnx"], capture_output=True).returncode:
+        with np.testing.assert_raises_regex(ImportError, "does not import on JAX"):
+            importlib.import_module("jseq.nnx")
+    else:
+        assert jseq.nnx.LSTM
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Tests the kernel's core with GCC, with Clang under three sanitizers, on NEON under QEMU, and on
-# AVX-512 under Bochs if this CPU lacks it and the C++ has changed. `run.sh BUILD...` runs only the
-# builds named, and `run.sh bochs` emulates in any case.
+# Tests the kernel's core with GCC, with Clang under three sanitizers, and on NEON under QEMU.
+# `run.sh BUILD...` runs only the builds named. Two more run only when named, and test AVX-512 alone:
+# `avx512` on this CPU, and `bochs` on an emulated PC.
 # check_core takes a number of random cases and a stride through the grids, which GCC runs whole.
 set -euo pipefail
 cd "$(dirname "$0")/../../../.."
@@ -26,28 +26,22 @@ sanitized() {
   "${fixed_addresses[@]}" "$check" "$3" 0
 }
 
-build_static() { build "$1" -DCMAKE_CXX_COMPILER=g++ -DCMAKE_EXE_LINKER_FLAGS=-static; }
-
-emulated() {
-  bash tests/backends/cpu/csrc/emulate.sh "$check" 25 19 avx512
-  bash tests/backends/cpu/csrc/avx512.sh record
-}
+# Static, so that Bochs can run it too.
+build_gcc() { build gcc -DCMAKE_CXX_COMPILER=g++ -DCMAKE_EXE_LINKER_FLAGS=-static; }
 
 run_gcc() {
-  build_static gcc
+  build_gcc
   "$check" 400 1
-  if bash tests/backends/cpu/csrc/avx512.sh present; then
-    bash tests/backends/cpu/csrc/avx512.sh record
-  elif bash tests/backends/cpu/csrc/avx512.sh due; then
-    emulated
-  else
-    echo "Not emulating AVX-512, which has passed on these sources"
-  fi
 }
 
 run_bochs() {
-  build_static bochs
-  emulated
+  build_gcc
+  bash tests/backends/cpu/csrc/emulate.sh "$check" 25 19 avx512
+}
+
+run_avx512() {
+  build_gcc
+  "$check" 400 1 avx512
 }
 
 run_clang() {
