@@ -27,6 +27,8 @@ GPU_SECONDS ?= 440
 
 ifeq ($(VENV),)
 PYTHON ?= python3
+which_headers = -DJSEQ_XLA_HEADERS= \
+	-DPython_EXECUTABLE="$$($(python) -c 'import sys; print(sys.executable)')"
 python := $(PYTHON)
 needs =
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -37,6 +39,7 @@ PYTHON ?= $(shell for v in $(PYTHON_VERSIONS); do \
 	done; done)
 python := $(VENV)/bin/python
 headers := build/oldest-jaxlib/jaxlib/include
+which_headers := -DJSEQ_XLA_HEADERS="$(abspath $(headers))"
 needs = $(addprefix $(VENV)/installed/,$(1) $(if $(CUDA),cuda$(CUDA)))
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 endif
@@ -118,8 +121,7 @@ notebooks: kernel $(call needs,demo notebooks g2p-en)
 
 kernel: $(call needs,kernel) $(headers)
 	@cmake -S . -B build/library --log-level=WARNING -DCMAKE_TARGET_MESSAGES=OFF \
-		--no-warn-unused-cli -DJSEQ_XLA_HEADERS="$(abspath $(headers))" \
-		-DPython_EXECUTABLE="$$($(python) -c 'import sys; print(sys.executable)')" >/dev/null
+		$(which_headers) >/dev/null
 	@MAKEFLAGS=--silent cmake --build build/library --parallel 4
 	@cmake --install build/library --prefix . >/dev/null
 
