@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 pytest.register_assert_rewrite("harness", "dispatch.sharding")
 
@@ -132,3 +133,14 @@ def _exact_products_on_accelerators():
 def _compile_quickly(request):
     optimised = request.config.getoption("--optimised") or request.path.parent.name in LONG_RUNNING
     jax.config.update("jax_disable_most_optimizations", not optimised)
+
+
+@pytest.fixture
+def no_persistent_cache():
+    """An executable that came from the cache loses its machine code if it is serialised again."""
+    was_enabled = jax.config.jax_enable_compilation_cache
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    yield
+    jax.config.update("jax_enable_compilation_cache", was_enabled)
+    compilation_cache.reset_cache()

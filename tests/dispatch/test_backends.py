@@ -156,6 +156,7 @@ real_kernels = pytest.mark.parametrize("implementation", KERNELS if HAS_GPU else
 
 
 @real_kernels
+@pytest.mark.usefixtures("no_persistent_cache")
 def test_a_serialised_executable_runs_after_a_plain_import(implementation, tmp_path, request):
     args, path = problem("gru"), tmp_path / "program"
     lowered = jax.jit(gradient_of(sequence_function("gru", implementation))).lower(*args)

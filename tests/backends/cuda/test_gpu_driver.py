@@ -318,6 +318,7 @@ print(float(deserialize_and_load(*saved)(*args)[0].sum()))
 """
 
 
+@pytest.mark.usefixtures("no_persistent_cache")
 def test_a_compiled_program_holds_all_that_its_launch_needs(tmp_path):
     (tmp_path / "program").write_bytes(pickle.dumps((serialize(compiled(backend())), ARGS)))
     total = float(run_python("-c", LOAD_AND_RUN, tmp_path / "program").split()[-1])
