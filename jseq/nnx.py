@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 from jax.nn.initializers import zeros
 from jax.typing import ArrayLike
 
@@ -23,7 +22,7 @@ from jseq._src.api import flax_options
 from jseq._src.api.init import Initializer, glorot_uniform, orthogonal_per_gate
 from jseq._src.api.nnx_fuse import fuse
 from jseq._src.core import checks
-from jseq._src.core.dtypes import cast, common_dtype
+from jseq._src.core.dtypes import cast, common_dtype, on_device
 from jseq._src.core.params import Params, as_dicts
 
 __all__ = ["GRU", "LSTM", "RNN", "fuse"]
@@ -101,7 +100,7 @@ class _Layer(flax_options.Recurrent, nnx.Module):
         options |= structure | {"param_dtype": common_dtype(params), "keep_rngs": False}
         layer = nnx.eval_shape(lambda: cls(batch_first=batch_first, rngs=nnx.Rngs(0), **options))
         layer._hold_traced_rates(options)  # `eval_shape` has left only their shapes.
-        layer._hold_params(jax.tree.map(jnp.asarray, params))
+        layer._hold_params(on_device(params))
         layer._hold_dropout_stream(rngs if keep_rngs else None)
         return layer
 

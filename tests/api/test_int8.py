@@ -1,5 +1,7 @@
 """`prepare(params, dtype="int8")`. tests/peers holds its error to ONNX Runtime's."""
 
+import functools
+import itertools
 import pickle
 
 import jax
@@ -16,6 +18,7 @@ from harness import (
     problem,
     random_flags,
     sequence_function,
+    stack,
 )
 
 import jseq
@@ -112,6 +115,164 @@ def test_one_large_feature_does_not_ruin_the_units_that_ignore_it():
     prepared = int8(params)
     y, _ = sequence_function("lstm", "native")(prepared, x, state)
     assert relative_error(y, oracle.run("lstm", dequantised(prepared), x, state)[0]) < 0.015
+
+
+BOTH_PATHS = pytest.mark.parametrize(
+    "implementation", ["xla", pytest.param("native", marks=pytest.mark.cpu)]
+)
+
+
+def offset_problem(kind, offset, **structure):
+    """The usual problem, with `offset` added to `x` and taken out again by the biases."""
+    params, x, state = usual_problem(kind, **structure)
+    offset = np.broadcast_to(np.float32(offset), x.shape[-1])
+    for name in params.keys() & {"l0", "l0_reverse"}:
+        params[name]["bias"] -= offset @ params[name]["kernel"]
+    return params, x + offset, state
+
+
+@BOTH_PATHS
+@pytest.mark.parametrize("kind", FUSED_KINDS)
+def test_an_offset_that_the_bias_cancels_costs_no_accuracy(kind, implementation):
+    by_feature = np.random.default_rng(0).standard_normal(21)
+    for offset in (5, 100, -1000, 10 * by_feature, 1000 * by_feature, 1000 * np.eye(21)[20]):
+        params, x, state = offset_problem(kind, offset, layers=2, bidirectional=True)
+        y, _ = sequence_function(kind, implementation)(int8(params), x, state)
+        assert relative_error(y, oracle.run(kind, params, x, state)[0]) < 0.015
+
+
+@BOTH_PATHS
+def test_an_offset_that_the_weights_cancel_or_that_meets_pruned_ones(implementation):
+    centred, x, state = usual_problem()
+    centred["l0"]["kernel"] -= centred["l0"]["kernel"].mean(0)
+    pruned, _, _ = usual_problem()
+    pruned["l0"]["kernel"] *= np.random.default_rng(0).random((21, 152)) < 0.5
+    pruned["l0"]["bias"] -= 100 * pruned["l0"]["kernel"].sum(0)
+    for params in (centred, pruned):
+        y, _ = sequence_function("lstm", implementation)(int8(params), x + 100, state)
+        assert relative_error(y, oracle.run("lstm", params, x + 100, state)[0]) < 0.015
+
+
+@BOTH_PATHS
+@pytest.mark.parametrize("kind", FUSED_KINDS)
+def test_an_offset_in_the_state(kind, implementation):
+    for offset in (np.full(38, -100), 100 * np.random.default_rng(0).standard_normal(38)):
+        params, x, state = usual_problem(kind)
+        cell, x = params["l0"], x[:1]
+        jax.tree.leaves(state)[0] += np.float32(offset)
+        product = np.float32(offset @ cell["recurrent_kernel"])
+        if kind == "gru":
+            cell["candidate_bias"] -= product[-38:]
+            product[-38:] = 0
+        cell["bias"] -= product
+        y, _ = sequence_function(kind, implementation)(int8(params), x, state)
+        assert relative_error(y, oracle.run(kind, params, x, state)[0]) < 0.015
+
+
+@BOTH_PATHS
+def test_gradients_with_an_offset(implementation):
+    params, x, state = offset_problem("lstm", 100 * np.random.default_rng(0).standard_normal(21))
+    run = functools.partial(sequence_function("lstm", implementation), int8(params))
+    outputs, pull_back = jax.vjp(run, x, state)
+    cotangents = cotangents_for(outputs)
+    _, *expected = oracle.gradients("lstm", params, x, state, cotangents)
+    assert_close(list(pull_back(cotangents)), expected, ROUNDING)
+
+
+@pytest.mark.kernel
+def test_with_an_offset_too_a_row_does_not_depend_on_the_others():
+    params, x, _ = offset_problem("gru", 100)
+    x[:, ::2] -= 100
+    prepared, run = int8(params), sequence_function("gru", "native")
+    assert_same(run(prepared, x[:, 1:2])[0], run(prepared, x)[0][:, 1:2])
+
+
+def test_an_offset_that_a_wide_matrix_hides_is_refused():
+    params, _, _ = problem("gru", 1, 1, 100, 8)
+    params["l0"]["bias"][:8] = 10  # as training may leave it
+    int8(params)
+    offset = 100 * np.random.default_rng(0).standard_normal(100)
+    params["l0"]["bias"] -= offset @ params["l0"]["kernel"]
+    with pytest.raises(ValueError, match=r"params\['l0'\]\['kernel'\]: its bias cancels"):
+        int8(params)
+
+
+OUTLIERS = {
+    "one": np.s_[3, 5],
+    "several": np.s_[[1, 7, 8, 20], [0, 50, 99, 151]],
+    "a column": np.s_[:, 5],
+    "part of a row": np.s_[3, :38],
+    "everywhere": np.random.default_rng(0).random((21, 152)) < 0.03,
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("key", ["kernel", "recurrent_kernel"])
+@pytest.mark.parametrize("name", ["l0", "l0_reverse", "l1"])
+def test_outliers_are_held_or_refused_by_name(name, key):
+    for where, factor in itertools.product(OUTLIERS.values(), (3, 30, 1e3, 1e4, 1e30)):
+        params, x, state = usual_problem(layers=2, bidirectional=True)
+        matrix = params[name][key][:21]
+        matrix[where] = factor * matrix.std() * np.sign(matrix[where])
+        try:
+            prepared = int8(params)
+        except ValueError as refusal:
+            assert factor > 3 and f"params[{name!r}][{key!r}]: a few of its" in str(refusal)
+            continue
+        for implementation in ("xla", "native"):
+            y, _ = sequence_function("lstm", implementation)(prepared, x, state)
+            assert relative_error(y, oracle.run("lstm", params, x, state)[0]) < 0.06
+
+
+def test_matrices_that_int8_holds_are_not_refused():
+    rng = np.random.default_rng(0)
+    shape = 38, 152
+    for change in (
+        lambda a: 20 * a,
+        lambda a: 0 * a,
+        lambda a: a * np.where(rng.random(shape) < 0.1, 3, 0),  # pruned
+        lambda a: a * np.where(rng.random(shape) < 0.1, 3, 1e-12),  # by weight decay
+        lambda a: a * np.where(rng.random((38, 1)) < 0.4, 1, 1e-20),  # dead units
+        lambda a: 1e-3 * a + np.tile(np.eye(38), 4),
+        lambda a: 0.2 * rng.standard_t(3, shape),
+    ):
+        params, _, _ = problem("lstm", 1, 1, 38, 38)
+        for key in ("kernel", "recurrent_kernel"):
+            params["l0"][key] = np.float32(change(params["l0"][key]))
+        weights = dequantised(int8(params))
+        assert_close(weights, params, 1e-2)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("value", [np.inf, -np.inf, -1e4])
+def test_a_bias_may_hold_a_gate_open_or_shut(value):
+    params, x, state = usual_problem()
+    params["l0"]["bias"][38:76] = value
+    y, _ = sequence_function("lstm", "native")(int8(params), x, state)
+    assert relative_error(y, oracle.run("lstm", params, x, state)[0]) < 0.015
+
+
+@BOTH_PATHS
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_recurrent_weight_that_is_not_finite_gives_nan(value, implementation):
+    params, x, state = usual_problem()
+    params["l0"]["recurrent_kernel"][3, 5] = value
+    assert np.isnan(sequence_function("lstm", implementation)(int8(params), x, state)[0][-1]).all()
+
+
+def test_traced_parameters_are_prepared_and_refused_alike():
+    params, x, state = offset_problem("lstm", 100)
+    traced = jax.jit(int8)
+    y, _ = jseq.lstm(traced(params), x, state)
+    assert relative_error(y, oracle.run("lstm", params, x, state)[0]) < 0.015
+    jax.block_until_ready(jax.vmap(int8)(stack([params, params])))
+
+    params["l0"]["recurrent_kernel"][3, 5] = 1e4
+    named = r"cannot hold params\['l0'\]\['recurrent_kernel'\]"
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=named):
+        jax.block_until_ready(traced(params))
+    with pytest.raises(ValueError, match=named):
+        jax.jit(lambda x: jseq.lstm(int8(params), x)).trace(x)
 
 
 def test_one_large_column_does_not_cost_the_others_their_bits():

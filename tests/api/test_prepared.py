@@ -192,6 +192,32 @@ def test_float64_is_not_packed_since_the_kernel_lacks_it():
         assert not jseq.prepare(problem("lstm")[0], dtype="float64").packed
 
 
+def test_float64_without_x64_warns():
+    params = problem("lstm")[0]
+    for call in (
+        lambda: jseq.prepare(params, dtype="float64"),
+        lambda: jseq.init_gru(jax.random.key(0), 3, 4, dtype=np.float64),
+    ):
+        with pytest.warns(UserWarning, match="dtype=float64 is taken for float32") as caught:
+            assert {leaf.dtype.name for leaf in jax.tree.leaves(call())} == {"float32"}
+        assert caught[0].filename == __file__
+
+
+def test_nothing_shares_memory_with_numpy_parameters():
+    def aligned(a):  # JAX takes such an array without a copy.
+        memory = np.empty(a.nbytes + 64, np.uint8)
+        start = -memory.ctypes.data % 64
+        view = memory[start : start + a.nbytes].view(a.dtype).reshape(a.shape)
+        view[...] = a
+        return view
+
+    params, x, _ = problem("gru")
+    changing = jax.tree.map(aligned, params)
+    prepared, layer = jseq.prepare(changing), layer_of("gru", changing)
+    jax.tree.map(lambda a: a.fill(0), changing)
+    assert_close([jseq.gru(prepared, x), layer(x)], [oracle.run("gru", params, x)] * 2)
+
+
 def test_preparing_leaves_the_parameters_alone_and_can_be_repeated():
     params, prepared, _, state = packed_problem(layers=2)
     assert_same(params, problem("lstm", 4, 3, 5, HIDDEN, layers=2)[0])

@@ -143,3 +143,84 @@ def test_new_weights_do_not_compile_an_eager_fuse_again():
         outputs = run(params, x)
     assert not compiled
     assert_close(outputs, oracle.run("lstm", params, np.tanh(x)))
+
+
+def in_a_scan(run):
+    def step(_, x):
+        return None, run(x)
+
+    return lambda x: jax.lax.scan(step, None, x[None])[1][0]
+
+
+def in_a_while_loop(run):
+    def is_first(carry):
+        return carry[0] == 0
+
+    def step(carry):
+        return 1, carry[1], run(carry[1])
+
+    return lambda x: jax.lax.while_loop(is_first, step, (0, x, jnp.zeros((4, 3, 46))))[2]
+
+
+def lowered_again(run):
+    jitted = jax.jit(run)
+    return lambda x: jitted(x) + jax.jit(lambda x: jax.vmap(jitted)(x[None])[0])(x)
+
+
+CALLERS = {
+    "scan": in_a_scan,
+    "while_loop": in_a_while_loop,
+    "cond": lambda run: lambda x: jax.lax.cond(x.sum() > 0, run, run, x),
+    "checkpoint": jax.checkpoint,
+    "jit": jax.jit,
+    "jit, lowered again": lowered_again,
+    "jit in a scan": lambda run: in_a_scan(jax.jit(run)),
+    "inlined jit in a scan": lambda run: in_a_scan(jax.jit(run, inline=True)),
+    "scan in jit": lambda run: jax.jit(in_a_scan(run)),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.full)])
+@pytest.mark.parametrize("caller", CALLERS)
+def test_numpy_weights_that_change_in_place_are_as_old_as_on_the_scan(caller, dtype):
+    (old, x, _), (new, _, _) = usual_problem(), usual_problem(seed=1)
+
+    def after_a_change(implementation):
+        params = jax.tree.map(lambda a: a.astype(dtype), old)
+        run = CALLERS[caller](lambda x: jseq.lstm(params, x, implementation=implementation)[0])
+        jax.block_until_ready(run(x))
+        jax.tree.map(np.copyto, params, new)
+        return run(x)
+
+    y = after_a_change(None)
+    assert_close(y, after_a_change("xla"))
+    if dtype == np.float32 and caller != "jit, lowered again":
+        assert_close(y, oracle.run("lstm", old if "jit" in caller else new, x)[0])
+
+
+def test_a_jaxpr_reads_its_biases_when_it_reads_its_matrices():
+    (params, x, _), (new, _, _) = usual_problem(), usual_problem(seed=1)
+    expected = oracle.run("lstm", params, x)[0]
+    closed = jax.make_jaxpr(lambda x: jseq.lstm(params, x)[0])(x)
+    run = jax.jit(lambda consts, x: jax.core.eval_jaxpr(closed.jaxpr, consts, x))
+    jax.block_until_ready(run(closed.consts, x))
+    jax.tree.map(np.copyto, params, new)
+    assert_close(run(closed.consts, x), [expected])
+
+
+def test_a_new_trace_reads_numpy_weights_as_they_are_now():
+    (params, x, _), (new, _, _) = usual_problem(), usual_problem(seed=1)
+    first = jax.jit(lambda x: jseq.lstm(params, x))
+    jax.block_until_ready(first(x))
+    jax.tree.map(np.copyto, params, new)
+    assert_close(jax.jit(lambda x: jseq.lstm(params, x))(x), oracle.run("lstm", new, x))
+
+
+def test_a_loop_within_jit_holds_one_copy_of_numpy_weights():
+    params, x, _ = usual_problem()
+
+    def twice(x, **options):
+        return sum(jseq.lstm(params, a, **options)[0] for a in (x, -x))
+
+    assert matrices_in(lowered(in_a_scan(twice), x)) == PACKED
+    assert len(jax.make_jaxpr(lambda x: twice(x, implementation="xla"))(x).consts) == 3

@@ -25,8 +25,6 @@ from jseq._src.jax_utils.activations import picklable
 
 INITIALIZERS = ("kernel_init", "recurrent_kernel_init", "bias_init")
 RATES = ("dropout", "recurrent_dropout")
-# Options that do not go with the parameters when those leave the layer.
-_THE_CALLERS = ("batch_first", "implementation")
 _ACTIVATIONS = ("activation", "gate_activation")
 _Functions = dict[str, Callable[..., Any]]
 _INIT: _Functions = {"lstm": init.init_lstm, "gru": init.init_gru, "rnn": init.init_rnn}
@@ -96,12 +94,13 @@ class Recurrent(FlaxLayer):
         )
 
     def _params_and_options(self) -> tuple[Params, dict[str, Any]]:
-        names = [name for name in self._run_options if name not in _THE_CALLERS]
+        names = [name for name in self._run_options if name != "implementation"]
         return self._stored_params(), self._options([*names, "dtype"])
 
     def _stored_params(self) -> Params:
         raise TypeError(
-            "A linen layer holds no parameters. Pass variables['params'], and its options by name."
+            "A linen layer holds no parameters. Pass variables['params'], and name the layer's "
+            "options, such as batch_first and reverse, in each call that takes them."
         )
 
     def _check_options(self) -> None:
@@ -158,7 +157,8 @@ class Recurrent(FlaxLayer):
         if self.dtype is not None:
             dtype = checks.float_dtype("dtype", self.dtype)
             with jax.ensure_compile_time_eval():  # Constants stay so, and are packed only once.
-                params = cast(params, dtype)
+                # A cast that changes nothing would copy some NumPy arrays and alias others.
+                params = jax.tree.map(lambda a: a if a.dtype == dtype else cast(a, dtype), params)
             if checks.is_array(x) and checks.is_float(x):  # Token ids must still get their error.
                 x = cast(checks.array("x", x), dtype)
         return _RUN[self._kind](params, x, state, key=key, **timing, **options)

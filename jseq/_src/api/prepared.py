@@ -9,9 +9,9 @@ from jax.typing import DTypeLike
 
 from jseq._src.core import checks, packing, quantization
 from jseq._src.core.cells import KINDS, Equations
-from jseq._src.core.dtypes import cast
+from jseq._src.core.dtypes import cast, on_device
 from jseq._src.core.matrix_forms import is_quantized, plain_and_packed
-from jseq._src.core.params import FlaxLayer, Layout, Params, Prepared, read_params
+from jseq._src.core.params import FlaxLayer, Layout, Params, Prepared, cell_name, read_params
 
 _DTYPES = ("int8", "bfloat16", "float16", "float32", "float64")
 _pack = jax.jit(packing.pack, static_argnums=1)
@@ -28,7 +28,8 @@ def prepare(params: Params | Prepared | FlaxLayer, *, dtype: DTypeLike | None = 
     Args:
         params: as from `jseq.init_lstm`, `jseq.init_gru` or `jseq.init_rnn`, or a layer of
             `jseq.nnx`. A layer's activations, `reset_after`, `reverse` and `precision` apply to
-            each call that leaves those arguments out.
+            each call that leaves those arguments out. If it is batch-first, each call must say
+            `batch_first`.
         dtype: a float dtype to cast the parameters to, by default a layer's own. Or "int8", which
             stores the matrices of the standard LSTM and GRU in 8 bits, and lets their products
             round `x` and `h` too. The rest is then float32, and has no gradient in the parameters.
@@ -37,7 +38,8 @@ def prepare(params: Params | Prepared | FlaxLayer, *, dtype: DTypeLike | None = 
         An opaque tree of arrays. Only those of the standard LSTM and GRU change their shape.
 
     Raises:
-        ValueError: if the cell cannot be prepared in that dtype.
+        ValueError: if the cell cannot be prepared in that dtype, or int8 cannot hold one of its
+            matrices well. If the parameters are traced, the latter is raised as the program runs.
 
     Example:
         >>> import jax, jax.numpy as jnp, jseq
@@ -54,19 +56,21 @@ def prepare(params: Params | Prepared | FlaxLayer, *, dtype: DTypeLike | None = 
         options, params = dict(params.options), _unprepared(params)
     elif isinstance(params, FlaxLayer):
         params, options = params._params_and_options()
+        if not options["batch_first"]:
+            del options["batch_first"]
         if (own := options.pop("dtype", None)) is not None and dtype is None:
             dtype = checks.float_dtype("dtype", own)
 
     layout, cells = read_params(params)
-    cells = jax.tree.map(jnp.asarray, cells)
     difference = _equations_of(layout, options).nonstandard(cells["l0"])
     if dtype == np.int8:
         _check_quantizable(cells, difference)
-        cells = _converted(quantization.quantize, layout, cast(cells, np.float32))
+        cells = {name: _quantized(layout, name, cell) for name, cell in cells.items()}
     else:
+        cells = on_device(cells)
         cells = cells if dtype is None else cast(cells, dtype)
         if not difference and all(a.dtype in packing.DTYPES for a in jax.tree.leaves(cells)):
-            cells = _converted(_pack, layout, cells)
+            cells = {name: _packed(layout, cell) for name, cell in cells.items()}
     return Prepared(cells, layout, tuple(options.items()))
 
 
@@ -78,7 +82,7 @@ def _checked_dtype(dtype: Any) -> np.dtype:
         raise TypeError(f"{expected}, got {checks.describe(dtype)}.") from None
     if named.name not in _DTYPES:
         raise ValueError(f"{expected}, got {named}.")
-    return jax.dtypes.canonicalize_dtype(named)
+    return named if named == np.int8 else checks.float_dtype("dtype", dtype)
 
 
 def _unprepared(prepared: Prepared) -> Params:
@@ -109,9 +113,20 @@ def _check_quantizable(cells: Params, difference: str | None) -> None:
         )
 
 
-def _converted(convert: Any, layout: Layout, cells: dict[str, Any]) -> dict[str, Any]:
-    gates = KINDS[layout.kind].gates
-    return {
-        name: cell | {key: convert(cell[key], gates) for key in packing.MATRICES}
-        for name, cell in cells.items()
-    }
+def _packed(layout: Layout, cell: dict[str, Any]) -> dict[str, Any]:
+    return cell | {key: _pack(cell[key], KINDS[layout.kind].gates) for key in packing.MATRICES}
+
+
+def _quantized(layout: Layout, name: str, cell: dict[str, Any]) -> dict[str, Any]:
+    gates, hidden = KINDS[layout.kind].gates, layout.hidden_size
+    with jax.ensure_compile_time_eval():  # Constants stay so, and are rounded only once.
+        cell = cast(on_device(cell), np.float32)
+        bias = cell.get("bias", np.zeros(gates * hidden, np.float32))
+        biases = dict.fromkeys(packing.MATRICES, bias)
+        if "candidate_bias" in cell:
+            biases["recurrent_kernel"] = jnp.concatenate([bias[:-hidden], cell["candidate_bias"]])
+    for key, bias in biases.items():
+        reads_x = key == "kernel" and name in (cell_name(0, 0), cell_name(0, 1))
+        where = f"params[{name!r}][{key!r}]"
+        cell[key] = quantization.quantize(where, cell[key], bias, gates, reads_x)
+    return cell

@@ -28,7 +28,15 @@ def _with_prepared_options(function: _Function) -> _Function:
     @functools.wraps(function)
     def call(params: Any, *args: Any, **given: Any) -> Any:
         if isinstance(params, Prepared) and params.layout.kind == function.__name__:
-            given = dict(params.options) | given
+            held = dict(params.options)
+            # Parameters do not show their layout, so a reader of the call could only guess it.
+            if held.get("batch_first") and "batch_first" not in given:
+                raise ValueError(
+                    "params was prepared from a layer with batch_first=True, but this call does "
+                    "not say batch_first. Pass batch_first=True if x is [*batch, T, I], or "
+                    "batch_first=False if it is [T, *batch, I]."
+                )
+            given = held | given
         return function(params, *args, **given)
 
     return cast(_Function, call)
@@ -213,6 +221,7 @@ def _check_and_run(
 
     dtype = arithmetic_dtype(params, x, state, reset_state)
     equations = equations.recognised((*batch, layout.hidden_size), dtype)
+    params = constant_weights.held_still(params)
     arrays = params, x, state, reset_state, timing
     spec = choose.spec_for(backends, equations, stack.reversed, arrays)
     run = functools.partial(run_cells, (spec, stack))

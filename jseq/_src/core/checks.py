@@ -125,6 +125,12 @@ def float_dtype(name: str, value: Any) -> np.dtype:
         raise TypeError(f"{name} must be a floating-point dtype, got {describe(value)}.") from None
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"{name} must be a floating-point dtype, got {dtype}.")
+    # As in JAX, Python's `float` means the default.
+    if value is not float and value is not None and np.dtype(value) != dtype:
+        warn(
+            f"{name}={np.dtype(value)} is taken for {dtype}, since JAX's x64 mode is off. Turn it "
+            "on with jax.config.update('jax_enable_x64', True)."
+        )
     return dtype
 
 

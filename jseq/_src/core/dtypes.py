@@ -34,6 +34,11 @@ def cast(tree: Any, dtype: Any) -> Any:
     return jax.tree.map(lambda leaf: jax.lax.convert_element_type(leaf, dtype), tree)
 
 
+def on_device(tree: Any) -> Any:
+    """JAX arrays that share no memory with NumPy's, which their owner may yet change."""
+    return jax.tree.map(lambda a: jnp.asarray(a.copy() if isinstance(a, np.ndarray) else a), tree)
+
+
 def cast_like(tree: Any, model: Any) -> Any:
     return jax.tree.map(
         lambda a, like: a if a.dtype == like.dtype else cast(a, like.dtype), tree, model

@@ -110,18 +110,16 @@ def read_stack(params: Any) -> tuple[int, int]:
     """The number of layers and of directions, from the names of the cells."""
     expected = "params must map cell names ('l0', 'l0_reverse', 'l1', ...) to cells"
     if isinstance(params, FlaxLayer):
-        raise TypeError(f"{expected}, got a Flax layer. Call the layer itself.")
+        raise TypeError(
+            f"{expected}, got a Flax layer. Call the layer itself, or pass its parameters and "
+            "name its options, batch_first among them."
+        )
     _check_mapping(expected, params)
     if not params:
         raise ValueError(f"{expected}, but it is empty.")
     for name in params:
-        if not (isinstance(name, str) and re.fullmatch(CELL_NAME, name)):
-            hint = ""
-            if name == "params":
-                hint = " These look like Flax variables: pass variables['params']."
-            elif "kernel" in params:
-                hint = " This looks like one cell: pass {'l0': cell}."
-            raise ValueError(f"{expected}, but it has the key {name!r}.{hint}")
+        if not _is_cell_name(name):
+            raise ValueError(f"{expected}, but it has the key {name!r}.{_remedy(params)}")
     num_layers = 1 + max(int(name[1:].removesuffix("_reverse")) for name in params)
     directions = 2 if any(name.endswith("_reverse") for name in params) else 1
     for layer in range(num_layers):
@@ -214,8 +212,44 @@ def read_cell(cell: Any, kind: str) -> Layout:
 
 def _check_mapping(expected: str, value: Any) -> None:
     if not isinstance(value, Mapping):
-        remedy = " Use the parameters that it was made from." * isinstance(value, Prepared)
-        raise TypeError(f"{expected}, got {checks.describe(value)}.{remedy}")
+        raise TypeError(f"{expected}, got {checks.describe(value)}.{_remedy(value)}")
+
+
+def _is_cell_name(name: Any) -> bool:
+    return isinstance(name, str) and bool(re.fullmatch(CELL_NAME, name))
+
+
+def _is_own_tree(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(
+        _is_cell_name(name)
+        and isinstance(cell, Mapping)
+        and all(map(checks.is_array, cell.values()))
+        for name, cell in value.items()
+    )
+
+
+def _remedy(value: Any) -> str:
+    """What to do with something that was given in place of parameters."""
+    imported = "layer.params, and give each call **layer.options"
+    from_flax = (
+        f": with layer = jseq.convert.from_flax(%s), pass {imported}. Flax's own RNN is "
+        "batch-first unless it has time_major=True, so say batch_first too."
+    )
+    if isinstance(value, Prepared):
+        return " Use the parameters that it was made from."
+    modules = [cls.__module__ for cls in type(value).__mro__]
+    if not isinstance(value, Mapping):
+        if any(module.startswith("flax.") for module in modules):
+            is_linen = any(module.startswith("flax.linen") for module in modules)
+            return " Import it" + from_flax % ("model.bind(variables)" if is_linen else "model")
+        return f" Pass {imported}." * (hasattr(value, "params") and hasattr(value, "options"))
+    if _is_own_tree(value.get("params")):
+        return " These look like Flax variables: pass variables['params']."
+    if "kernel" in value:
+        return " This looks like one cell: pass {'l0': cell}."
+    if any(isinstance(part, Mapping) for part in value.values()):
+        return " If these are a Flax model's variables, import them" + from_flax % "variables"
+    return " jseq.convert imports the weights of other frameworks."
 
 
 def _check_arrays(where: str, cell: Any) -> None:

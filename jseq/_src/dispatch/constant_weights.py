@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, take_current_trace
 from jax.interpreters import mlir
 
 from jseq._src.backends.specs import CellSpec
@@ -23,6 +23,26 @@ from jseq._src.jax_utils import sharded_types, trace_cache
 # Up to this many weights, one step of one row is faster as XLA's own code than packed.
 _MOST_LEFT_UNPACKED = 100_000
 _lifetimes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_copies: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+
+
+def held_still(params: Any) -> Any:
+    """Under `jit`, copies of the NumPy arrays, which their owner may go on to change in place.
+
+    A compiled program would otherwise see such a change in some of them and not in others.
+    """
+
+    def copy_of(array: np.ndarray) -> np.ndarray:
+        copy = np.array(array, _dtype_of(array))
+        last = _copies.get(id(array))  # A layer that is called often has one set of constants.
+        if last is not None and _contents(last) == _contents(copy):
+            return last
+        _copies[id(array)] = copy
+        return copy
+
+    if not _has_numpy(params) or not _is_within_jit():
+        return params
+    return jax.tree.map(lambda a: copy_of(a) if isinstance(a, np.ndarray) else a, params)
 
 
 def can_pack(spec: CellSpec, params: Params, x: Any) -> bool:
@@ -47,6 +67,8 @@ def can_pack(spec: CellSpec, params: Params, x: Any) -> bool:
         # Otherwise `x` is traced only by `grad` or `vmap`, and this would pack on every call.
         and trace_cache.is_staging()
         and not trace_cache.constants_become_arguments()
+        # An eager loop keeps its trace too, but passes it the NumPy arrays anew on every call.
+        and (not _has_numpy(matrices) or _is_within_jit())
     )
 
 
@@ -75,6 +97,25 @@ def _lifetime(array: Any) -> Any:
     It drops an entry when a jaxpr among them dies.
     """
     return _lifetimes.setdefault(id(array), jax.make_jaxpr(lambda: ())())
+
+
+def _has_numpy(tree: Any) -> bool:
+    return any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(tree))
+
+
+def _contents(array: np.ndarray) -> tuple[Any, ...]:
+    return array.dtype, array.shape, array.tobytes()
+
+
+def _is_within_jit() -> bool:
+    """JAX has no public way to ask. If these attributes should go, NumPy is just never packed."""
+    with take_current_trace() as trace:
+        while trace is not None:
+            origin = getattr(getattr(trace, "frame", None), "debug_info", None)
+            if getattr(origin, "traced_for", None) == "jit":
+                return True
+            trace = getattr(trace, "parent_trace", None)
+    return False
 
 
 def _dtype_of(array: Any) -> np.dtype:

@@ -47,11 +47,13 @@ def test_well_formed_operands_pass():
 
 
 def test_the_int8_handler_checks_its_matrices_and_scales():
-    columns = zeros(4, 1, 2, 16)
+    columns, products = zeros(4, 1, 2, 16), zeros(2, 4, 1, 16)
     operands = OPERANDS | {
         "kernel": zeros(4, 1, 1, 16, 4, dtype="u1"),
         "recurrent_kernel": zeros(4, 1, 2, 16, 4, dtype="u1"),
-        "columns": columns, "rows": zeros(INPUTS), "h columns": columns, "h rows": zeros(H),
+        "columns": columns, "offsets": zeros(2, INPUTS), "products": products,
+        "rows": zeros(INPUTS),
+        "h columns": columns, "h offsets": zeros(2, H), "h products": products, "h rows": zeros(H),
     }  # fmt: skip
     types = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in RESULTS.values()]
     attributes = {"cell": "lstm", "rank": np.int32(0), "directions": np.int32(1), "packed": True}
@@ -65,6 +67,8 @@ def test_the_int8_handler_checks_its_matrices_and_scales():
     for changes, cause in [
         (PACKED, "kernel has the wrong"),
         ({"rows": zeros(INPUTS - 1)}, "scales has the wrong"),
+        ({"offsets": zeros(1, INPUTS)}, "offsets has the wrong"),
+        ({"h products": columns}, "products has the wrong"),
         ({"x": zeros(T, B, INPUTS, dtype="f2")}, "x is not float32"),
     ]:
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jseq: .*{cause}"):

@@ -19,7 +19,7 @@ from jseq._src.rowir.obstacles import Unsupported
 
 # Compiled programs outlive a release, so any change to a handler's operands needs new names.
 FORWARD, BACKWARD, REPLAY = "jseq_forward_cpu4", "jseq_backward_cpu4", "jseq_replay_cpu4"
-FORWARD_INT8 = "jseq_forward_int8_cpu1"
+FORWARD_INT8 = "jseq_forward_int8_cpu2"
 library.register(FORWARD_INT8, "cpu", {"execute": "jseq_forward_int8"})
 library.register(FORWARD, "cpu", {"execute": "jseq_forward"})
 library.register(BACKWARD, "cpu", {"execute": "jseq_backward"})
@@ -133,7 +133,11 @@ def _call(target: str, job: Job, layer: Layer, more: list[Any], results: list[An
     if layer.packed and target == FORWARD_INT8:
         pairs = zip(layer.packed, cells, strict=True)
         cells = tuple(Weights(p[0].integers, p[1].integers, *c[2:]) for p, c in pairs)
-        more, packed = [a for p in layer.packed for m in p[:2] for a in (m.columns, m.rows)], True
+        matrices = [matrix for p in layer.packed for matrix in p[:2]]
+        more, packed = (
+            [a for m in matrices for a in (m.columns, m.offsets, m.products, m.rows)],
+            True,
+        )
     operands = [x, *layer.flags, *pair(layer.state), *_flat(cells)]
     operands += [*pair(layer.reset_state or ()), *more]
     return library.ffi_call(

@@ -105,11 +105,32 @@ void CheckUnusualRows(const Routines& routines) {
   }
 }
 
+void CheckOffsets(const Routines& routines) {
+  const Index depth = Between(20, 70);
+  const Int8Matrix b(depth, 1, kStrip, /*extreme=*/true);  // whose rows' scales are 1
+  Floats row(depth), remainder(RoundUp(depth, kStrip), NAN), shares(kOffsets, NAN);
+  Quantizing job{row.data(), b.rows.data(), depth, remainder.data(), {}};
+  job.offsets = b.offsets.data();
+  job.shares = shares.data();
+  row[Between(1, depth - 1)] = 1;
+  RoundedRow{routines, job};
+  Require(shares == Floats(kOffsets, 0), "a sparse row's shares");
+
+  for (float& value : row) value = 1000 + Between(-100, 100) / 100.f;
+  row[0] = -300;
+  const RoundedRow rest(routines, job);
+  for (Index k = 0; k < depth; ++k) {
+    const double offset = shares[0] * b.offsets[k] + shares[1] * b.offsets[depth + k];
+    Require(std::fabs(rest.values[k] + offset - row[k]) < 0.02, "a row with offsets");
+  }
+}
+
 }  // namespace
 
 void CheckRandomInt8(const Routines& routines) {
   CheckProduct(routines);
   CheckUnusualRows(routines);
+  CheckOffsets(routines);
 }
 
 }  // namespace jseq

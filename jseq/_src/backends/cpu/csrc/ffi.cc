@@ -118,8 +118,10 @@ void ReadScales(LayerBuffers& buffers, Layer& layer) {
     throw std::invalid_argument("x is not float32, or is too wide for int8");
   }
   const auto read = [&](Scales& scales, Index rows) {
-    const Shape shape = {layer.kind().gates, CeilDiv(layer.hidden, kStrip), 2, kStrip};
-    scales.columns = buffers.Next("an array of scales", shape, kRequired);
+    const Index gates = layer.kind().gates, strips = CeilDiv(layer.hidden, kStrip);
+    scales.columns = buffers.Next("an array of scales", {gates, strips, 2, kStrip}, kRequired);
+    scales.offsets = buffers.Next("offsets", {kOffsets, rows}, kRequired);
+    scales.products = buffers.Next("products", {kOffsets, gates, strips, kStrip}, kRequired);
     scales.rows = buffers.Next("an array of scales", {rows}, kRequired);
   };
   for (int direction = 0; direction < layer.directions; ++direction) {

@@ -42,12 +42,17 @@ using Writable = Typed<void>;
 constexpr int kWeightZero = 128;
 // With more rows, a sum could overflow 32 bits.
 constexpr Index kMostInt8Rows = 1 << 16;
+constexpr int kOffsets = 2;  // see `Scales`
 
 // Element (k, j) of an int8 matrix stands for its integer times the scales of row k and column j.
 struct Scales {
   const float* rows = nullptr;
   // [G, strips, 2, kStrip]: each strip's scales, and then the sums of its columns' integers
   const float* columns = nullptr;
+  // [kOffsets, rows]: orthonormal vectors, or zeros, along which the scaled input may lie far from
+  // zero. Such a part of it is not rounded, and meets the exact weights:
+  const float* offsets = nullptr;
+  const float* products = nullptr;  // [kOffsets, G, strips, kStrip]
 };
 
 template <class T>

@@ -90,6 +90,9 @@ struct Quantizing {
   float* remainder;  // scratch space, of `depth` rounded up to whole strips
   float* out;
   bool may_refine = false;
+  // Those of `Scales`, if any. `shares` gets how much of each was taken out of `row` beforehand.
+  const float* offsets = nullptr;
+  float* shares = nullptr;
 };
 
 // One row's step, over some of the hidden units. Every pointer is to the first of those units.

@@ -23,6 +23,7 @@ class Panel {
         bool as_it_is, bool dots)
       : source_{matrix, layer.kind().gates * layer.hidden, {}, 0},
         depth_(depth),
+        padded_columns_(layer.kind().gates * PlaneWidth(layer, layer.hidden)),
         came_packed_(layer.packed),
         keep_(keep),
         dots_(dots),
@@ -42,7 +43,8 @@ class Panel {
   // For a matrix in int8. A product may then have up to `most_rows` rows.
   void SetScales(Scales scales, Index most_rows, bool refines) {
     column_scales_ = scales.columns;
-    quantized_ = {scales.rows, depth_, most_rows, refines};
+    offset_products_ = scales.products;
+    quantized_ = {scales, depth_, most_rows, refines};
     depth_ = RoundUp(depth_, 4);
   }
 
@@ -60,8 +62,9 @@ class Panel {
     product.dots = dots_;
     product.int8_dots = routines.has_int8_dots;
     if (column_scales_) {
-      return quantized_.ForTerms(routines, product,
-                                 [&](const Product& term) { MultiplyRanges(routines, term); });
+      quantized_.ForTerms(routines, product,
+                          [&](const Product& term) { MultiplyRanges(routines, term); });
+      return AddOffsets(product);
     }
     if (came_packed_) return MultiplyRanges(routines, product);
     product.columns = columns_;
@@ -92,12 +95,28 @@ class Panel {
     }
   }
 
+  void AddOffsets(const Product& product) const {
+    for (Index row = 0; row < product.rows; ++row) {
+      for (int n = 0; n < kOffsets; ++n) {
+        const float share = quantized_.Share(row, n);
+        if (share == 0) continue;
+        float* sums = product.c[row];
+        for (const Columns* range = source_.ranges; range < source_.ranges + source_.count;
+             sums += range++->count) {
+          const float* exact = offset_products_ + n * padded_columns_ + range->first;
+          for (Index j = 0; j < range->count; ++j) sums[j] += share * exact[j];
+        }
+      }
+    }
+  }
+
   Selection source_{};
   Index depth_ = 0, columns_ = 0;
+  Index padded_columns_ = 0;  // of the whole matrix
   bool came_packed_ = false, keep_ = false, kept_ = false, dots_ = false;
   Dtype packed_as_ = Dtype::kFloat32;
   void* memory_ = nullptr;  // the packed copy, or else scratch space
-  const float* column_scales_ = nullptr;
+  const float *column_scales_ = nullptr, *offset_products_ = nullptr;
   QuantizedRows quantized_;
 };
 

@@ -12,7 +12,7 @@ class QuantizedRows {
   QuantizedRows() = default;
   // With `refines`, a row that loses most of its values beside a few large ones gets a second term:
   // what rounding left over, in 8 more bits.
-  QuantizedRows(const float* scales, Index depth, Index most_rows, bool refines)
+  QuantizedRows(Scales scales, Index depth, Index most_rows, bool refines)
       : scales_(scales),
         depth_(depth),
         most_rows_(most_rows),
@@ -22,6 +22,7 @@ class QuantizedRows {
   void Carve(Workspace& workspace) {
     remainder_ = workspace.Take<float>(RoundUp(depth_, kStrip));
     terms_ = workspace.Take<float>((1 + refines_) * most_rows_ * stride_);
+    shares_ = workspace.Take<float>(most_rows_ * kOffsets);
     refined_c_ = workspace.Take<float*>(refines_ ? most_rows_ : 0);
   }
 
@@ -32,7 +33,8 @@ class QuantizedRows {
     Index refined = 0;
     for (Index n = 0; n < product.rows; ++n) {
       float* first_term = terms_ + n * stride_;
-      if (!routines.quantize({product.a[n], scales_, depth_, remainder_, first_term, refines_}))
+      if (!routines.quantize({product.a[n], scales_.rows, depth_, remainder_, first_term, refines_,
+                              scales_.offsets, shares_ + n * kOffsets}))
         continue;
       routines.quantize({nullptr, nullptr, depth_, remainder_, second_terms + refined * stride_});
       refined_c_[refined++] = product.c[n];
@@ -47,11 +49,14 @@ class QuantizedRows {
     multiply(product);
   }
 
+  // How much of an offset the last `ForTerms` left out of a row's terms.
+  float Share(Index row, int offset) const { return shares_[row * kOffsets + offset]; }
+
  private:
-  const float* scales_ = nullptr;
+  Scales scales_;
   Index depth_ = 0, most_rows_ = 0, stride_ = 0;
   bool refines_ = false;
-  float *remainder_ = nullptr, *terms_ = nullptr;
+  float *remainder_ = nullptr, *terms_ = nullptr, *shares_ = nullptr;
   float** refined_c_ = nullptr;
 };
 

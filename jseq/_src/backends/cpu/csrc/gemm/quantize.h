@@ -59,6 +59,47 @@ JSEQ_INLINE void StoreBytes(char* to, Integers<kLanes> values) {
 #endif
 }
 
+// Scales a row into `remainder`, less its offsets if they make up most of it. Otherwise taking them
+// out would gain little, and a sparse row would lose its exact zeros.
+JSEQ_INLINE void ScaleRow(const Quantizing& job) {
+  using V = Floats<kLanes>;
+  constexpr float kMost = 5.f / 6;  // of the sum of squares
+  const auto add = [](auto a, auto b) JSEQ_LAMBDA { return a + b; };
+  const Index depth = job.depth, whole = depth & -kLanes;
+  const float *const row = job.row, *const scales = job.scales, *const offsets = job.offsets;
+  float* const values = job.remainder;
+  V squares{}, dots[kOffsets] = {};
+  for (Index k = 0; k < whole; k += kLanes) {
+    const V v = Load<V>(row + k) * Load<V>(scales + k);
+    Store(values + k, v);
+    squares += v * v;
+    for (int n = 0; offsets && n < kOffsets; ++n) dots[n] += v * Load<V>(offsets + n * depth + k);
+  }
+  // The last few values go one at a time, since no array but `remainder` is padded.
+  float last_squares = 0, shares[kOffsets] = {};
+  if (whole < depth) Store(values + whole, V{});
+  for (Index k = whole; k < depth; ++k) {
+    const float v = values[k] = row[k] * scales[k];
+    last_squares += v * v;
+    for (int n = 0; offsets && n < kOffsets; ++n) shares[n] += v * offsets[n * depth + k];
+  }
+  if (!offsets) return;
+
+  float along = 0;
+  for (int n = 0; n < kOffsets; ++n) {
+    shares[n] += ReduceLanes(dots[n], add);
+    along += shares[n] * shares[n];
+  }
+  const bool is_offset = along > kMost * (ReduceLanes(squares, add) + last_squares);
+  for (int n = 0; n < kOffsets; ++n) job.shares[n] = is_offset ? shares[n] : 0;
+  for (int n = 0; is_offset && n < kOffsets; ++n) {
+    ForVectors(0, depth, [&](auto v, Index k) JSEQ_LAMBDA {
+      using Some = decltype(v);
+      Store(values + k, Load<Some>(values + k) - shares[n] * Load<Some>(offsets + n * depth + k));
+    });
+  }
+}
+
 // The integers of a row span its range. Without dot products they also span the range of the sums
 // of neighbours, which costs about half a bit: two products then sum to at most 255 * 128, so that
 // vpmaddubsw never saturates.
@@ -72,12 +113,7 @@ bool Quantize(const Quantizing& job) {
   const auto add = [](auto a, auto b) JSEQ_LAMBDA { return a + b; };
   const Index depth = job.depth, padded = (depth + kLanes - 1) & -kLanes;
   float* const values = job.remainder;
-  if (const float* row = job.row, *scales = job.scales; row) {
-    Store(values + padded - kLanes, V{});
-    ForVectors(0, depth, [&](auto v, Index k) JSEQ_LAMBDA {
-      Store(values + k, Load<decltype(v)>(row + k) * Load<decltype(v)>(scales + k));
-    });
-  }
+  if (job.row) ScaleRow(job);
 
   Extremes singles, pairs;
   Words<kLanes> poison{};  // has the bits of a NaN if any value is not finite
