@@ -82,9 +82,13 @@ def test_unroll_reaches_the_scan(monkeypatch):
     monkeypatch.setattr(jax_trials, "jitted_trial", lower)
     for name in ("ACCELERATOR_UNROLL", "cpu_plan"):  # The contender changes them for its process.
         monkeypatch.setattr(ours.plan, name, getattr(ours.plan, name))
-    program = ours.build(Case(16, 3, 4, 6), unroll=8)
+    unrolls, scan = [], jax.lax.scan
+    monkeypatch.setattr(
+        jax.lax, "scan", lambda *a, **k: unrolls.append(k.get("unroll")) or scan(*a, **k)
+    )
+    ours.build(Case(16, 3, 4, 6), unroll=8)
     jax.clear_caches()  # or later tests could meet this plan
-    assert len(re.findall(r"call @closed_call", program)) == 8
+    assert set(unrolls) == {8}
 
 
 def race_toys(tmp_path, modules_and_faults, **pool_options):

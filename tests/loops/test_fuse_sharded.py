@@ -1,10 +1,12 @@
 """`fuse` on a mesh keeps each device's rows where they are."""
 
+import inspect
+
 import jax
 import numpy as np
 import pytest
 from dispatch.sharding.meshes import ROWS, assert_rows_stay_put, both_meshes, mesh_of, place
-from harness import kernels_in
+from harness import assert_close, kernels_in
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from loops.small_loops import H, W, X, each_way, gradient_of, rnn
@@ -78,3 +80,20 @@ def test_sharded_features_keep_a_loop_off_the_kernel():
         (x,) = place((np.ones((5, 3, 8), np.float32),), mesh, (P(None, None, "data"),))
         with pytest.raises(NotImplementedError, match="not its rows"):
             jseq.fuse(f, implementation="native")(x)
+
+
+def test_draws_may_name_their_sharding():
+    if "out_sharding" not in inspect.signature(jax.random.bits).parameters:
+        pytest.skip("in this JAX they cannot")
+
+    def f(w, x, h):
+        def step(h, given):
+            bits = jax.random.bits(given[1], h.shape, out_sharding=P("data", None))
+            return (jax.numpy.tanh(h @ w + given[0] + bits / 4e9),) * 2
+
+        return jax.lax.scan(step, h, (x, jax.random.split(jax.random.key(0), len(x))))[1]
+
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
+        args = place((W, X, H), mesh, SPECS)
+        got = jax.jit(jseq.fuse(f, implementation=Way.KERNEL))(*args)
+        assert_close(got, jax.jit(f)(*args))

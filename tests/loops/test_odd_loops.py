@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_close
+from harness import assert_close, normal
 from jax import lax
 from loops.small_loops import FUZZED, H, W, X, each_way, gradient_of, rnn, run_on
 
@@ -99,3 +99,44 @@ def test_a_print_hides_no_other_obstacle():
 
     outer, _ = jseq.explain(jseq.scan, step, H, X)
     assert [one.primitive for one in outer.obstacles][1:] == ["sort", "scan"]
+
+
+def root(a):
+    return lax.while_loop(lambda r: abs(r * r - a) > 1e-4 * a, lambda r: (r + a / r) / 2, a)
+
+
+def running_squares(carry, x):
+    d = (jnp.tile(x, 2048) - carry[0]).ravel()
+    return jnp.stack([0.9 * carry[0] + 0.1 * x[0], d @ d / 8192, *carry[2:]])
+
+
+# XLA could not compile these as one function: with the number of rows that `vmap` is to give them.
+TOO_MUCH_FOR_ONE_FUNCTION = {
+    "a while for each row": (4, lambda h, x: h.at[0].set(root(1 + h[0] ** 2 + x[0] ** 2))),
+    "a long dot": (0, running_squares),
+    "many solves": (256, lambda h, x: jnp.linalg.solve(4 * jnp.eye(4) + jnp.outer(h, x) / 9, x)),
+    "clamped booleans": (0, lambda h, x: h + lax.clamp(h > 0, x > 0, h < 1)),
+}
+
+
+@pytest.mark.parametrize("name", TOO_MUCH_FOR_ONE_FUNCTION)
+def test_a_narrow_loop_always_compiles(name):
+    rows, update = TOO_MUCH_FOR_ONE_FUNCTION[name]
+    x = normal(np.random.default_rng(0), *[rows] * bool(rows), 10, 4)
+
+    def f(x):
+        return lax.scan(lambda h, x: (update(h, x),) * 2, x[0], x)[1]
+
+    transform = jax.vmap if rows else lambda f: f
+    assert_close(jax.jit(transform(jseq.fuse(f)))(x), jax.jit(transform(f))(x), 1e-4)
+
+
+def test_a_rule_may_round_its_cotangent_to_integers():
+    rounded = jax.custom_vjp(lambda a: a)
+    rounded.defvjp(lambda a: (a, None), lambda _, d: ((8 * d).astype(np.int32) / 8,))
+
+    def f(w, x):
+        return lax.scan(lambda h, x: (rounded(jnp.tanh(h @ w + x)),) * 2, H, x)[1]
+
+    got = run_on(Way.KERNEL, gradient_of(jseq.fuse(f, implementation=Way.KERNEL)), W, X)
+    assert_close(got, gradient_of(f)(W, X))

@@ -262,3 +262,94 @@ def test_a_masked_batch_of_no_rows():
     params, x, state, mask = filter_problem(np.zeros((T, 0), bool))
     grads = jax.grad(lambda p: loss_of(jseq.unroll(filter_step, p, x, state, mask=mask)))(params)
     assert not grads["l0"]["transition"].any()
+
+
+@jax.custom_vjp
+def penalised(a, strength):
+    """An activity penalty, which the backward pass adds whatever the cotangent."""
+    return a
+
+
+penalised.defvjp(
+    lambda a, strength: (a, (a, strength)),
+    lambda saved, d: (d + saved[1] * saved[0], (saved[0] ** 2).sum() / 2),
+)
+
+LOSING_THE_ROWS = {
+    "a look-up": lambda cell, h: h[jnp.arange(len(h)), 1][:, None] * cell["gain"] * h,
+    "a map": lambda cell, h: jax.lax.map(lambda row: jnp.sin(row * cell["gain"]), h),
+}
+
+
+def assert_rows_are_apart(step, mask, own):
+    """`step(cell, own, x, h)`, where `own` has a constant for each row."""
+    rng = np.random.default_rng(0)
+    cell = {"w": normal(rng, 4, 4) / 2, "gain": np.float32(0.7), "strength": np.float32(0.1)}
+    x, state = normal(rng, *mask.shape, 4), normal(rng, 1, mask.shape[1], 4)
+
+    def actual(cell, own):
+        results = jseq.unroll(lambda c, x, h: step(c, own, x, h), {"l0": cell}, x, state, mask=mask)
+        return loss_of(results)
+
+    def expected(cell, own):
+        return sum(
+            by_rows(
+                lambda c, x, h, n=n: step(c, own[n], x, h),
+                cell,
+                x[:, n],
+                state[:, n],
+                mask[:, n],
+                False,
+            )
+            for n in (slice(row, row + 1) for row in range(mask.shape[1]))
+        )
+
+    assert_close(*(jax.jit(jax.grad(f, (0, 1)))(cell, own) for f in (actual, expected)))
+
+
+@pytest.mark.parametrize("way", LOSING_THE_ROWS)
+@pytest.mark.parametrize("mask", ["left and holes", "empty rows"])
+@pytest.mark.quick(2)
+def test_a_rule_before_the_rows_are_lost(way, mask):
+    def step(cell, own, x, h):
+        h = penalised(jnp.tanh(h @ cell["w"] + x * own), cell["strength"])
+        return (LOSING_THE_ROWS[way](cell, h),) * 2
+
+    assert_rows_are_apart(step, MASKS[mask], np.ones((3, 4), np.float32))
+
+
+USES_OF_A_CONSTANT = {
+    "elementwise": lambda cell, own, h: h * jnp.log(own),
+    "in a product": lambda cell, own, h: h * (own @ cell["w"]),
+    "looked up": lambda cell, own, h: h * own[jnp.arange(len(h)), h.argmax(-1)][:, None],
+    "in a map": lambda cell, own, h: jax.lax.map(lambda a: a[0] * (a[1] @ cell["w"]), (h, own)),
+}
+
+
+@pytest.mark.parametrize("way", LOSING_THE_ROWS)
+@pytest.mark.parametrize("use", USES_OF_A_CONSTANT)
+@pytest.mark.quick(4)
+def test_an_empty_rows_constant_before_the_rows_are_lost(way, use):
+    def step(cell, own, x, h):
+        h = jnp.tanh(USES_OF_A_CONSTANT[use](cell, own, h + x) @ cell["w"])
+        return (LOSING_THE_ROWS[way](cell, h),) * 2
+
+    own = np.float32([[np.nan] * 4, [1.5, 2, 0.5, 3], [np.inf, 0, -1, np.nan]])
+    assert_rows_are_apart(step, MASKS["empty rows"], own)
+
+
+def test_a_rule_that_the_rows_cannot_be_followed_to():
+    doubled = jax.custom_vjp(lambda a, _: a)
+    doubled.defvjp(lambda a, _: (a, None), lambda _, d: (2 * d, None))
+
+    def step_with(rule):
+        def step(cell, own, x, h):
+            sums = h @ cell["w"] + x * own
+            return (jax.lax.map(lambda row: rule(jnp.tanh(row), cell["strength"]), sums),) * 2
+
+        return step
+
+    own = np.ones((3, 4), np.float32)
+    assert_rows_are_apart(step_with(doubled), MASKS["right"], own)
+    with pytest.raises(ValueError, match=r"custom_vjp of penalised, at .*test_padding\.py"):
+        assert_rows_are_apart(step_with(penalised), MASKS["right"], own)

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.cpu
 
 
 def test_the_kernel_has_every_instruction_and_no_other():
-    instructions = {op.name for op in Op if op.form not in (Form.SOURCE, Form.OTHER)}
+    instructions = {op.instruction for op in Op if op.form not in (Form.SOURCE, Form.OTHER)}
     assert instructions == set(library.text("jseq_operations").split())
 
 

@@ -15,7 +15,6 @@ _REMEDIES = {
     "custom_vmap": "apply the function before or after the loop",
     "float64": "use float32",
     "int64": "use int32, with dtype= or astype",
-    "uint32": "use int32",
     "complex": "hold the real and imaginary parts apart, or use jseq.linear_recurrence",
     "random_": "split the keys without reading the state, or pass them in xs",
     "while": "give the loop a fixed count, as in lax.fori_loop with Python integers",

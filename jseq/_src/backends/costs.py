@@ -11,16 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jseq._src.jax_utils import axes, jaxprs
+from jseq._src.jax_utils import jaxprs, primitives
+from jseq._src.jax_utils.primitives import Kind
 from jseq._src.rowir import strides
 from jseq._src.rowir.operations import FLOAT, OF_PRIMITIVE, Form, Op
-from jseq._src.rowir.rules import dot_general, layouts
+from jseq._src.rowir.rules import dot_general
 from jseq._src.rowir.traced_step import TracedStep
 
 _LANES = 8  # floats in a vector, on the CPU that the rates were fitted on
-_IN_PLACE = ("dynamic_update_slice", "scatter")
-_FREE = layouts.IDENTITIES | {"broadcast_in_dim", "reshape", "squeeze", "slice", "split", "pvary"}
-_LINEAR = {"add", "add_any", "sub", "neg", "convert_element_type"}
 _SCALAR_IN_XLA = {"sin", "cos", "atan", "erfc", "erf_inv", "lgamma", "digamma"}
 _SCALAR_COST = 30  # An operation that costs this much is not vectorised.
 _KERNELS_LEAST_STEP = 200, 600  # nanoseconds, in inference and in training
@@ -153,7 +151,7 @@ def work_in(body: Any, varying: Iterable[Any]) -> XlaWork:
     reached = jaxprs.computed_from(body, varying)
     results = jaxprs.variables_in(body.outvars)
     moved = sum(var.aval.size for var in (*varying, *results))
-    in_place = (one for one in body.eqns if one.primitive.name.startswith(_IN_PLACE))
+    in_place = (one for one in body.eqns if primitives.facts_of(one).kind is Kind.WRITE)
     moved -= sum(2 * one.outvars[0].aval.size for one in in_place if one.outvars[0] in results)
     ends = XlaWork(launches=1 + len(body.outvars), moved=max(moved, 0))
     return total(
@@ -168,9 +166,9 @@ def work_on_xla(step: TracedStep) -> XlaWork:
 
 
 def _work_of(equation: Any) -> XlaWork:
-    name, settings = equation.primitive.name, equation.params
+    name, settings, facts = jaxprs.name_of(equation), equation.params, primitives.facts_of(equation)
     size = max((getattr(a.aval, "size", 1) for a in equation.outvars), default=0)
-    if name in _FREE:
+    if facts.is_free:
         return XlaWork()
     if name in jaxprs.CALLS:
         return total(map(_work_of, jaxprs.opened(jaxprs.body_of(equation)).eqns))
@@ -205,23 +203,23 @@ def _work_of(equation: Any) -> XlaWork:
             if min(given) == terms:
                 return XlaWork(1, 1, size, by_vector=size * terms)
             return product._replace(multiply_adds=size * terms, weights=sum(given))
-    elif name in axes.OF_MATRICES:
+    elif facts.kind is Kind.MATRIX:
         order = equation.invars[0].aval.shape[-1]
         return XlaWork(3 * order, order, size * order, ragged * order, products=2)
-    elif name in axes.REDUCTIONS | axes.CUMULATIVE:
-        if name in axes.REDUCTIONS and given[0] == size:
+    elif facts.kind in (Kind.REDUCTION, Kind.CUMULATIVE):
+        if facts.kind is Kind.REDUCTION and given[0] == size:
             return XlaWork()
         return XlaWork(1, 1, reduced=given[0], searched=given[0] * name.startswith("arg"))
     elif name.startswith("random_") and "wrap" not in name:
         return XlaWork(40, 20, ragged=10 * ragged, random_bits=size)
-    elif name.startswith(_IN_PLACE):
+    elif facts.kind is Kind.WRITE:
         return XlaWork(1, 1, given[2 if "scatter" in name else 1])
-    elif name not in axes.ELEMENTWISE:
+    elif facts.kind is not Kind.ELEMENTWISE:
         return XlaWork(1, 1, size, ragged)
     cost = op.value.cost if (op := OF_PRIMITIVE.get((name, FLOAT))) else 1
     if name in _SCALAR_IN_XLA or cost >= _SCALAR_COST:
         return XlaWork(1, 0, scalars=size)
-    return XlaWork(1, 0, size, ragged * cost, size * (name not in _LINEAR), size * (cost - 1))
+    return XlaWork(1, 0, size, ragged * cost, size * (not facts.is_linear), size * (cost - 1))
 
 
 def work_on_kernel(step: TracedStep, steps: int, rows: int) -> KernelWork:

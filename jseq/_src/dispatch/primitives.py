@@ -192,7 +192,7 @@ def _unless_zero(tangent: Any) -> Any:
     return None if isinstance(tangent, ad.Zero) else tangent
 
 
-@functools.lru_cache
+@trace_cache.recent
 def _compiled(primitive: Primitive, call: Any) -> Any:
     return jax.jit(functools.partial(primitive.bind, call=call))
 

@@ -6,34 +6,22 @@ results depends only on slice n of the operands. None stands for an operand that
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from jseq._src.jax_utils import jaxprs
+from jseq._src.jax_utils import jaxprs, primitives
+from jseq._src.jax_utils.primitives import Kind
 
 Link = tuple[int | None, ...]
 Axis = tuple[Any, int]  # a variable, and one of its axes
 
-ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
-    clamp clz complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp
-    exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p logistic lt
-    max min mul name ne neg nextafter not one_minus_square or polygamma population_count pow pvary
-    real reduce_precision regularized_incomplete_beta rem reshard round rsqrt select_n
-    sharding_constraint
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient
-    sub tan tanh xor zeta""".split()  # noqa: SIM905
-)
-REDUCTIONS = frozenset(
-    f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or", "xor")
-) | {"argmax", "argmin"}
-CUMULATIVE = frozenset(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"))
-OF_MATRICES = ("cholesky", "triangular_solve", "lu", "eigh", "qr", "svd")
-
 
 def links_of(equation: Any) -> list[Link]:
     """An unknown primitive has none. A reshape links any axes that start alike."""
-    name, settings = equation.primitive.name, equation.params
+    if not primitives.is_listed(equation):
+        return []
+    name, kind = jaxprs.name_of(equation), primitives.facts_of(equation).kind
+    settings = equation.params
     shapes = [getattr(a.aval, "shape", ()) for a in (*equation.invars, *equation.outvars)]
     count = len(equation.invars)
 
@@ -47,11 +35,13 @@ def links_of(equation: Any) -> list[Link]:
         kept = [n for n in range(len(shapes[0])) if n not in gone]
         return [(*[old] * count, *[new] * (len(shapes) - count)) for new, old in enumerate(kept)]
 
-    if name in ELEMENTWISE:
+    if kind is Kind.ELEMENTWISE or (kind is Kind.IDENTITY and count == 1):
         return in_place()
-    if name in REDUCTIONS or name in ("squeeze", "unstack"):
+    if name == "bitcast_convert_type":  # A narrower type has one more axis.
+        return in_place(rank=min(map(len, shapes)))
+    if kind is Kind.REDUCTION or name in ("squeeze", "unstack"):
         return without(settings.get("axes", settings.get("dimensions", [settings.get("axis")])))
-    if name in CUMULATIVE or name in ("concatenate", "split", "sort"):
+    if kind is Kind.CUMULATIVE or name in ("concatenate", "split", "sort"):
         return in_place([settings.get("axis", settings.get("dimension"))])
     if name in ("slice", "dynamic_slice", "dynamic_update_slice", "tile"):
         ranked = [s for s in shapes if s]
@@ -69,7 +59,7 @@ def links_of(equation: Any) -> list[Link]:
         return [*in_place(rank=len(shapes[0]) - 2), (None, side, side)]
     if name == "custom_linear_solve":
         return _linear_solve(settings["jaxprs"], settings["const_lengths"])
-    if name in OF_MATRICES:
+    if kind is Kind.MATRIX:
         return in_place(rank=len(shapes[0]) - 2)
     if name.startswith("reduce_window_") and count == 1:
         windows = zip(settings["window_dimensions"], shapes[0], shapes[1], strict=True)
@@ -80,7 +70,9 @@ def links_of(equation: Any) -> list[Link]:
         return [(old, new) for new, old in enumerate(settings["permutation"])]
     if name in _RULES:
         return _RULES[name](settings, *shapes)
-    if name in jaxprs.CALLS or name in ("cond", "scan"):
+    if kind is Kind.WRITE:
+        return _scatter(settings, *shapes)
+    if kind is Kind.CALL or name in ("cond", "scan"):
         return _through_bodies(equation)
     return []
 
@@ -145,9 +137,6 @@ _RULES: dict[str, Callable[..., list[Link]]] = {
     "dot_general": _dot_general,
     "gather": _gather,
     "reshape": _reshape,
-    **dict.fromkeys(
-        ("scatter", "scatter-add", "scatter-mul", "scatter-max", "scatter-min"), _scatter
-    ),
 }
 
 
@@ -257,18 +246,43 @@ def _links_of_body(body: Any, constants: int, carry: int) -> list[Link]:
     return [tuple(dimensions.axis_in(a, one) for a in atoms) for one in found if one not in mixed]
 
 
-def traced_back(jaxpr: Any, axes: Sequence[int | None]) -> tuple[dict[Any, Any], list[Link | None]]:
+def traced_forward(jaxpr: Any, sources: Mapping[Any, int]) -> dict[Any, int]:
+    """Follows an axis of some variables: each one's axis whose slice n is made of their slice n."""
+    found = dict(sources)
+    for equation in jaxpr.eqns if found else ():
+        given = [None if jaxprs.is_literal(a) else found.get(a) for a in equation.invars]
+        known = [(n, axis) for n, axis in enumerate(given) if axis is not None]
+        links = (*links_of(equation), *_along_time(equation)) if known else ()
+        link = next((one for one in links if all(one[n] == axis for n, axis in known)), ())
+        made = zip(equation.outvars, link[len(given) :], strict=False)
+        found.update((var, axis) for var, axis in made if axis is not None)
+    return found
+
+
+def _along_time(equation: Any) -> list[Link]:
+    """The first axis of a scan's xs and ys. In a `lax.map` it is a link like any other."""
+    if equation.primitive.name != "scan":
+        return []
+    constants, carry = jaxprs.scan_counts(equation.params)
+    xs, ys = len(equation.invars) - constants - carry, len(equation.outvars) - carry
+    return [(*[None] * (constants + carry), *[0] * xs, *[None] * carry, *[0] * ys)]
+
+
+def traced_back(
+    jaxpr: Any, axes: Sequence[int | None], known: Mapping[Any, int] = {}
+) -> tuple[dict[Any, Any], list[Link | None]]:
     """Follows an axis of the results back through a jaxpr.
 
     Returns each variable's axis whose slice n reaches only slice n of the results, or else None,
-    and the link by which that happens in each equation, or else None.
+    and the link by which that happens in each equation, or else None. Variables that are `known`
+    have that axis in any case.
     """
     found: dict[Any, int | None] = {}
 
     def note(atoms: Iterable[Any], axes: Iterable[int | None]) -> None:
         for atom, axis in zip(atoms, axes, strict=False):
             if not jaxprs.is_literal(atom):
-                found[atom] = axis if found.get(atom, axis) == axis else None
+                found[atom] = known.get(atom, axis if found.get(atom, axis) == axis else None)
 
     note(jaxpr.outvars, axes)
     sizes = {a.aval.shape[n] for a, n in zip(jaxpr.outvars, axes, strict=True) if n is not None}
@@ -288,5 +302,8 @@ def traced_back(jaxpr: Any, axes: Sequence[int | None]) -> tuple[dict[Any, Any],
         )
         links.append(link := next(fitting, None))
         if used:
-            note(equation.invars, link or [None] * count)
+            stepped = (
+                one for one in _along_time(equation) if 0 in map(known.get, equation.outvars)
+            )
+            note(equation.invars, link or next(stepped, [None] * count))
     return found, links[::-1]

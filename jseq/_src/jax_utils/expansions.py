@@ -22,7 +22,10 @@ def _cholesky(a: Array) -> list[Array]:
     columns, is_definite = [], []
     for done in range(a.shape[-1]):
         pivot = a[..., :1, 0]
-        column = a[..., 0] / jnp.sqrt(pivot)
+        root = jnp.sqrt(pivot)
+        # An infinite pivot over its root would be NaN.
+        is_first = np.arange(a.shape[-1]) == 0
+        column = jnp.where(is_first, root, a[..., 0] / root)
         a = a[..., 1:, 1:] - column[..., 1:, None] * column[..., None, 1:]
         columns.append(jnp.pad(column, [(0, 0)] * (column.ndim - 1) + [(done, 0)]))
         is_definite.append(pivot > 0)
@@ -69,6 +72,7 @@ def _lu(a: Array) -> list[Array]:
         a, order = (swapped(array, k, swaps[-1][..., None, None]) for array in (a, order))
         pivot = a[..., k : k + 1, k : k + 1]
         factors = a[..., k : k + 1] / jnp.where(pivot == 0, 1, pivot)
+        factors = jnp.where(jnp.isinf(pivot), 0, factors)  # as in LAPACK, even below another inf
         below = jnp.where(columns == k, factors, a - factors * a[..., k : k + 1, :])
         a = jnp.where((rows > k) & (columns >= k), below, a)
     return [a, jnp.stack(swaps, -1), order[..., 0]]

@@ -33,6 +33,8 @@ def fingerprint(jaxpr: Any) -> Hashable:
             for key, value in equation.params.items()
             if not _has_rule(equation) or isinstance(value, core.Jaxpr | core.ClosedJaxpr | int)
         }
+        if jaxprs.is_hijax_call(equation):
+            settings = {"class": type(equation.params["_prim"]), "body": jaxprs.body_of(equation)}
         arranged = frozenset if equation.primitive.name in _COMMUTATIVE else tuple
         operands = arranged(map(name, equation.invars))
         lines.append((equation.primitive, operands, value_of(settings), equation.ctx))
@@ -80,5 +82,5 @@ def is_jseqs_call(equation: Any) -> bool:
 
 
 def _has_rule(equation: Any) -> bool:
-    name = equation.primitive.name
+    name = jaxprs.name_of(equation)
     return name in ("custom_jvp_call", "custom_vjp_call") or is_jseqs_call(equation)

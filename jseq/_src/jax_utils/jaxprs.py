@@ -1,5 +1,6 @@
 """Tracing, walking and evaluating jaxprs."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,6 +16,14 @@ CHECKPOINTS = ("checkpoint", "remat2")
 CALLS_WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
 FUSED_SCAN = "jseq_scan"
 CALLS = (*PLAIN_CALLS, *CHECKPOINTS, *CALLS_WITH_RULES)
+# From JAX 0.11, some functions stay whole until they are lowered, as one `call_hi_primitive` each.
+# These are such classes, by the older call that means the same.
+_HIJAX_CALLS = {
+    "CustomVJPTraced": "custom_vjp_call",
+    **dict.fromkeys(
+        ("CustomJVPTraced", "Einsum", "Frexp", "Ldexp", "SearchSorted"), "custom_jvp_call"
+    ),
+}
 
 # (equation, the values of its operands) -> the values of its results
 Apply = Callable[[Any, list[Any]], Sequence[Any]]
@@ -100,9 +109,36 @@ def opened(jaxpr: Any) -> Any:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
+def name_of(equation: Any) -> str:
+    """The name of its primitive, or of the call that it stands for."""
+    name = equation.primitive.name
+    if name != "call_hi_primitive":
+        return name
+    kind = type(equation.params.get("_prim"))
+    is_jaxs = kind.__module__.startswith("jax.") and all(
+        isinstance(atom.aval, jax.core.ShapedArray)
+        for atom in (*equation.invars, *equation.outvars)
+    )
+    return _HIJAX_CALLS.get(kind.__name__, name) if is_jaxs else name
+
+
+def is_hijax_call(equation: Any) -> bool:
+    return name_of(equation) != equation.primitive.name
+
+
 def body_of(equation: Any) -> Any:
     """The jaxpr inside a call or a scan."""
+    if is_hijax_call(equation):
+        expand = jax.make_jaxpr(lambda *a: equation.primitive.to_lojax(*a, **equation.params))
+        return expand(*(atom.aval for atom in equation.invars))
     return next(equation.params[k] for k in ("jaxpr", "call_jaxpr", "call") if k in equation.params)
+
+
+def bodies_of(equation: Any) -> list[Any]:
+    """All the jaxprs inside an equation, opened."""
+    if is_hijax_call(equation):
+        return [opened(body_of(equation))]
+    return list(core.jaxprs_in_params(equation.params))
 
 
 def branch_for(platform: str, equation: Any) -> Any:
@@ -143,12 +179,38 @@ def equations_in(jaxpr: Any) -> Iterator[Any]:
     """At any depth."""
     for equation in opened(jaxpr).eqns:
         yield equation
-        for inner in core.jaxprs_in_params(equation.params):
+        for inner in bodies_of(equation):
             yield from equations_in(inner)
 
 
+def equations_with_rules(jaxpr: Any) -> Iterator[Any]:
+    """`equations_in`, and those that its `custom_jvp` rules add to a derivative."""
+    for equation in equations_in(jaxpr):
+        yield equation
+        if name_of(equation) == "custom_jvp_call":
+            # A rule may raise anything. It will again if a derivative is taken.
+            with contextlib.suppress(Exception):
+                yield from equations_in(_pushed_forward(equation))
+
+
+def _pushed_forward(equation: Any) -> Any:
+    def rule(*operands: Any) -> Any:
+        moving = list(map(is_differentiable, operands))
+        floats = list(itertools.compress(operands, moving))
+        return jax.jvp(lambda *a: bind(equation, merged(moving, a, operands)), floats, floats)[1]
+
+    return jax.make_jaxpr(rule)(*(atom.aval for atom in equation.invars))
+
+
+def holds_arrays(jaxpr: Any) -> bool:
+    """Whether a call in it closes over an array, which whoever keeps the jaxpr keeps too."""
+    settings = (a for one in equations_in(jaxpr) for a in one.params.values())
+    bodies = (body for a in settings for body in (a if isinstance(a, tuple) else (a,)))
+    return any(isinstance(body, core.ClosedJaxpr) and body.consts for body in bodies)
+
+
 def has_primitive(jaxpr: Any, *names: str) -> bool:
-    return any(equation.primitive.name in names for equation in equations_in(jaxpr))
+    return any(name_of(equation) in names for equation in equations_in(jaxpr))
 
 
 def needed_for(jaxpr: Any, results: Iterable[Any]) -> set[Any]:

@@ -84,6 +84,11 @@ def is_sharded(aval: Any) -> bool:
     return bool(varying_axes(aval) or aval.sharding.mesh.explicit_axes)
 
 
+def is_array(aval: Any) -> bool:
+    """Whether it is the type of one array, and not one that JAX lowers to others."""
+    return isinstance(aval, jax.core.ShapedArray) and not getattr(aval, "is_high", False)
+
+
 def has_pending_sums(array: jax.Array) -> bool:
     spec = jax.typeof(array).sharding.spec
     return bool(spec.reduced or spec.unreduced)

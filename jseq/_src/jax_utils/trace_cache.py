@@ -10,18 +10,27 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.extend import backend
 
 from jseq._src.jax_utils import jaxprs, onnx_tracing
 from jseq._src.jax_utils.fingerprints import fingerprint, has_users_rule, module_of, value_of
 from jseq._src.jax_utils.jaxprs import Traced
 
+Result = TypeVar("Result")
 _KEPT_PROGRAMS = 64
 JAX_MODULES = (jax.nn, jax.numpy, jax.lax)
 _is_for_sharing = contextvars.ContextVar("is_for_sharing", default=False)
+
+
+def recent(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`function`, which remembers its latest results until `jax.clear_caches()`."""
+    cached = functools.lru_cache(_KEPT_PROGRAMS)(function)
+    backend.register_backend_cache(cached, f"jseq's {function.__name__}")
+    return cached
 
 
 def jit_on_options(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -94,6 +103,8 @@ def constants_become_arguments() -> bool:
 
 def compiled(program: Traced, captured: Sequence[Any], arguments: Any) -> Callable[..., Any]:
     """`program` under a `jit` that equal programs share."""
+    if jaxprs.holds_arrays(program.jaxpr):
+        return program
     key: tuple[Hashable, ...] = program.results, fingerprint(program.jaxpr)
     leaves = jax.tree.leaves((captured, arguments))
     if any(isinstance(a, jax.core.Tracer) for a in leaves) and has_users_rule(program.jaxpr):
@@ -121,6 +132,6 @@ class _Keyed:
     program: Traced = dataclasses.field(compare=False)
 
 
-@functools.lru_cache(_KEPT_PROGRAMS)
+@recent
 def _compiled(keyed: _Keyed) -> Callable[..., Any]:
     return jax.jit(keyed.program.__call__)

@@ -35,7 +35,10 @@ def isolated(function: Callable[..., Any]) -> Callable[..., Any]:
         if trace_cache.jit_is_disabled():
             return function(*arguments)
         program, captured = jaxprs.traced(lambda: watched(*arguments))
-        return program(captured, apply=functools.partial(_with_closed_rule, {}))
+        apply = functools.partial(_with_closed_rule, {})
+        # Written out, a call's constants are arguments of the program that is kept.
+        holds_arrays = jaxprs.holds_arrays(program.jaxpr)
+        return program(captured, apply=jaxprs.inlining(apply) if holds_arrays else apply)
 
     return call
 

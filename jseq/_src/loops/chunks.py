@@ -1,50 +1,71 @@
 """Runs a loop some steps at a time, to bound what its stages stack and what its gradient keeps."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax import Array, lax
 
-from jseq._src.jax_utils import jaxprs
+from jseq._src.jax_utils import jaxprs, sharded_types
 from jseq._src.loops.loop import Loop
+
+# (the loop's operands, a number of steps) -> its results
+Run = Callable[[Sequence[Array], int], list[Array]]
+
+
+class Chunks(NamedTuple):
+    most: int  # steps in each
+    replays: bool = False  # A gradient keeps only the carry between them, and runs each again.
 
 
 def in_chunks(
-    loop: Loop,
-    run: Callable[[Sequence[Any], int], list[Any]],
-    operands: Sequence[Any],
-    most: int,
-    replay: bool,
-) -> list[Any]:
-    """`run(operands, length)` is the loop over any number of steps.
-
-    With `replay`, a gradient keeps only the carry between chunks, and runs each chunk again.
-    """
-    if most >= loop.length:
+    loop: Loop, run: Run, operands: Sequence[Array], chunks: Chunks, moving: Sequence[bool] | None
+) -> list[Array]:
+    """`moving` says of each operand whether it is differentiated. None is inference."""
+    if (most := chunks.most) >= loop.length:
         return run(operands, loop.length)
     size = next((n for n in range(most, most // 2, -1) if loop.length % n == 0), most)
     (count, rest), (constants, carry, xs) = divmod(loop.length, size), loop.cut(operands)
+    # The gradient of a slice is as large as the whole, so such xs are cut up in advance.
+    is_cut = loop.cut(moving)[2] if moving else [False] * len(xs)
 
-    def chunk(length: int, carry: list[Any], xs: list[Any]) -> Any:
-        new, ys = jaxprs.cut(run([*constants, *carry, *xs], length), loop.carry_count)
-        return new, ys
+    def chunk(length: int, carry: list[Array], start: Array, cut: list[Array]) -> list[Any]:
+        parts = [
+            None if flag else lax.dynamic_slice_in_dim(a, start, length)
+            for a, flag in zip(xs, is_cut, strict=True)
+        ]
+        results = run([*constants, *carry, *jaxprs.merged(is_cut, cut, parts)], length)
+        return jaxprs.cut(results, loop.carry_count)
 
-    def whole_chunks(carry: list[Any], xs: list[Any]) -> Any:
-        step: Any = functools.partial(chunk, size)
-        xs = [a.reshape(count, size, *a.shape[1:]) for a in xs]
-        step = jax.checkpoint(step, prevent_cse=False) if replay else step
-        carry, ys = lax.scan(step, carry, xs, length=count, reverse=loop.reverse)
-        return carry, [a.reshape(count * size, *a.shape[2:]) for a in ys]
+    def some_chunks(first: int, count: int, size: int, state: Any) -> Any:
+        """Inference writes ys in place. A gradient would copy them whole for each chunk."""
+        one: Any = functools.partial(chunk, size)
+        one = jax.checkpoint(one, prevent_cse=False) if chunks.replays else one
 
-    if not rest:
-        carry, ys = whole_chunks(carry, xs)
-        return [*carry, *ys]
-    order, stacks = -1 if loop.reverse else 1, []
-    parts = (whole_chunks, slice(None, -rest)), (functools.partial(chunk, rest), slice(-rest, None))
-    for function, times in parts[::order]:
-        carry, ys = function(carry, [a[times] for a in xs])
+        def step(state: Any, given: Any) -> Any:
+            carry, ys = one(state[0], *given)
+            update = functools.partial(
+                lax.dynamic_update_slice_in_dim, start_index=given[0], axis=0
+            )
+            return (carry, list(map(update, state[1], ys))), ys if moving else []
+
+        cut = [
+            a[first : first + count * size].reshape(count, size, *a.shape[1:])
+            for a in itertools.compress(xs, is_cut)
+        ]
+        starts = first + size * lax.iota(np.int32, count)
+        state, ys = lax.scan(step, state, (starts, cut), reverse=loop.reverse)
+        return state, [a.reshape(count * size, *a.shape[2:]) for a in ys]
+
+    types = [] if moving else [loop.stacked(atom.aval) for atom in loop.ys]
+    state, order = (carry, list(map(sharded_types.zeros_of, types))), -1 if loop.reverse else 1
+    stacks = []
+    for part in [(0, count, size), *[(count * size, 1, rest)] * bool(rest)][::order]:
+        state, ys = some_chunks(*part, state)
         stacks.append(ys)
-    return [*carry, *(jnp.concatenate(pair) for pair in zip(*stacks[::order], strict=True))]
+    joined = (jnp.concatenate(parts) for parts in zip(*stacks[::order], strict=True))
+    return [*state[0], *state[1], *joined]

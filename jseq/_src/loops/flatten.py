@@ -3,21 +3,23 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jseq._src.jax_utils import jaxprs, sharded_types
+from jseq._src.jax_utils import jaxprs, primitives, sharded_types
+from jseq._src.jax_utils.primitives import Kind
 from jseq._src.loops.loop import Loop
 from jseq._src.reference import padding
-from jseq._src.rowir.rules import layouts
 
 # An inner loop is written out only while it stays this small.
 _MOST_STEPS, _MOST_EQUATIONS = 32, 600
-# With these, running a branch that was not taken could change a gradient, or never end.
-_BRANCH_HAZARDS = ("custom_vjp_call", "custom_vmap_call", "while")
-_LINEAR = layouts.NAMES | {"convert_element_type", "add", "sub", "neg", "pvary"}
+# The slope of each in one operand is made of the others, and never of that operand.
+_MULTILINEAR = primitives.names_of(Kind.PRODUCT) | {
+    *("dynamic_update_slice", "max", "min", "mul", "scatter", "scatter-add", "select_n")
+}
 
 
 def flattened(settings: dict[str, Any], control_flow: bool) -> tuple[Loop, list[Any]]:
@@ -52,26 +54,41 @@ class _Writer:
         return jaxprs.evaluated(jaxpr, arguments, jaxprs.inlining(self._apply))
 
     def _apply(self, equation: Any, operands: list[Any]) -> Sequence[Any]:
-        name, settings = equation.primitive.name, equation.params
-        if name in jaxprs.CHECKPOINTS:
-            return self.inlined(settings["jaxpr"], *operands)
+        varies = any(id(a) in self._varying for a in operands)
+        results = None if primitives.unread_parameter(equation) else self._parts(equation, operands)
+        if results is None:
+            results = list(jaxprs.bind(equation, operands))
+            self._varying.update((id(a), a) for a in results if varies)
+        return results
+
+    def _parts(self, equation: Any, operands: list[Any]) -> list[Any] | None:
+        """Its results by way of simpler equations, if there are such."""
+        name, settings = jaxprs.name_of(equation), equation.params
+        has_slope = any(jaxprs.is_differentiable(var.aval) for var in equation.outvars)
+        if name in jaxprs.CHECKPOINTS or (name == "custom_jvp_call" and not has_slope):
+            return self.inlined(jaxprs.body_of(equation), *operands)
         if branch := jaxprs.branch_for("cpu", equation):
             return self.inlined(branch, *operands[1:])
         if (results := _without_empty_arrays(equation, operands)) is not None:
             self._varying.update((id(a), a) for a in results if name == "concatenate")
             return results
-        varies = [id(a) in self._varying for a in operands]
         if jaxprs.is_scan(equation) and _is_short(settings):
             return self._traced(_step_by_step, settings, operands)
-        if (
-            name == "cond"
-            and _vary_alike(equation.invars[0], itertools.compress(equation.invars[1:], varies[1:]))
-            and all(_can_always_run(one, varies[1:]) for one in settings["branches"])
-        ):
-            return self._traced(_selected, settings["branches"], operands, varies)
-        results = list(jaxprs.bind(equation, operands))
-        self._varying.update((id(a), a) for a in results if any(varies))
-        return results
+        return self._selected(settings["branches"], *operands) if name == "cond" else None
+
+    def _selected(self, branches: Sequence[Any], index: Any, *operands: Any) -> list[Any] | None:
+        """Runs all the branches of a `cond`, if those that are not taken can have no effect."""
+        sides = []
+        for branch in branches:
+            program, reads = jaxprs.traced(functools.partial(self.inlined, branch, *operands))
+            equations = jaxprs.equations_with_rules(program.jaxpr)
+            if not all(primitives.facts_of(one).is_harmless for one in equations):
+                return None
+            guarded = _to_guard(program.jaxpr, [id(a) in self._varying for a in reads])
+            if not _vary_alike(index, itertools.compress(reads, guarded)):
+                return None
+            sides.append(_Side(program, reads, guarded))
+        return self._traced(_one_of, sides, index)
 
     def _traced(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         program, captured = jaxprs.traced(lambda: function(*arguments))
@@ -110,40 +127,53 @@ def _step_by_step(settings: dict[str, Any], operands: list[Any]) -> list[Any]:
 
 def _vary_alike(index: Any, operands: Iterable[Any]) -> bool:
     """Under `shard_map`, guarding a branch's operands must not change their types."""
-    found = {sharded_types.varying_axes(a.aval) for a in operands}
-    return len(found) < 2 and all(sharded_types.varying_axes(index.aval) <= own for own in found)
+    own, *found = (sharded_types.varying_axes(jax.typeof(a)) for a in (index, *operands))
+    return len(set(found)) < 2 and all(own <= axes for axes in found)
 
 
-def _can_always_run(branch: Any, varies: list[bool]) -> bool:
-    """Whether a branch can be kept out of all gradients at the steps that do not take it.
+def _to_guard(branch: Any, varies: list[bool]) -> list[bool]:
+    """Which operands of a branch must be selected away at the steps that do not take it.
 
-    What it makes of parameters alone cannot, so that must have a finite slope.
+    A parameter need not be, and can stay the same at all steps, if no slope on the way to it is
+    made of its own value. That of `h / p` is, and may be infinite when the branch is not taken.
     """
-    jaxpr = jaxprs.opened(branch)
-    varying = jaxprs.computed_from(jaxpr, itertools.compress(jaxpr.invars, varies))
-    fixed = (
-        jaxprs.computed_from(jaxpr, (v for v in jaxpr.invars if jaxprs.is_differentiable(v.aval)))
-        - varying
-    )
-    return not jaxprs.has_primitive(branch, *_BRANCH_HAZARDS) and all(
-        one.primitive.name in _LINEAR or fixed.isdisjoint(one.outvars) for one in jaxpr.eqns
-    )
+    varying = jaxprs.computed_from(branch, itertools.compress(branch.invars, varies))
 
-
-def _selected(branches: Sequence[Any], operands: list[Any], varies: list[bool]) -> list[Any]:
-    """All branches run. One that is not taken is kept out of the gradients, as a masked step is."""
-    index, *operands = operands
-    own = [a if flag else None for a, flag in zip(operands, varies[1:], strict=True)]
-
-    def run(branch: Any, own: list[Any]) -> list[Any]:
-        return jaxprs.evaluated(
-            branch, [b if a is None else a for a, b in zip(own, operands, strict=True)]
+    def is_safe(equation: Any) -> bool:
+        facts = primitives.facts_of(equation)
+        return (
+            facts.is_linear
+            or facts.kind in (Kind.IDENTITY, Kind.READ)
+            or not any(jaxprs.is_differentiable(var.aval) for var in equation.outvars)
+            or (equation.primitive.name in _MULTILINEAR and equation.outvars[0] in varying)
         )
 
-    results = [
-        padding.in_real_rows(functools.partial(run, branch), jnp.asarray(index) == number, own)
-        for number, branch in enumerate(branches)
+    risky = (a for one in branch.eqns if not is_safe(one) for a in one.invars)
+    exposed = jaxprs.needed_for(branch, jaxprs.variables_in(risky) - varying)
+    return [
+        var in varying or (var in exposed and jaxprs.is_differentiable(var.aval))
+        for var in branch.invars
     ]
+
+
+class _Side(NamedTuple):
+    """A branch of a `cond`, written out."""
+
+    program: jaxprs.Traced
+    reads: list[Any]
+    guarded: list[bool]
+
+    def __call__(self, is_taken: Any) -> list[Any]:
+        """When it is not taken, it is kept out of the gradients, as a masked step is."""
+        return padding.in_real_rows(
+            lambda own: self.program(jaxprs.merged(self.guarded, own, self.reads)),
+            is_taken,
+            list(itertools.compress(self.reads, self.guarded)),
+        )
+
+
+def _one_of(sides: Sequence[_Side], index: Any) -> list[Any]:
+    results = [side(jnp.asarray(index) == number) for number, side in enumerate(sides)]
     return [
         lax.select_n(*sharded_types.vary_together((index, *cases)))
         for cases in zip(*results, strict=True)

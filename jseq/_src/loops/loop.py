@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.extend import core
 
-from jseq._src.jax_utils import jaxprs
+from jseq._src.jax_utils import jaxprs, primitives
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,6 +63,15 @@ class Loop:
     def cut(self, operands: Sequence[Any]) -> list[list[Any]]:
         return jaxprs.cut(operands, self.constant_count, self.carry_count)
 
+    @property
+    def operand_types(self) -> list[Any]:
+        fixed = [var.aval for var in (*self.constants, *self.carry)]
+        return fixed + [self.stacked(var.aval) for var in self.xs]
+
+    def stacked(self, aval: Any) -> Any:
+        """The type of a value at all the steps."""
+        return core.unmapped_aval(self.length, 0, aval)
+
     def scanned(self, operands: Sequence[Any]) -> list[Any]:
         constants, first, xs = self.cut(operands)
 
@@ -85,7 +95,8 @@ class Loop:
 
 def _drawing_flat(equation: Any, operands: list[Any]) -> Sequence[Any]:
     """Bits depend only on their count. With short axes, XLA's code for them is long and slow."""
-    if equation.primitive.name != "random_bits":
+    is_plain = primitives.is_listed(equation) and equation.params.get("out_sharding") is None
+    if equation.primitive.name != "random_bits" or not is_plain:
         return jaxprs.bind(equation, operands)
     flat = equation.params | {"shape": (math.prod(equation.params["shape"]),)}
     (bits,) = jaxprs.bind(equation.replace(params=flat), operands)

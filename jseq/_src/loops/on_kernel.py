@@ -1,5 +1,6 @@
 """Runs the core of a loop on the CPU kernel."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,11 +28,7 @@ class KernelCore:
             split = {axis for axis, entry in enumerate(var.aval.sharding.spec) if entry}
             if split.difference(layout.rows.get(var, ())):
                 raise Unsupported("the loop is sharded along an axis that is not its rows'")
-        stacked = (
-            var.aval.update(shape=(core.length, *var.aval.shape), sharding=_stacked(var.aval))
-            for var in core.xs
-        )
-        types = [*(var.aval for var in (*core.constants, *core.carry)), *stacked]
+        types = core.operand_types
         spec = StepSpec((), (core.reverse,), choose.BACKENDS, is_chosen=True)
         found: list[ReadLayer] = []
 
@@ -53,6 +50,17 @@ class KernelCore:
     @property
     def step(self) -> TracedStep:
         return self._read.spec.steps[0]
+
+    @property
+    def copied_bytes(self) -> int:
+        """For each step: the xs and ys that the kernel takes in another form than the loop does."""
+        core, leading = self.layout.stages.core, tuple(range(len(self.layout.batch)))
+        copied = (
+            var.aval.size
+            for var in (*core.xs, *core.ys)
+            if var.aval.dtype.itemsize != 4 or self.layout.rows.get(var, ()) != leading
+        )
+        return 4 * (sum(copied) + (0 if core.xs else math.prod(self.layout.batch)))
 
     def __call__(self, core: Loop, operands: Sequence[Any]) -> list[Any]:
         ys, last = self._read(self._layer(core, operands))
@@ -93,10 +101,6 @@ class KernelCore:
     def _rows_back(self, array: Any, var: Any, skipped: int = 0) -> Any:
         rows = [skipped + axis for axis in self.layout.rows.get(var, ())]
         return jnp.moveaxis(array, range(skipped, skipped + len(rows)), rows)
-
-
-def _stacked(aval: Any) -> Any:
-    return aval.sharding.update(spec=jax.P(None, *aval.sharding.spec))
 
 
 def _on_any_shard(equation: Any, operands: list[Any]) -> Sequence[Any]:

@@ -4,7 +4,6 @@ Its rules are those of JAX's scan, so `vmap` and the rest mean what they always 
 a gradient is picked when the loop is differentiated, and that of inference when it is lowered.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ from jseq._src.dispatch import notes
 from jseq._src.dispatch.choose import Refusal
 from jseq._src.dispatch.notes import Note
 from jseq._src.dispatch.sharding import partition
-from jseq._src.jax_utils import jaxprs, sharded_types
+from jseq._src.jax_utils import jaxprs, sharded_types, trace_cache
 from jseq._src.loops.loop import Loop
 from jseq._src.loops.ways import Plan, plan_for
 from jseq._src.rowir.obstacles import Unsupported
@@ -180,7 +179,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, choice: Any, **sett
             operands = jaxprs.merged(moving, some, primals)
 
             def planned() -> list[Any]:
-                return _typed_like(avals, plan.run(way, operands, _stage, training=True))
+                return _typed_like(avals, plan.run(way, operands, _stage, moving))
 
             if way is Way.ONE_FUNCTION and not plan.has_stages(way):
                 return fused_scan_p.bind(*operands, **settings, choice=AS_IT_IS)
@@ -268,12 +267,10 @@ def _without_dead_code(used: list[bool], *context: Any) -> Any:
 
 def _run_eagerly(*operands: Any, **settings: Any) -> Any:
     with jax.disable_jit(False):
-        return _compiled(tuple(sorted(settings.items())))(*operands)
-
-
-@functools.lru_cache(64)
-def _compiled(settings: tuple[tuple[str, Any], ...]) -> Any:
-    return jax.jit(functools.partial(fused_scan_p.bind, **dict(settings)))
+        program, captured = jaxprs.traced(lambda *a: fused_scan_p.bind(*a, **settings), *operands)
+        if jaxprs.holds_arrays(program.jaxpr):
+            return jax.jit(program.__call__)(captured, *operands)
+        return trace_cache.compiled(program, captured, operands)(captured, *operands)
 
 
 def _those(flags: Sequence[bool], items: Sequence[Any]) -> list[Any]:
@@ -287,6 +284,16 @@ def _with_zeros(
     return jaxprs.merged(flags, _those(flags, tangents), zeros)
 
 
+def _to_lojax(*operands: Any, choice: Any, **settings: Any) -> Any:
+    """Before lowering, JAX writes out the hijax calls in a body."""
+
+    def scan() -> list[Any]:
+        return scan_p.to_lojax(*operands, **settings)
+
+    return _with_scans_as(choice, scan)
+
+
+fused_scan_p.to_lojax = _to_lojax  # type: ignore[method-assign]
 fused_scan_p.def_impl(_run_eagerly)
 fused_scan_p.def_effectful_abstract_eval(
     lambda *avals, choice, **settings: scan_p.abstract_eval(*avals, **settings)

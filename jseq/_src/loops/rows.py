@@ -7,9 +7,11 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax.extend import core
 
-from jseq._src.jax_utils import axes, jaxprs
+from jseq._src.jax_utils import axes, jaxprs, primitives
+from jseq._src.jax_utils.primitives import Kind
 from jseq._src.loops import stages
 from jseq._src.loops.loop import Loop
 from jseq._src.loops.stages import Roles, Stages
@@ -270,20 +272,24 @@ def _links_to(equation: Any, results: Sequence[Any], rank: int) -> list[axes.Lin
 
 def _broadcasts(equation: Any) -> bool:
     """Whether an operand of size 1 along an axis stands for any size."""
-    return equation.primitive.name in axes.ELEMENTWISE | {"broadcast_in_dim"}
+    kind = primitives.facts_of(equation).kind
+    return (
+        kind in (Kind.ELEMENTWISE, Kind.IDENTITY) or equation.primitive.name == "broadcast_in_dim"
+    )
 
 
 def _is_supported(equation: Any) -> bool:
-    """Whether the row compiler knows all its primitives and dtypes."""
-    name = equation.primitive.name
-    if any(
-        a.aval.dtype not in from_jaxpr.DTYPES
+    """Whether the row compiler knows all its primitives and dtypes. It knows uint32 in part."""
+    name = jaxprs.name_of(equation)
+    if name == "custom_vmap_call" or any(
+        a.aval.dtype not in from_jaxpr.DTYPES or a.aval.dtype == np.uint32
         for a in jaxprs.variables_in((*equation.invars, *equation.outvars))
     ):
         return False
-    if name in jaxprs.CALLS and name != "custom_vmap_call":
-        return all(map(_is_supported, jaxprs.opened(jaxprs.body_of(equation)).eqns))
-    return from_jaxpr.is_known(equation) or name == "iota"
+    inner = (one for body in jaxprs.bodies_of(equation) for one in body.eqns)
+    if name in jaxprs.CALLS and not all(map(_is_supported, inner)):
+        return False
+    return name == "iota" or not from_jaxpr.obstacle_in(equation)
 
 
 def _drawn(loop: Loop) -> set[Any]:

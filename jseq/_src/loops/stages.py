@@ -13,25 +13,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jseq._src.core import checks, dtypes
-from jseq._src.jax_utils import axes, jaxprs
+from jseq._src.jax_utils import jaxprs, primitives
 from jseq._src.loops.loop import Loop
 from jseq._src.rowir.obstacles import Obstacle, Unsupported
-from jseq._src.rowir.rules import layouts
 
 Runner = Callable[[Loop, Sequence[Any]], Sequence[Any]]
-
-# Any other primitive may have no rule for `vmap`, or one that means something else. So may those in
-# a `custom_vjp`'s backward function. A `cond` would take both branches.
-_MAPPABLE = frozenset(
-    (
-        *(axes.ELEMENTWISE | axes.REDUCTIONS | axes.CUMULATIVE | layouts.NAMES),
-        *(*axes.OF_MATRICES, *jaxprs.PLAIN_CALLS, *jaxprs.CHECKPOINTS),
-        *"""bitcast_convert_type conv_general_dilated custom_jvp_call custom_linear_solve
-        dot_general dynamic_slice dynamic_update_slice fft gather iota lu_pivots_to_permutation
-        optimization_barrier scan sort threefry2x32 top_k""".split(),  # noqa: SIM905
-    )
-)
-_MAPPABLE_FAMILIES = "jseq_", "random_", "reduce_window", "scatter"
 
 
 class Roles(NamedTuple):
@@ -142,7 +128,7 @@ def split(loop: Loop, roles: Roles, early: Iterable[Any], late: Iterable[Any]) -
         [one for one in after_core[::-1] if one.body.outvars],
     )
     for equation in body.eqns if stages.others else ():
-        if equation.primitive.name == "custom_vjp_call" and loop.varying.isdisjoint(
+        if jaxprs.name_of(equation) == "custom_vjp_call" and loop.varying.isdisjoint(
             equation.outvars
         ):
             raise Unsupported(
@@ -170,9 +156,9 @@ def _part(loop: Loop, equations: list[Any], carry: list[Any], ys: list[Any]) -> 
 
 def _can_map(loop: Loop) -> bool:
     """Whether `vmap` gives what a scan does, in no more memory for each step."""
-    for equation in jaxprs.equations_in(loop.body):
-        name, atoms = equation.primitive.name, (*equation.invars, *equation.outvars)
-        if name not in _MAPPABLE and not name.startswith(_MAPPABLE_FAMILIES):
+    for equation in jaxprs.equations_with_rules(loop.body):
+        atoms = *equation.invars, *equation.outvars
+        if not primitives.facts_of(equation).maps:
             return False
         # Only threefry keys draw the same under `vmap`.
         if any(checks.is_key(a.aval) and str(a.aval.dtype) != "key<fry>" for a in atoms):

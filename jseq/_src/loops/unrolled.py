@@ -20,7 +20,7 @@ from jseq._src.dispatch.choose import Refusal
 from jseq._src.dispatch.notes import AS_ASKED, Note
 from jseq._src.dispatch.user_step import ReadLayer, Run, Step, on_cpu_only, read_layer
 from jseq._src.jax_utils import trace_cache
-from jseq._src.loops import primitive, ways
+from jseq._src.loops import memory, primitive
 from jseq._src.reference.directed import Tree
 from jseq._src.rowir.obstacles import MIXES_ROWS, Unsupported
 from jseq._src.rowir.values import Refused
@@ -70,7 +70,7 @@ def _always_wins(layer: ReadLayer, steps: int) -> bool:
         if own >= min(times) or not costs.is_worth_a_kernel(on_xla, min(times), training):
             return False
     state, x = (layer.forms[n].leaves for n in (2, 1))
-    if ways.has_matrix_state(
+    if memory.has_matrix_state(
         [shape for shape, _ in state], [shape for shape, _ in x], steps * rows
     ):
         return False

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,10 +12,9 @@ import jax
 from jseq._src.backends import costs, library
 from jseq._src.backends.costs import Way
 from jseq._src.backends.xla import one_function
-from jseq._src.core.checks import Shape
-from jseq._src.jax_utils import jaxprs, sharded_types
-from jseq._src.loops import rows, stages
-from jseq._src.loops.chunks import in_chunks
+from jseq._src.jax_utils import jaxprs, primitives, sharded_types
+from jseq._src.loops import memory, rows, stages
+from jseq._src.loops.chunks import Chunks, in_chunks
 from jseq._src.loops.flatten import flattened
 from jseq._src.loops.loop import Loop
 from jseq._src.loops.on_kernel import KernelCore
@@ -22,11 +22,6 @@ from jseq._src.loops.stages import Roles, Runner, Stages
 from jseq._src.rowir.obstacles import Obstacle, Unsupported
 from jseq._src.rowir.traced_step import TracedStep
 from jseq._src.rowir.values import Refused
-
-# What a chunk of steps may stack, in elements. It is about half of a core's share of the L3 cache.
-_CHUNK_ELEMENTS = 1 << 19
-# A gradient replays a state that is this many times what a step takes in.
-_MATRIX_STATE = 4
 
 
 class Plan:
@@ -85,27 +80,38 @@ class Plan:
                 continue
             if self.obstacles(way) or (own := self.nanoseconds(way, training)) >= time:
                 continue
-            if not self.obstacles(way, moving):
+            if not self.obstacles(way, moving) and self._chunks(way, moving)[1]:
                 best, time = way, own
         return best
 
     def run(
-        self, way: Way, operands: Sequence[Any], scan: Runner, training: bool = False
+        self, way: Way, operands: Sequence[Any], scan: Runner, moving: Sequence[bool] | None = None
     ) -> list[Any]:
         """`scan` runs a stage that is not for the kernel."""
         (core, captured), staged = self._found(way), self._stages(way)
         run = functools.partial(staged.run, core=core if way is Way.KERNEL else scan, scan=scan)
-        stacked = max((a.aval.size for one in staged.others for a in one.varying), default=1)
-        most = (
-            self.length
-            if stacked <= _size(staged.core.carry)
-            else max(_CHUNK_ELEMENTS // stacked, 1)
+        chunks, moving = (
+            self._chunks(way, moving)[0],
+            moving and [*[False] * len(captured), *moving],
         )
-        replay = training and way is Way.KERNEL and self._replays(staged.core)
-        if replay:
-            most = min(most, max(math.isqrt(self.length), 1))
         with self._with_its_dtypes():
-            return in_chunks(staged.whole, run, [*captured, *operands], most, replay)
+            return in_chunks(staged.whole, run, [*captured, *operands], chunks, moving)
+
+    def _chunks(self, way: Way, moving: Sequence[bool] | None) -> tuple[Chunks, bool]:
+        """And whether they keep within the bound on memory."""
+        (core, captured), staged = self._found(way), self._stages(way)
+        needs = memory.Needs(core.copied_bytes) if way is Way.KERNEL else memory.Needs()
+        if moving is None:
+            return memory.for_inference(staged, needs), True
+        with self._with_its_dtypes():
+            if way is Way.KERNEL:
+                needs = needs._replace(tape=4 * core.step.tape_width * math.prod(core.step.batch))
+            moving = [*[False] * len(captured), *moving]
+            is_checkpointed = jaxprs.has_primitive(self.body, *jaxprs.CHECKPOINTS)
+            work_out = functools.partial(
+                memory.for_training, staged, needs, moving, is_checkpointed
+            )
+            return sharded_types.within_shard_map_of(staged.whole.operand_types, work_out)
 
     def _with_its_dtypes(self) -> contextlib.AbstractContextManager[Any]:
         """The loop may have been traced within a `jax.enable_x64` that has since been left."""
@@ -113,11 +119,13 @@ class Plan:
 
     @functools.cached_property
     def _has_64_bits(self) -> bool:
+        wide = "float64", "int64", "uint64", "complex128"
+        return any(str(getattr(aval, "dtype", "")) in wide for aval in self._types)
+
+    @functools.cached_property
+    def _types(self) -> list[Any]:
         made = (var for one in jaxprs.equations_in(self.body) for var in one.outvars)
-        return any(
-            str(getattr(var.aval, "dtype", "")) in ("float64", "int64", "uint64", "complex128")
-            for var in (*self.body.invars, *made)
-        )
+        return [var.aval for var in (*self.body.invars, *made)]
 
     def without_effects(self) -> "Plan | None":
         """The plan of the loop without its prints and callbacks, if those are its only effects."""
@@ -128,12 +136,6 @@ class Plan:
         return Plan(
             self._settings | {"jaxpr": body if old is self.body else old.replace(jaxpr=body)}
         )
-
-    def _replays(self, core: Loop) -> bool:
-        if jaxprs.has_primitive(self.body, *jaxprs.CHECKPOINTS):  # The user wants memory saved.
-            return True
-        state, xs = ([var.aval.shape for var in part] for part in (core.carry, core.xs))
-        return has_matrix_state(state, xs, self.length)
 
     @property
     def kernel_step(self) -> TracedStep:
@@ -160,26 +162,21 @@ class Plan:
 
     @functools.cached_property
     def _for_any_way(self) -> Unsupported | None:
-        shapes = [
-            getattr(a.aval, "shape", ())
-            for one in jaxprs.equations_in(self.body)
-            for a in one.outvars
-        ]
-        if sharded_types.is_symbolic(
-            [
-                self.length,
-                *(n for s in (*shapes, *(v.aval.shape for v in self.body.invars)) for n in s),
-            ]
-        ):
+        sizes = (n for aval in self._types for n in getattr(aval, "shape", ()))
+        if sharded_types.is_symbolic([self.length, *sizes]):
             return Unsupported("the loop has a symbolic size")
         if effectful := [
             one
             for one in jaxprs.equations_in(self.body)
-            if one.effects and not any(jax.extend.core.jaxprs_in_params(one.params))
+            if one.effects and not jaxprs.bodies_of(one)
         ]:
             return Unsupported(*(Obstacle.at(one, "has a side effect") for one in effectful))
-        if self.body.effects or getattr(self.body, "is_high", False):
-            return Unsupported("the step has a side effect, or a type that is no array")
+        if self.body.effects:
+            return Unsupported("the step has a side effect")
+        if not all(map(sharded_types.is_array, self._types)):
+            return Unsupported("the step has a value that is no plain array")
+        if name := primitives.unread_in("scan", self._settings):
+            return Unsupported(f"the scan sets {name}, which only XLA reads")
         return None if self.length and self.body.outvars else Unsupported("the loop does nothing")
 
     def _as_one_function(self) -> tuple[Stages, list[Any]] | Unsupported:
@@ -246,21 +243,13 @@ def _work_in(loop: Loop) -> costs.XlaWork:
     return costs.work_in(loop.body, loop.body.invars[loop.constant_count :])
 
 
-def has_matrix_state(state: Sequence[Shape], xs: Sequence[Shape], steps: int) -> bool:
-    """Whether a gradient should keep only some of the states, and replay the rest."""
-    held, given = (sum(map(math.prod, shapes)) for shapes in (state, xs))
-    is_matrix = max(map(len, state), default=0) > max([1, *map(len, xs)])
-    return is_matrix and held >= _MATRIX_STATE * given and held * steps > _CHUNK_ELEMENTS
-
-
-def _size(variables: Sequence[Any]) -> int:
-    return sum(var.aval.size for var in variables)
-
-
 def plan_for(settings: dict[str, Any]) -> Plan:
-    return _plan_for(tuple(sorted(settings.items())))
+    """It lives as long as the scan's body, and so keeps no constant of a discarded model alive."""
+    plans = _plans.setdefault(settings["jaxpr"], {})
+    key = tuple(sorted(item for item in settings.items() if item[0] != "jaxpr"))
+    if key not in plans:
+        plans[key] = Plan(settings | {"jaxpr": settings["jaxpr"].replace()})
+    return plans[key]
 
 
-@functools.lru_cache(64)
-def _plan_for(settings: tuple[tuple[str, Any], ...]) -> Plan:
-    return Plan(dict(settings))
+_plans: weakref.WeakKeyDictionary[Any, dict[Any, Plan]] = weakref.WeakKeyDictionary()

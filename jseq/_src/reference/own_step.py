@@ -9,8 +9,8 @@ from jax.extend import core
 
 from jseq._src.core.operands import Flags
 from jseq._src.jax_utils import jaxprs, trace_cache
-from jseq._src.reference import padding
 from jseq._src.reference.directed import Step, Tree, checked_result, directed_scan, first_step
+from jseq._src.reference.guard import unless_all_masked
 
 
 def scan_step(
@@ -83,4 +83,4 @@ def _scan(
     if flags.mask is None or trace_cache.jit_is_disabled():
         return scan(*arrays)
     program, captured = jaxprs.traced(scan, *arrays)
-    return program(padding.unless_all_masked(captured, flags.mask), *arrays)
+    return program(unless_all_masked(captured, flags.mask), *arrays)

@@ -12,7 +12,8 @@ from jax import lax
 from jseq._src.core import dtypes
 from jseq._src.core.checks import Shape
 from jseq._src.jax_utils import axes as jaxpr_axes
-from jseq._src.jax_utils import expansions, fingerprints, jaxprs
+from jseq._src.jax_utils import expansions, fingerprints, jaxprs, primitives
+from jseq._src.jax_utils.primitives import Kind
 from jseq._src.rowir import outside
 from jseq._src.rowir.graph import MOST_WIDTH, Graph, Ids, check_width, ids_of
 from jseq._src.rowir.nodes import Ref
@@ -35,15 +36,21 @@ from jseq._src.rowir.values import (
 _WITH_RULES = (
     elementwise.NAMES | layouts.NAMES | reductions.NAMES | indexing.NAMES | {"dot_general"}
 )
-DTYPES = tuple(map(np.dtype, ("f4", "?", "i4", "i2", "i1", "u2", "u1"))) + dtypes.HALF
+DTYPES = tuple(map(np.dtype, ("f4", "?", "i4", "i2", "i1", "u4", "u2", "u1"))) + dtypes.HALF
 # These only move or cast values, so a float64 operand may be rounded to float32 first. Under x64,
 # `where(c, 1.0, 0.1)` has such operands.
 _ONLY_MOVE = layouts.NAMES | {"convert_element_type", "select_n"}
 
 
-def is_known(equation: Any) -> bool:
-    return equation.primitive.name in _WITH_RULES | layouts.IDENTITIES or expansions.can_expand(
-        equation
+def obstacle_in(equation: Any) -> Obstacle | None:
+    """What the reader lacks for an equation, whatever its operands, apart from a call's body."""
+    has_rule = (
+        equation.primitive.name in _WITH_RULES
+        or primitives.facts_of(equation).kind in (Kind.IDENTITY, Kind.CALL)
+        or expansions.can_expand(equation)
+    )
+    return Obstacle.in_parameters(equation) or (
+        None if has_rule else Obstacle.at(equation, UNKNOWN)
     )
 
 
@@ -107,21 +114,24 @@ class Reader:
         return list(map(read, jaxpr.outvars))
 
     def _results(self, equation: Any, operands: list[Any], of_rows: list[bool]) -> list[Any]:
-        name, count = equation.primitive.name, len(equation.outvars)
+        name, count = jaxprs.name_of(equation), len(equation.outvars)
+        kind, lacking = primitives.facts_of(equation).kind, obstacle_in(equation)
+        own = [Refused((lacking,))] if lacking else []
         if name == "custom_vmap_call" and not fingerprints.is_jseqs_call(equation):
             return [
                 Refused(
                     (Obstacle.at(equation, "has a rule for vmap, which the kernel would lose"),)
                 )
             ] * count
-        if name in jaxprs.CALLS:
+        if kind is Kind.CALL and not lacking:
             return self.call(jaxprs.body_of(equation), operands, of_rows)
         if branch := jaxprs.branch_for("cpu", equation):
             return self.call(branch, operands[1:], of_rows)
-        if name in layouts.IDENTITIES:
+        if kind is Kind.IDENTITY:
             return operands
+        if count == 1 and not (aval := equation.outvars[0].aval).size and aval.dtype in DTYPES:
+            return [Outside(aval.shape, lambda: np.zeros(aval.shape, aval.dtype), number=0)]
         if refused := [value for value in operands if isinstance(value, Refused)]:
-            own = [] if is_known(equation) else [Refused((Obstacle.at(equation, UNKNOWN),))]
             return [Refused.merged(refused + own)] * count
         obstacle = next((a.mixes for a in operands if isinstance(a, Outside) and a.mixes), None)
         if not obstacle:
@@ -144,7 +154,6 @@ class Reader:
                 return outside.results_of(equation, totals, obstacle)
             except Unsupported:
                 pass
-        own = [] if is_known(equation) else [Refused((Obstacle.at(equation, UNKNOWN),))]
         return [Refused.merged([Refused((obstacle,)), *own])] * count
 
     def _is_linear(self, value: Rowwise) -> bool:
@@ -174,7 +183,8 @@ class Reader:
         shape, held = value.shape, held_as(dtype)
         axes = axes if shape else ()
         if value.number is not None:
-            return np.broadcast_to(self.graph.number(value.number, held), of_one_row(shape, axes))
+            number = elementwise.constant(self.graph, value.number, dtype)
+            return np.broadcast_to(number, of_one_row(shape, axes))
         if jnp.issubdtype(dtype, jnp.integer) and dtype not in DTYPES:
             raise Unsupported(f"computes in {dtype}")
         kept = tuple(1 if axis in value.level else size for axis, size in enumerate(shape))
@@ -200,8 +210,8 @@ class Reader:
     def _on_rows(self, equation: Any, operands: list[Any], of_rows: list[bool]) -> list[Any]:
         name, aval = equation.primitive.name, equation.outvars[0].aval
         first = next(value for value in operands if isinstance(value, Rowwise))
-        if not is_known(equation):
-            raise Unsupported(UNKNOWN)
+        if lacking := obstacle_in(equation):
+            raise Unsupported(lacking.problem)
         for atom in (*equation.invars, *equation.outvars):
             _check_dtype(atom.aval.dtype, name in _ONLY_MOVE and jaxprs.is_differentiable(aval))
         if name not in _WITH_RULES:
@@ -247,7 +257,11 @@ class Reader:
                 equation.primitive.name == "scatter-add" and isinstance(indices[0], Rowwise)
             ):
                 raise Unsupported(MIXES_ROWS)
-            ids = [self._ids(a, getattr(a, "axes", ()), np.int32) for a in indices]
+            atoms = indexing.operands_of(equation, equation.invars)[2]
+            ids = [
+                self._ids(a, getattr(a, "axes", ()), atom.aval.dtype)
+                for a, atom in zip(indices, atoms, strict=True)
+            ]
             at = indexing.window(self.graph, equation, whole, updates.ids.shape, ids)
             made = Scattered(
                 self.graph.joined(updates.ids), indexing.positions_to_write(self.graph, at)
@@ -280,8 +294,6 @@ class Reader:
             jnp.issubdtype(aval.dtype, jnp.floating) and all(a.aval.size for a in equation.invars)
         ):
             raise Unsupported("has an operand that is empty, or a result that is not of floats")
-        if not isinstance(equation.params["precision"], tuple | None):
-            raise Unsupported("has a DotAlgorithm as its precision")
 
         def floats(n: int, axes: Axes) -> Ids:
             dtype = equation.invars[n].aval.dtype

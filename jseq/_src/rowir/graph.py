@@ -54,7 +54,7 @@ class Graph:
                 raise Unsupported("has an empty operand")
             check_width(width)
             carried |= any(ref.node.carried for ref in operands)
-            linear |= dtype == FLOAT and any(ref.node.linear for ref in operands)
+            linear |= any(ref.node.linear for ref in operands)
             self.nodes.append(Node(*key, uniform, len(self.nodes), carried, linear, dtype))
             self._made[key, dtype] = self.nodes[-1]
         return self._made[key, dtype]
@@ -74,6 +74,10 @@ class Graph:
         detail = Supplied(values.tobytes(), constant(values.ravel()))
         node = self.node(Op.vector, values.size, detail=detail, dtype=INT)
         return ids_of(node.whole).reshape(values.shape)
+
+    def number_in(self, ids: Ids) -> float | None:
+        """The one value of all the elements, if they are a constant."""
+        return self.nodes[ids.flat[0] // MOST_WIDTH].number if _is_in_one_node(ids) else None
 
     def dtype_of(self, ids: Ids) -> np.dtype:
         if not ids.size:

@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from jseq._src.jax_utils.jaxprs import is_scan
+from jseq._src.jax_utils.jaxprs import is_scan, name_of
+from jseq._src.jax_utils.primitives import unread_parameter
 from jseq._src.jax_utils.source_lines import callers_of
 
 MIXES_ROWS = "mixes the rows of the batch"
@@ -16,8 +17,13 @@ class Obstacle(NamedTuple):
 
     @classmethod
     def at(cls, equation: Any, problem: str) -> "Obstacle":
-        name = "scan" if is_scan(equation) else equation.primitive.name
+        name = "scan" if is_scan(equation) else name_of(equation)
         return cls(problem, name, next(iter(callers_of(equation)), ""))
+
+    @classmethod
+    def in_parameters(cls, equation: Any) -> "Obstacle | None":
+        name = unread_parameter(equation)
+        return cls.at(equation, f"sets {name}, which only XLA reads") if name else None
 
     def __str__(self) -> str:
         return f"{self.primitive} {self.problem}{self.line and ', at '}{self.line}".lstrip()

@@ -37,6 +37,7 @@ class Row:
     identity: int | None = None  # It commutes, and this operand leaves the other as it is.
     cost: float = 1  # for each element, where an addition costs 1
     is_pair: bool = False  # It does the work of the two operations in its name.
+    instruction: str | None = None  # the kernel's, if it does not have this name
 
 
 def _as_in_jax(name: str, types: str = "f>f", **more: Any) -> Row:
@@ -75,8 +76,10 @@ class Op(enum.Enum):
     abs = _as_in_jax("abs")
     sqrt = _as_in_jax("sqrt", cost=3)
     exp = _as_in_jax("exp", cost=_SERIES)
+    exp2 = _as_in_jax("exp2", cost=_SERIES)
     expm1 = _as_in_jax("expm1", cost=_SERIES)
     log = _as_in_jax("log", cost=_SERIES)
+    log2 = Row("f>f", jnp.log2, "log2", cost=_SERIES)
     log1p = _as_in_jax("log1p", cost=2 * _SERIES)
     tanh = _as_in_jax("tanh", cost=_SERIES)
     logistic = _as_in_jax("logistic", cost=_SERIES)
@@ -115,6 +118,8 @@ class Op(enum.Enum):
 
     to_int = Row("f>i", lambda a: a.astype(INT), cost=2)
     to_float = Row("i>f", lambda a: a.astype(FLOAT))
+    as_int = Row("f>i", lambda a: a.view(INT), instruction="copy")
+    as_float = Row("i>f", lambda a: a.view(FLOAT), instruction="copy")
     int_add = _as_in_jax("add", "ii>i", identity=0)
     int_sub = _as_in_jax("sub", "ii>i")
     int_mul = _as_in_jax("mul", "ii>i", identity=1)
@@ -185,6 +190,10 @@ class Op(enum.Enum):
     @property
     def form(self) -> Form:
         return self.value.form
+
+    @property
+    def instruction(self) -> str:
+        return self.value.instruction or self.name
 
     def result_type(self, *operands: np.dtype) -> np.dtype:
         """Raises if the operands have other types than the table says."""

@@ -5,16 +5,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
 from jseq._src.core import dtypes
-from jseq._src.jax_utils import jaxprs
+from jseq._src.jax_utils import jaxprs, primitives
 from jseq._src.rowir.obstacles import Obstacle
 from jseq._src.rowir.rules import elementwise, layouts
 from jseq._src.rowir.values import Outside
 
-# What is linear in all its operands together.
-_LINEAR = layouts.NAMES | {"add_any", "convert_element_type", "neg", "reduce_sum"}
 _SUMMABLE = np.float32, np.float64, np.complex64, np.complex128, *dtypes.HALF
 
 
@@ -30,7 +27,7 @@ def commutes_with_sums(
     given = [a.aval.dtype for a, flag in zip(equation.invars, summed, strict=True) if flag]
     if name == "reduce_precision" or any(t not in _SUMMABLE for t in types):
         return False
-    if any(t in dtypes.HALF for t in given + types) and any(core.jaxprs_in_params(equation.params)):
+    if any(t in dtypes.HALF for t in given + types) and jaxprs.bodies_of(equation):
         return False  # Its body could not be widened.
     if by_jax:
         return True
@@ -39,12 +36,13 @@ def commutes_with_sums(
         return False  # A rule may round on purpose.
     if name in ("mul", "dot_general", "div"):
         return bool(fixed) and not (name == "div" and summed[1])
-    return name in _LINEAR and all(value.number == 0 for value in fixed)
+    return primitives.facts_of(equation).is_linear and all(value.number == 0 for value in fixed)
 
 
 def results_of(equation: Any, operands: list[Outside], mixes: Obstacle | None) -> list[Outside]:
     """With what is known of them. `mixes` is as in `Outside`."""
     name, settings, first = equation.primitive.name, equation.params, next(iter(operands), None)
+    name = "" if primitives.unread_parameter(equation) else name  # Then nothing is known of them.
     if name == "transpose" and first and first.permuted:
         return [first.permuted(settings["permutation"])]
     types = [atom.aval.dtype for atom in equation.invars]
@@ -67,7 +65,7 @@ def results_of(equation: Any, operands: list[Outside], mixes: Obstacle | None) -
         together.then(operator.itemgetter(n), getattr(var.aval, "shape", ()))
         for n, var in enumerate(equation.outvars)
     ]
-    if mixes or not first:
+    if mixes or not (first and name):
         return results
     for result, view in zip(results, layouts.views(equation, first), strict=True):
         result.view = view

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jseq._src.core.checks import Shape
-from jseq._src.jax_utils import fingerprints, jaxprs
+from jseq._src.jax_utils import fingerprints, jaxprs, trace_cache
 from jseq._src.jax_utils.jaxprs import Traced, is_differentiable
 from jseq._src.rowir import tape as tapes
 from jseq._src.rowir.from_jaxpr import Reader
@@ -20,7 +20,6 @@ from jseq._src.rowir.printer import graph_text
 from jseq._src.rowir.values import Outside, Refused, Total, given_in
 
 Pieces = tuple[Ref, ...]
-_KEPT_STEPS = 64
 _REVERSE_RULES = ("custom_vjp_call", "custom_transpose_call", "linear_call")
 
 
@@ -178,7 +177,7 @@ def traced_step(program: Traced, types: Arguments) -> TracedStep:
     return step if known.inference.obstacles else known  # whose lines are another function's
 
 
-@functools.lru_cache(_KEPT_STEPS)
+@trace_cache.recent
 def _known(step: TracedStep) -> TracedStep:
     return step
 

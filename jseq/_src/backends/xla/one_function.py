@@ -19,46 +19,37 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jseq._src.core import checks
-from jseq._src.jax_utils import axes, expansions, jaxprs, sharded_types
+from jseq._src.jax_utils import expansions, jaxprs, primitives, sharded_types
+from jseq._src.jax_utils.primitives import Kind
 from jseq._src.rowir.obstacles import Obstacle
-from jseq._src.rowir.rules import dot_general, layouts
+from jseq._src.rowir.rules import dot_general
 
 TESTED_JAXLIBS = (0, 10, 0), (0, 12, 1)
 # XLA hands a reduction of this many elements to a library.
 _LARGE_REDUCTION = 4096
 _MOST_PARTS = 8  # into which a product's sums are cut, to keep each reduction smaller than that
 
-_RANDOM = (
-    "random_bits",
-    "random_fold_in",
-    "random_split",
-    "random_seed",
-    "random_wrap",
-    "random_unwrap",
-    "random_clone",
-)
 _OF_COMPLEX_OR_SHARDED = {"complex", "conj", "imag", "real", "reshard", "sharding_constraint"}
 _WITH_LOOPS = {"igamma", "igammac", "polygamma", "regularized_incomplete_beta", "zeta"}
-_ALLOWED = frozenset(
-    (
-        *(axes.ELEMENTWISE - _OF_COMPLEX_OR_SHARDED - _WITH_LOOPS),
-        *axes.REDUCTIONS,
-        *axes.CUMULATIVE,
-        *layouts.NAMES,
-        *_RANDOM,
+_ALLOWED = (
+    primitives.names_of(
+        Kind.ELEMENTWISE, Kind.LAYOUT, Kind.REDUCTION, Kind.CUMULATIVE, Kind.READ, Kind.RANDOM
     )
+    - _OF_COMPLEX_OR_SHARDED
+    - _WITH_LOOPS
 ) | {
     "bitcast_convert_type",
+    "copy",
     "dot_general",
-    "dynamic_slice",
     "dynamic_update_slice",
-    "gather",
-    "iota",
-    "platform_index",
     "empty",
     "empty2",
+    "iota",
+    "name",
+    "platform_index",
     "scatter",
     "scatter-add",
+    "stop_gradient",
 }
 _DTYPES = tuple(map(np.dtype, "f4 f8 ? i1 i2 i4 i8 u1 u2 u4 u8".split()))  # noqa: SIM905
 
@@ -69,23 +60,29 @@ def is_available() -> bool:
 
 def obstacle_in(equation: Any) -> Obstacle | None:
     """The first that it has, at any depth."""
-    name, avals = equation.primitive.name, [a.aval for a in (*equation.invars, *equation.outvars)]
-    branch = jaxprs.branch_for("cpu", equation)
-    bodies = [branch.jaxpr] if branch else jax.extend.core.jaxprs_in_params(equation.params)
-    problem = None
-    if not all(map(_is_plain, avals)):
+    name, avals = jaxprs.name_of(equation), [a.aval for a in (*equation.invars, *equation.outvars)]
+    branch, problem = jaxprs.branch_for("cpu", equation), None
+    if unread := Obstacle.in_parameters(equation):
+        return unread
+    if not all(map(_is_plain, avals)) or (name == "clamp" and avals[0].dtype == np.bool_):
         problem = "has an array of a dtype that a compiled loop lacks"
-    elif (
-        name in jaxprs.CALLS
-        or name in ("cond", "while", "custom_linear_solve")
-        or jaxprs.is_scan(equation)
-    ):
-        return next(filter(None, (obstacle_in(one) for body in bodies for one in body.eqns)), None)
-    elif name not in _ALLOWED and not expansions.can_expand(equation):
+    elif name == "while" and equation.params["cond_jaxpr"].out_avals[0].shape:
+        problem = "has a condition for each element of a vmap"
+    elif primitives.facts_of(equation).kind in (Kind.CALL, Kind.CONTROL):
+        return _first_obstacle([branch] if branch else jaxprs.bodies_of(equation))
+    elif expansions.can_expand(equation):
+        inner = _first_obstacle([expansions.jaxpr_for(equation)])
+        problem = inner and inner.problem
+    elif name not in _ALLOWED:
         problem = "is not among the operations of a compiled loop"
     elif _reduced_elements(equation) >= _LARGE_REDUCTION:
         problem = "is too large for a compiled loop"
     return Obstacle.at(equation, problem) if problem else None
+
+
+def _first_obstacle(bodies: Sequence[Any]) -> Obstacle | None:
+    equations = (one for body in bodies for one in jaxprs.opened(body).eqns)
+    return next(filter(None, map(obstacle_in, equations)), None)
 
 
 def _is_plain(aval: Any) -> bool:
@@ -103,7 +100,8 @@ def _reduced_elements(equation: Any) -> int:
         return in_part * equation.outvars[0].aval.size if in_part > 1 else 0
     if name.startswith("scatter") and not _has_one_window(equation):
         return equation.invars[0].aval.size * equation.invars[2].aval.size
-    return first.size if first and name in axes.REDUCTIONS | axes.CUMULATIVE else 0
+    reduces = primitives.facts_of(equation).kind in (Kind.REDUCTION, Kind.CUMULATIVE)
+    return first.size if first and reduces else 0
 
 
 def scanned(settings: dict[str, Any], operands: Sequence[Array]) -> list[Array]:
@@ -160,7 +158,7 @@ def _function_of(jaxpr: Any) -> Callable[..., list[Any]]:
 
 
 def _written_out(equation: Any, operands: list[Any]) -> Sequence[Any]:
-    name, settings = equation.primitive.name, equation.params
+    name, settings = jaxprs.name_of(equation), equation.params
     if name in jaxprs.CALLS:
         return _function_of(jaxprs.body_of(equation))(*operands)
     if jaxprs.is_scan(equation):
@@ -188,17 +186,7 @@ def _written_out(equation: Any, operands: list[Any]) -> Sequence[Any]:
     if name.startswith("scatter"):
         write = _window_updated if _has_one_window(equation) else _scattered
         return [write(equation, *map(jnp.asarray, operands))]
-    if name in ("argmax", "argmin"):
-        return [_place_of_extreme(equation, jnp.asarray(operands[0]))]
     return jaxprs.bind(equation, operands)
-
-
-def _place_of_extreme(equation: Any, a: Array) -> Array:
-    """As two plain reductions, which are vectorised here as one of two operands is not."""
-    (axis,), dtype = equation.params["axes"], equation.params["index_dtype"]
-    extreme = (a.max if equation.primitive.name == "argmax" else a.min)(axis, keepdims=True)
-    places = lax.broadcasted_iota(dtype, a.shape, axis)
-    return jnp.where((a == extreme) | (a != a), places, a.shape[axis] - 1).min(axis)
 
 
 def _product(equation: Any, *operands: Array) -> Array:
@@ -206,9 +194,10 @@ def _product(equation: Any, *operands: Array) -> Array:
     left, right = (
         side.arranged(jnp.asarray(a, aval.dtype)) for side, a in zip(sides, operands, strict=True)
     )
-    # XLA has code of its own for a matrix by a vector, and keeps it from the library.
+    # XLA has code of its own for a matrix by a vector, and keeps it from the library. Of two
+    # vectors it would make a reduction.
     vector, matrix = sorted((left, right), key=np.size)
-    if vector.size == vector.shape[2] > 1 and jaxprs.is_differentiable(aval):
+    if matrix.size > vector.size == vector.shape[2] > 1 and jaxprs.is_differentiable(aval):
         return jnp.dot(matrix[0], vector[0, 0]).reshape(aval.shape)
     left, right = left[..., None], right.swapaxes(1, 2)[:, None]  # [batch, rows, terms, columns]
     in_part = max((_LARGE_REDUCTION - 1) // aval.size, 1)

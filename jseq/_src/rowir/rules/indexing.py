@@ -10,7 +10,8 @@ from jseq._src.core.checks import Shape
 from jseq._src.rowir.graph import Graph, Ids, ids_of
 from jseq._src.rowir.nodes import Ref
 from jseq._src.rowir.obstacles import Unsupported
-from jseq._src.rowir.operations import Op, held_as
+from jseq._src.rowir.operations import Op
+from jseq._src.rowir.rules import elementwise
 from jseq._src.rowir.values import dense_strides
 
 READS, WRITES = ("gather", "dynamic_slice"), ("scatter", "scatter-add", "dynamic_update_slice")
@@ -36,6 +37,11 @@ def operands_of(equation: Any, operands: Sequence[Any]) -> tuple[Any, Any, list[
 
 def window(graph: Graph, equation: Any, whole: Shape, part: Shape, indices: list[Ids]) -> Window:
     """`whole` and `part` are a row's shapes of the operand and of what is read or written."""
+    atoms = operands_of(equation, equation.invars)[2]
+    indices = [
+        elementwise.as_index(graph, ids, atom.aval.dtype)
+        for ids, atom in zip(indices, atoms, strict=True)
+    ]
     if equation.primitive.name.startswith("dynamic"):
         return _window(
             graph,
@@ -97,7 +103,8 @@ def read(graph: Graph, equation: Any, array: Ref, at: Window) -> Ids:
     ids = ids_of(taken.whole).reshape(at.positions.shape)
     if at.inside is None:
         return ids
-    filler = graph.number(equation.params["fill_value"], held_as(equation.outvars[0].aval.dtype))
+    dtype = equation.outvars[0].aval.dtype
+    filler = elementwise.constant(graph, float(dtype.type(equation.params["fill_value"])), dtype)
     return graph.each(Op.select, at.inside, filler, ids)
 
 

@@ -11,8 +11,6 @@ from jseq._src.rowir.graph import Ids
 from jseq._src.rowir.obstacles import MIXES_ROWS, Unsupported
 from jseq._src.rowir.values import Axes, Outside, Rowwise, View, dense_strides
 
-IDENTITIES = frozenset(("copy", "name", "stop_gradient", "optimization_barrier"))
-
 
 def moved(equation: Any, operands: list[Ids], axes: Axes) -> list[Rowwise]:
     """The results, for operands that have the batch on `axes`."""

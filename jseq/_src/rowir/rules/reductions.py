@@ -8,7 +8,7 @@ import numpy as np
 from jseq._src.rowir.graph import Graph, Ids
 from jseq._src.rowir.obstacles import MIXES_ROWS, Unsupported
 from jseq._src.rowir.operations import FLOAT, OF_PRIMITIVE, Op
-from jseq._src.rowir.rules.elementwise import rounded
+from jseq._src.rowir.rules.elementwise import UNSIGNED, rounded
 from jseq._src.rowir.values import Rowwise
 
 # The elementwise primitive that each repeats.
@@ -26,6 +26,10 @@ def applied(graph: Graph, equation: Any, operand: Rowwise) -> Rowwise:
     ids, held = operand.ids, graph.dtype_of(operand.ids)
     if held != FLOAT and (name in _OF_BOOLEANS or name.startswith("arg")):
         raise Unsupported("has an operand of integers")
+    if equation.invars[0].aval.dtype == UNSIGNED and name.endswith(("max", "min")):
+        raise Unsupported(f"computes in {UNSIGNED}")
+    if name.startswith("arg") and ids.shape[reduced[0]] - 1 > np.iinfo(dtype).max:
+        raise Unsupported(f"has more places than {dtype} can number")
     if name in _RUNNING:
         ids = np.moveaxis(ids, reduced[0], -1)
         ids = _running(graph, OF_PRIMITIVE[_RUNNING[name], held], ids, settings["reverse"])

@@ -41,6 +41,7 @@ const std::map<std::string, Meaning> kMeanings = {
     {"round", JSEQ_IS("e", std::nearbyint(a))}, {"sqrt", JSEQ_IS("p", std::sqrt(a))},
     {"exp", JSEQ_IS("e", std::exp(a))},         {"expm1", JSEQ_IS("e", std::expm1(a))},
     {"log", JSEQ_IS("p", std::log(a))},         {"log1p", JSEQ_IS("p", std::log1p(a))},
+    {"exp2", JSEQ_IS("e", std::exp2(a))},       {"log2", JSEQ_IS("p", std::log2(a))},
     {"tanh", JSEQ_IS(".", std::tanh(a))},       {"logistic", JSEQ_IS(".", Logistic(a))},
     {"erf", JSEQ_IS(".", std::erf(a))},         {"erfc", JSEQ_IS(".", std::erfc(a))},
     {"sin", JSEQ_IS(".", std::sin(a))},         {"cos", JSEQ_IS(".", std::cos(a))},

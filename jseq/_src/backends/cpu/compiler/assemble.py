@@ -214,7 +214,7 @@ class Assembler:
             sizes = _flat((loop.size, *loop.strides) for loop in node.detail)
             # No operand is marked as uniform: the strides already read only its first element.
             operands[:2] = [[*place, False] for *place, _ in operands[:2]]
-        head = [self._codes[node.op.name], width, *place_of(node.whole), False]
+        head = [self._codes[node.op.instruction], width, *place_of(node.whole), False]
         return [*head, *sizes, *_flat(operands)]
 
 

@@ -20,7 +20,7 @@ from jseq._src.rowir.traced_step import Reading
 from jseq._src.rowir.values import Outside, computed, given_in
 
 # Compiled programs outlive a release, so any change to the words' meaning needs a new name.
-TARGET = "jseq_interpret_cpu2"
+TARGET = "jseq_interpret_cpu3"
 library.register(TARGET, "cpu", {"execute": "jseq_interpret"})
 TAPE = np.dtype(np.uint32)
 

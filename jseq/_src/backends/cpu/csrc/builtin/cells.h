@@ -18,15 +18,18 @@ struct Exponential {
     const V shifted = x * (1 / kLn2) + kRounder;
     power = BitCast<V>(BitCast<Words<kWidthOf<V>>>(shifted) << 23);
     const V r = x - (shifted - kRounder) * kLn2, r2 = r * r;
-    even = r2 + 10.f / (kScale * kScale);
-    odd = r * (r2 * (kScale / 12.f) + 5.f / kScale);
+    // Only their ratio counts. The sigmoid's are near 1, so that its divisor overflows no sooner
+    // than the exponential does.
+    constexpr float kShare = kScale < 0 ? 1 / 8.f : 1;
+    even = r2 * kShare + kShare * 10 / (kScale * kScale);
+    odd = r * (r2 * (kShare * kScale / 12) + kShare * 5 / kScale);
   }
 };
 
 template <class V>
 JSEQ_INLINE V Sigmoid(V x) {
-  // At -88 the divisor overflows, so a shut gate is exactly 0.
-  const Exponential<-1, V> e(Clamp(x, -88.f, 20.f));
+  // At -88.5 the divisor overflows, so a shut gate is exactly 0.
+  const Exponential<-1, V> e(Clamp(x, -88.5f, 20.f));
   const V less = e.even - e.odd;
   return less / (e.power * (e.even + e.odd) + less);
 }

@@ -66,14 +66,15 @@ JSEQ_INLINE V WithSignOf(V x, V magnitude) {
   return BitCast<V>(Bits(magnitude) | (Bits(x) & kSignBit));
 }
 
+// As in XLA, a NaN wins, and -0 is less than +0.
 template <class V>
 JSEQ_INLINE V Greater(V a, V b) {
-  return ((a > b) | (a != a)) ? a : b;
+  return ((a > b) | (a != a)) ? a : a == b ? BitCast<V>(Bits(a) & Bits(b)) : b;
 }
 
 template <class V>
 JSEQ_INLINE V Lesser(V a, V b) {
-  return ((a < b) | (a != a)) ? a : b;
+  return ((a < b) | (a != a)) ? a : a == b ? BitCast<V>(Bits(a) | Bits(b)) : b;
 }
 
 // The coefficients start with the constant.
@@ -145,43 +146,50 @@ JSEQ_INLINE V RoundToFloat16(V x) {
   return WithSignOf(x, rounded > 65504.f ? Splat<V>(kInfinity) : rounded);
 }
 
-// exp(x) = 2 half (1 + rest), with a power of two that is halved so that it cannot overflow.
-template <class V>
+constexpr float kLog2OfE = 1.44269504f, kLn2 = 0.693147181f;
+
+// exp(x), or 2^x, is factor * power * (1 + rest). The factor is 2 for a large x and otherwise 1, so
+// that the power of two neither overflows nor underflows before the result does.
+template <bool kBinary, class V>
 struct Reduced {
-  V half, rest;
+  V factor, power, rest;
 
   JSEQ_INLINE explicit Reduced(V x) {
-    constexpr float kRounder = 0x1.8p23f + 126;
     // ln 2 in two parts, of which the first is short enough for its multiples to be exact.
-    constexpr float kLn2 = 0x1.62e4p-1f, kLn2Rest = 1.42860682e-6f;
-    x = Clamp(x, -87.5f, 89.f);
-    const V shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
-    const V r = (x - n * kLn2) - n * kLn2Rest;
-    half = BitCast<V>(Bits(shifted) << 23);
+    constexpr float kLn2First = 0x1.62e4p-1f, kLn2Rest = 1.42860682e-6f;
+    x = kBinary ? Clamp(x, -127.f, 128.f) : Clamp(x, -88.f, 89.f);
+    factor = x > 1.f ? Splat<V>(2) : Splat<V>(1);
+    // Adding this rounds to an integer, and leaves the power's biased exponent in the low bits.
+    const V rounder = (0x1.8p23f + 128) - factor;
+    const V shifted = (kBinary ? x : x * kLog2OfE) + rounder, n = shifted - rounder;
+    const V r = kBinary ? (x - n) * kLn2 : (x - n * kLn2First) - n * kLn2Rest;
+    power = BitCast<V>(Bits(shifted) << 23);
     rest = r + r * r * Polynomial(r, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
   }
 };
 
-template <class V>
+template <bool kBinary = false, class V>
 JSEQ_INLINE V Exp(V x) {
-  const Reduced<V> e(x);
-  return e.half * (2.f * e.rest + 2.f);
+  const Reduced<kBinary, V> e(x);
+  return e.power * (e.factor * e.rest + e.factor);
 }
 
 template <class V>
 JSEQ_INLINE V Expm1(V x) {
-  const Reduced<V> e(x);
-  return 2.f * (e.half * e.rest + (e.half - 0.5f));
+  const Reduced<false, V> e(x);
+  const V inverse = 1.5f - 0.5f * e.factor;
+  return WithSignOf(x, e.factor * (e.power * e.rest + (e.power - inverse)));
 }
 
-template <class V>
+template <bool kBinary = false, class V>
 JSEQ_INLINE V Log(V x) {
   // x = 2^n m, with m within a factor of root two of 1. Then log m = 2 atanh((m - 1) / (m + 1)).
   constexpr uint32_t kOne = 0x3F800000, kRootHalf = 0x3F3504F3;
   const auto moved = Bits(x) + (kOne - kRootHalf);
   const V n = BitCast<V>(moved >> 23 | 0x4B000000) - (0x1p23f + 127);
   const V m = BitCast<V>((moved & 0x7FFFFF) + kRootHalf), s = (m - 1.f) / (m + 1.f);
-  const V log = n * 0.693147181f + s * Polynomial(s * s, 2.f, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f);
+  const V of_m = s * Polynomial(s * s, 2.f, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f);
+  const V log = kBinary ? n + of_m * kLog2OfE : n * kLn2 + of_m;
   const V undefined = x == 0.f ? Splat<V>(-kInfinity) : Splat<V>(__builtin_nanf(""));
   return x > 0.f ? (x < kInfinity ? log : x) : undefined;
 }
@@ -189,7 +197,7 @@ JSEQ_INLINE V Log(V x) {
 template <class V>
 JSEQ_INLINE V Log1p(V x) {
   const V sum = x + 1.f, lost = (x - (sum - 1.f)) / sum;
-  return Log(sum) + (lost == lost ? lost : V{});
+  return WithSignOf(x, Log(sum) + (lost == lost ? lost : V{}));
 }
 
 template <class V>

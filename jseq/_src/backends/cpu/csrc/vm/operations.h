@@ -10,8 +10,10 @@
   X(abs, 1, Abs(a))                                                       \
   X(sqrt, 1, Sqrt(a))                                                     \
   X(exp, 1, Exp(a))                                                       \
+  X(exp2, 1, Exp<true>(a))                                                \
   X(expm1, 1, Expm1(a))                                                   \
   X(log, 1, Log(a))                                                       \
+  X(log2, 1, Log<true>(a))                                                \
   X(log1p, 1, Log1p(a))                                                   \
   X(tanh, 1, Tanh(a))                                                     \
   X(logistic, 1, Sigmoid(a))                                              \
@@ -48,6 +50,8 @@
   X(int_and, 2, Bits(a) & Bits(b))                                        \
   X(int_or, 2, Bits(a) | Bits(b))                                         \
   X(int_xor, 2, Bits(a) ^ Bits(b))                                        \
+  X(shift_left, 2, Bits(b) < 32 ? Bits(a) << (Bits(b) & 31) : Bits(V{}))  \
+  X(shift_right, 2, Signed(a) >> (Bits(b) < 32 ? Signed(b) : Signed(V{}) + 31)) \
   X(add_add, 3, a + b + c)                                                \
   X(add_sub, 3, a + b - c)                                                \
   X(add_from, 3, c - (a + b))                                             \
@@ -84,9 +88,7 @@
   X(pow, 2, __builtin_powf(a, b))                                         \
   X(atan2, 2, __builtin_atan2f(a, b))                                     \
   X(int_div, 2, Quotient(Signed(a), Signed(b)))                           \
-  X(int_rem, 2, Bits(a) - Bits(b) * Quotient(Signed(a), Signed(b)))       \
-  X(shift_left, 2, Bits(b) < 32 ? Bits(a) << Bits(b) : 0)                 \
-  X(shift_right, 2, Signed(a) >> (Bits(b) < 32 ? Bits(b) : 31))
+  X(int_rem, 2, Bits(a) - Bits(b) * Quotient(Signed(a), Signed(b)))
 
 // X(name, operands, form, the function that runs it on a band)
 #define JSEQ_OTHER_OPERATIONS(X)                                          \

@@ -119,7 +119,7 @@ __attribute__((noinline)) void Reduce(const RowInstruction& i, Tables tables, In
 
 template <int kOperands>
 void Sum(const RowInstruction& i, Tables tables, Index rows) {
-  Reduce<kOperands>(i, tables, rows, -0.f, [](auto a, auto b) JSEQ_LAMBDA { return a + b; });
+  Reduce<kOperands>(i, tables, rows, 0.f, [](auto a, auto b) JSEQ_LAMBDA { return a + b; });
 }
 
 template <bool kGreatest>

@@ -1,0 +1,103 @@
+"""Sizes a loop's chunks, so that it needs no more than twice the scan's memory and 64 MiB."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jseq._src.core.checks import Shape
+from jseq._src.jax_utils import jaxprs
+from jseq._src.loops.chunks import Chunks
+from jseq._src.loops.loop import Loop
+from jseq._src.loops.stages import Stages
+
+# What a chunk's widest value may take, in elements: about half of a core's share of the L3 cache.
+_CACHED_ELEMENTS = 1 << 19
+# What a chunk may take in all, in bytes. There may be two sizes of chunk, and XLA's copies.
+_SPARE_BYTES = 16 << 20
+# A gradient replays a state that is this many times what a step takes in.
+_MATRIX_STATE = 4
+
+
+class Needs(NamedTuple):
+    """The bytes that a back end needs for each step of its core, beyond the loop's xs and ys."""
+
+    copied: int = 0
+    tape: int | None = None  # None for the residuals that the scan would keep
+
+
+def for_inference(stages: Stages, needs: Needs) -> Chunks:
+    return Chunks(min(_cached_steps(stages), _steps_within(_SPARE_BYTES, _stacked(stages, needs))))
+
+
+def for_training(
+    stages: Stages, needs: Needs, moving: Sequence[bool], is_checkpointed: bool
+) -> tuple[Chunks, bool]:
+    """The chunks, and whether they keep within the bound."""
+    core, steps, most = stages.core, stages.whole.length, _cached_steps(stages)
+    state, xs = ([var.aval.shape for var in part] for part in (core.carry, core.xs))
+    replays = needs.tape is not None and (is_checkpointed or has_matrix_state(state, xs, steps))
+    chunks = Chunks(min(most, math.isqrt(steps)), True) if replays else Chunks(most)
+    # What is stacked has a cotangent too, and a chunk keeps its own copy of its xs.
+    kept = (needs.tape or 0) + 2 * _stacked(stages, needs) + (most < steps) * _bytes(core.xs)
+    carry = _bytes(stages.whole.carry)
+
+    def bytes_of(chunks: Chunks) -> int:
+        return steps // chunks.most * carry + chunks.most * kept if chunks.replays else steps * kept
+
+    if bytes_of(chunks) <= 2 * _SPARE_BYTES:
+        return chunks, True
+    on_scan = _residual_bytes(stages.whole, moving)
+    allowed = on_scan * (1 if needs.tape is None else 2) + 2 * _SPARE_BYTES
+    if bytes_of(chunks) > allowed:
+        least = math.isqrt(steps * carry // kept)  # at which the two terms are equal
+        chunks = Chunks(max(least, _steps_within(_SPARE_BYTES, kept)), True)
+    return chunks, bytes_of(chunks) <= allowed
+
+
+def has_matrix_state(state: Sequence[Shape], xs: Sequence[Shape], steps: int) -> bool:
+    """Whether a gradient should keep only some of the states, and replay the rest."""
+    held, given = (sum(map(math.prod, shapes)) for shapes in (state, xs))
+    is_matrix = max(map(len, state), default=0) > max([1, *map(len, xs)])
+    return is_matrix and held >= _MATRIX_STATE * given and held * steps > _CACHED_ELEMENTS
+
+
+def _cached_steps(stages: Stages) -> int:
+    """Values that are wider than the state are made a few steps at a time, to stay in the cache."""
+    widest = max((var.aval.size for loop in stages.others for var in loop.varying), default=1)
+    if widest <= sum(var.aval.size for var in stages.core.carry):
+        return stages.whole.length
+    return _steps_within(_CACHED_ELEMENTS, widest)
+
+
+def _steps_within(room: int, each: int) -> int:
+    return max(room // max(each, 1), 1)
+
+
+def _stacked(stages: Stages, needs: Needs) -> int:
+    """The bytes of each step that are held for all the steps of a chunk."""
+    handed = {var for loop in (stages.core, *stages.others) for var in loop.ys}
+    mapped = (loop for loop in stages.others if not loop.carry)
+    made = (_bytes([var]) for loop in mapped for var in loop.varying.difference(loop.xs))
+    # XLA fuses most of a stage, and needs about two of its values at a time.
+    inner = 2 * max(made, default=0)
+    return needs.copied + _bytes(handed - jaxprs.variables_in(stages.whole.ys)) + inner
+
+
+def _residual_bytes(loop: Loop, moving: Sequence[bool]) -> int:
+    """What the scan's gradient keeps, beyond its operands."""
+
+    def forward(*operands: Any) -> Any:
+        def scan(*some: Any) -> list[Any]:
+            return loop.scanned(jaxprs.merged(moving, some, operands))
+
+        return jax.vjp(scan, *itertools.compress(operands, moving))[1]
+
+    jaxpr = jax.make_jaxpr(forward)(*loop.operand_types).jaxpr
+    return _bytes(jaxprs.variables_in(jaxpr.outvars).difference(jaxpr.invars))
+
+
+def _bytes(variables: Iterable[Any]) -> int:
+    return sum(var.aval.size * var.aval.dtype.itemsize for var in variables)

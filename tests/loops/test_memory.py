@@ -1,0 +1,131 @@
+"""A fused loop needs no more than twice the scan's memory and 64 MiB, and keeps no array alive."""
+
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import assert_close, normal
+from jax import lax
+from loops.small_loops import H, W, X, each_way, gradient_of, run_on
+
+import jseq
+from jseq._src.backends.costs import Way
+from jseq._src.loops import memory
+
+pytestmark = pytest.mark.cpu
+
+
+def noise(w, x):
+    def step(carry, _):
+        key, now = jax.random.split(carry[1])
+        return (0.9 * carry[0] + jax.random.normal(now, x.shape[1:]), key), None
+
+    return lax.scan(step, (x[0] @ w, jax.random.key(0)), length=len(x))[0][0]
+
+
+def running_loss(w, x):
+    def step(carry, x):
+        h = jnp.tanh(carry[0] @ w + x[:, None])
+        return (h, carry[1] + (h**2).mean()), None
+
+    return lax.scan(step, (x[0], 0.0), x[..., 0])[0][1]
+
+
+def no_xs(w, x):
+    return lax.scan(lambda h, _: (h + 0.01 * jnp.tanh(h @ w), None), x[0], length=len(x))[0]
+
+
+def rows_last(w, x):
+    """In reverse, with xs and ys that the kernel takes transposed."""
+    step = lambda h, x: (jnp.tanh(w @ h + x),) * 2  # noqa: E731
+    return lax.scan(step, x[0].T, x.reshape(len(x), -1, x.shape[1]), reverse=True)[1]
+
+
+def linear(w, x):
+    return lax.scan(lambda h, x: (h @ lax.stop_gradient(w) + x, None), x[0] @ w, x)[0]
+
+
+LOOPS = [noise, running_loss, no_xs, rows_last, linear]
+
+
+def temporaries(f, *args):
+    return jax.jit(f).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize("f", LOOPS)
+@pytest.mark.parametrize("implementation", [None, Way.KERNEL])
+@pytest.mark.parametrize("mode", ["values", "gradient"])
+@pytest.mark.quick(10)
+def test_the_bound_holds_on_a_long_loop(f, implementation, mode):
+    transform = {
+        "values": lambda f: f,
+        "gradient": lambda f: jax.grad(lambda w, x: f(w, x).sum()),
+        "forward mode": lambda f: lambda w, x: jax.jvp(lambda w: f(w, x), (w,), (w,)),
+    }[mode]
+    # A prime number of steps leaves a short chunk. Nothing is run.
+    args = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(32, 32), (100_003, 256, 32)])
+    plain, fused = (
+        temporaries(transform(g), *args)
+        for args in [list(args)]
+        for g in (f, jseq.fuse(f, implementation=implementation))
+    )
+    assert fused <= 2 * plain + (64 << 20)
+
+
+@each_way
+@pytest.mark.parametrize("f", LOOPS)
+@pytest.mark.parametrize("steps", [12, 13])
+@pytest.mark.quick(6)
+def test_chunks_join_up(way, f, steps, monkeypatch):
+    monkeypatch.setattr(memory, "_SPARE_BYTES", 4 * H.nbytes)
+    x = normal(np.random.default_rng(0), steps, *H.shape)
+
+    def both(f):
+        return lambda *a: (f(*a), gradient_of(f)(*a))
+
+    got = run_on(way, both(jseq.fuse(f, implementation=way)), W, x)
+    assert_close(got, jax.jit(both(f))(W, x), 3e-5)
+
+
+def scanned(layer):
+    return lambda h: lax.scan(lambda h, _: (layer(h), None), h, length=3)[0].sum()
+
+
+def unrolled(layer, h):
+    return jseq.unroll(
+        lambda _, x, h: (layer(h),) * 2, {"l0": {}}, X, h[None], implementation="native"
+    )
+
+
+def with_a_rule(layer):
+    ruled = jax.custom_vjp(layer)
+    ruled.defvjp(lambda h: jax.vjp(layer, h), lambda pull_back, d: pull_back(d))
+    return ruled
+
+
+USES = {
+    "jit": lambda layer: jax.jit(jseq.fuse(scanned(layer), implementation="native"))(H),
+    "eager": lambda layer: jseq.fuse(scanned(layer), implementation="native")(H),
+    "grad": lambda layer: jax.jit(jax.grad(jseq.fuse(scanned(layer), implementation="native")))(H),
+    "eager grad": lambda layer: jax.grad(jseq.fuse(scanned(layer), implementation="native"))(H),
+    "unroll": lambda layer: unrolled(layer, H),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("kind", ["jit", "a rule"])
+def test_a_discarded_model_is_freed(use, kind):
+    def weights_after_use():
+        w = jnp.array(W)
+        layer = jax.jit(lambda h: jnp.tanh(h @ w))
+        jax.block_until_ready(USES[use](layer if kind == "jit" else with_a_rule(layer)))
+        return weakref.ref(w)
+
+    weights = weights_after_use()
+    if kind == "a rule":  # JAX's own caches keep a rule's closure.
+        jax.clear_caches()
+    gc.collect()
+    assert weights() is None
