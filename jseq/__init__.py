@@ -11,7 +11,7 @@ import typing as _typing
 from jseq._src import pickles as _pickles
 from jseq._src.api.cell_steps import gru_step, lstm_gates, lstm_step, rnn_step
 from jseq._src.api.explain import explain
-from jseq._src.api.fuse import fuse, scan
+from jseq._src.api.fuse import enable, fuse, scan
 from jseq._src.api.init import (
     glorot_uniform,
     init_gru,
@@ -36,6 +36,7 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "enable",
     "explain",
     "fuse",
     "gru",

@@ -1,4 +1,4 @@
-"""`LSTM`, `GRU` and `RNN` as Flax NNX modules, and `fuse` for any NNX model."""
+"""`LSTM`, `GRU` and `RNN` as Flax NNX modules. `fuse` is `jseq.fuse`."""
 
 import dataclasses
 from typing import Any, Self
@@ -19,8 +19,8 @@ except (ImportError, AttributeError) as error:  # Flax uses JAX's private names,
 
 from jseq._src import pickles
 from jseq._src.api import flax_options
+from jseq._src.api.fuse import fuse
 from jseq._src.api.init import Initializer, glorot_uniform, orthogonal_per_gate
-from jseq._src.api.nnx_fuse import fuse
 from jseq._src.core import checks
 from jseq._src.core.dtypes import cast, common_dtype, on_device
 from jseq._src.core.params import Params, as_dicts

@@ -33,7 +33,8 @@ def test_a_fused_loop_has_one_row_with_its_line_and_sizes(differentiated):
     assert not found
     assert (row.where, row.sizes) == (line_of(rnn), "T=50, state f32[16,96]")
     assert passes(row) == ("kernel", "kernel") and row.is_differentiated == differentiated
-    assert str(report).splitlines()[1].split()[-3 + 2 * differentiated].startswith("kernel")
+    assert min(row.forward.expected_gain, row.backward.expected_gain) > 1.3
+    assert f"kernel, {row.backward.expected_gain:.1f}x" in str(report).splitlines()[1]
 
 
 @FUZZED
@@ -49,12 +50,46 @@ def test_it_names_what_the_program_holds(f, width, rows):
 def test_a_scan_outside_fuse_is_listed():
     (row,) = jseq.explain(gradient_of(rnn), *WIDE)
     assert passes(row) == ("scan", "scan")
-    assert "outside jseq.fuse. Put that round the model, inside jax.grad" in str(row)
-    assert "outside jseq.fuse, which would speed it up" in str(jseq.explain(rnn, *WIDE))
+    assert "outside jseq.fuse and without jseq.enable" in str(row)
+    assert "which would speed it up" in str(jseq.explain(rnn, *WIDE))
+    assert "which would leave it so" in str(jseq.explain(lax.scan, awkward_step, H, X))
 
 
-def test_fuse_outside_grad_is_pointed_out():
-    assert "Put jseq.fuse inside jax.grad" in str(jseq.explain(jseq.fuse(gradient_of(rnn)), *WIDE))
+def test_it_does_not_matter_where_grad_stands():
+    inside, outside = gradient_of(jseq.fuse(rnn)), jseq.fuse(gradient_of(rnn))
+    assert list(jseq.explain(inside, *WIDE)) == list(jseq.explain(outside, *WIDE))
+
+
+def test_a_while_loop_has_a_row():
+    def decode(w, h):
+        return lax.while_loop(lambda h: h.sum() > 0, lambda h: jnp.tanh(h @ w), h)
+
+    (row,) = jseq.explain(jseq.fuse(decode), W, H)
+    assert (row.where, row.sizes) == (line_of(decode), "while, state f32[4,6]")
+
+
+def trainer(w, xs, h):
+    def update(w, x):
+        returns = lax.scan(lambda total, r: (0.9 * total + r,) * 2, 0.0, x[:, 0, 0])[1]
+        return w - jax.grad(lambda w: rnn(w, x, h).sum((1, 2)) @ returns)(w), None
+
+    return lax.scan(lambda w, _: lax.scan(update, w, xs), w, length=3)[0]
+
+
+def test_the_longest_loop_is_first_and_those_that_only_enclose_others_are_left_out():
+    xs = jax.ShapeDtypeStruct((4, *WIDE[1].shape), np.float32)
+    report = jseq.explain(jseq.fuse(trainer), WIDE[0], xs, WIDE[2])
+    assert [row.where for row in report] == [line_of(rnn), line_of(trainer, 2)]
+    assert passes(report[0]) == ("kernel", "kernel") and "jseq_" not in str(report)
+
+
+def test_a_key_in_the_state_gets_no_remedy_about_its_dtype():
+    def step(carry, _):
+        key, now = jax.random.split(carry[1])
+        return (jnp.sort(carry[0] + jax.random.normal(now, H.shape)), key), None
+
+    (row,) = jseq.explain(jseq.scan, step, (H, jax.random.PRNGKey(0)), length=9)
+    assert "int32" not in str(row) and "sort" in str(row)
 
 
 def awkward_step(h, x):
@@ -80,9 +115,11 @@ def test_jseqs_own_calls_are_listed():
         return jseq.unroll(lambda _, x, h: (jnp.sort(h + x),) * 2, {"l0": {}}, y, h)[0]
 
     report = jseq.explain(gradient_of(model), params, x, state)
-    assert [passes(row) for row in report] == [("kernel",) * 2] * 2 + [("scan",) * 2] * 2
-    assert [row.where for row in report] == [line_of(model, n) for n in (1, 1, 2, 4)]
-    assert [one.primitive for one in report[-1].obstacles] == ["sort"]
+    rows = sorted(report, key=lambda row: row.where)
+    assert [passes(row) for row in rows] == [("kernel",) * 2] * 2 + [("scan",) * 2] * 2
+    assert [row.where for row in rows] == [line_of(model, n) for n in (1, 1, 2, 4)]
+    assert [one.primitive for one in rows[-1].obstacles] == ["sort"]
+    assert rows[0].forward.expected_gain > 1 == rows[-1].forward.expected_gain
 
 
 def test_a_librarys_loop_is_placed_in_the_users_code_too():

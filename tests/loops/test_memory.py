@@ -57,7 +57,7 @@ def temporaries(f, *args):
 
 @pytest.mark.parametrize("f", LOOPS)
 @pytest.mark.parametrize("implementation", [None, Way.KERNEL])
-@pytest.mark.parametrize("mode", ["values", "gradient"])
+@pytest.mark.parametrize("mode", ["values", "gradient", "forward mode"])
 @pytest.mark.quick(10)
 def test_the_bound_holds_on_a_long_loop(f, implementation, mode):
     transform = {

@@ -40,8 +40,10 @@ FUNCTIONS = {
     "rnn_step": f"cell, x, h, *, {CELL}",
     "lstm_gates": "cell, x, h",
     "zero_state": "params, batch_shape=(), *, out_sharding=None",
+    "enable": "on=True",
     "fuse": "f, *, implementation=None",
-    "scan": "f, init, xs=None, length=None, reverse=False, unroll=1, *, implementation=None",
+    "scan": "f, init, xs=None, length=None, reverse=False, unroll=1, _split_transpose=False, *, "
+    "implementation=None",
     "explain": "f, /, *args, **kwargs",
     "prepare": "params, *, dtype=None",
     "unroll": f"step, params, x, state=None, *, {UNROLLING}, implementation=None",

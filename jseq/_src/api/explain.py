@@ -1,6 +1,5 @@
 """`explain`: what runs each recurrence in a function, and why."""
 
-import contextvars
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -9,39 +8,41 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend import core
+from jax.extend.core.primitives import scan_p
 from jax.interpreters import partial_eval as pe
 
 from jseq._src.api.report import Pass, Recurrence, Report
-from jseq._src.backends.costs import Way
+from jseq._src.backends import costs
+from jseq._src.backends.cpu import cost
 from jseq._src.backends.cpu.compiler import passes
 from jseq._src.backends.interface import Job, Wanted
 from jseq._src.backends.specs import StepSpec
 from jseq._src.core import checks
+from jseq._src.core.requests import Ask, Way
 from jseq._src.dispatch import choose, notes
-from jseq._src.dispatch.notes import Note
+from jseq._src.dispatch.choose import Refusal
+from jseq._src.dispatch.notes import Note, Target
 from jseq._src.jax_utils import jaxprs, source_lines
-from jseq._src.loops import primitive
-from jseq._src.loops.ways import Plan, plan_for
+from jseq._src.loops import hooks
+from jseq._src.loops.analysis import analysis_of
+from jseq._src.loops.decision import Decision, decide
 
-# While it is set, nothing will run, so what a function changes need not be kept.
-IS_TRACING = contextvars.ContextVar("jseq.explain", default=False)
-_NOT_FUSED = "it is outside jseq.fuse. Put that round the model, inside jax.grad"
-_OUTSIDE_GRAD = (
-    "JAX has already split it into a forward and a backward loop, which gain little. Put jseq.fuse "
-    "inside jax.grad"
-)
+_NOT_FUSED = "it is made outside jseq.fuse and without jseq.enable"
+_LAYERS = "jseq_forward", "jseq_tangent", "jseq_backward"
+_WHILE_STEPS = 100  # a guess, for an outermost while_loop
+_OWN_SHARE = 0.25  # A loop only encloses others if it has less than this of the work in its body.
 
 
 def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Says what runs each recurrence in `f(*args, **kwargs)`, and why. It runs nothing.
 
     Args:
-        f: any function that JAX can trace: a model's `apply` under `jseq.fuse`, or a training step.
+        f: any function that JAX can trace, such as a model's `apply` or a training step.
         *args, **kwargs: its arguments. A `jax.ShapeDtypeStruct` may stand for an array.
 
     Returns:
-        A report that prints as a table, and is a sequence of its rows. Each has `where`, `sizes`,
-        `forward`, `backward` and `obstacles`.
+        A report that prints as a table, and is a sequence of its rows. The first is the loop that
+        should take longest. Each has `where`, `sizes`, `forward`, `backward` and `obstacles`.
 
     Example:
         >>> import jax, jax.numpy as jnp, jseq
@@ -51,46 +52,52 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         ('T=20, state f32[4,32]', 'scan')
     """
     checks.function("f", f)
-    leaves, structure = jax.tree.flatten((args, kwargs))
+    leaves, structure = jax.tree.flatten((f, args, kwargs))
     is_array = [isinstance(a, jax.Array | np.ndarray | jax.ShapeDtypeStruct) for a in leaves]
 
     def of_arrays(*arrays: Any) -> list[Any]:
-        IS_TRACING.set(True)
-        args, kwargs = jax.tree.unflatten(structure, jaxprs.merged(is_array, arrays, leaves))
+        f, args, kwargs = jax.tree.unflatten(structure, jaxprs.merged(is_array, arrays, leaves))
         # What `f` changes in its arguments, as an NNX training step does, is among its results.
-        results = jax.tree.leaves((f(*args, **kwargs), args, kwargs))
+        results = jax.tree.leaves((f(*args, **kwargs), f, args, kwargs))
         return [a for a in results if isinstance(a, jax.core.Tracer)]
 
     with notes.recording() as targets:
-        traced = contextvars.copy_context().run(
-            jax.jit(of_arrays).trace, *itertools.compress(leaves, is_array)
-        )
+        traced = jax.jit(of_arrays).trace(*itertools.compress(leaves, is_array))
         traced.lower()
     jaxpr = traced.jaxpr.jaxpr
     jaxpr = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
-    return Report(_paired(_sightings(jaxpr, _Scope(targets))))
+    found = _paired(_sightings(jaxpr, _Scope(targets)))
+    return Report(tuple(one.row for one in sorted(found, key=lambda one: -one.nanoseconds)))
 
 
 class _Scope(NamedTuple):
     """What the equations round one say about it."""
 
-    targets: dict[Any, notes.Target]
+    targets: dict[Hashable, Target]
     transforms: frozenset[str] = frozenset()
     notes: tuple[Note, ...] = ()
     callers: tuple[Any, ...] = ()  # the equations themselves, innermost first
     path: tuple[int, ...] = ()  # tells apart the uses of one cached trace
+    repeats: int = 1  # how often the loops round it run it
+
+    @property
+    def decided(self) -> Note | None:
+        """The note of the differentiated scan that it is a part of."""
+        return next((note for note in self.notes if note.decision), None)
 
 
 class _Sighting(NamedTuple):
     """One pass of a recurrence."""
 
     row: Recurrence
+    nanoseconds: float  # as expected, for all its runs
+    steps: int
     is_backward: bool
     key: Hashable  # the same for its other pass
     once: Hashable = None  # the same for all the equations of this pass, if it has several
 
 
-def _paired(sightings: Iterator[_Sighting]) -> tuple[Recurrence, ...]:
+def _paired(sightings: Iterator[_Sighting]) -> list[_Sighting]:
     """A backward pass belongs to the last forward pass that is like it and has none yet."""
     found: list[_Sighting] = []
     for seen in {one.once or object(): one for one in sightings}.values():
@@ -106,7 +113,7 @@ def _paired(sightings: Iterator[_Sighting]) -> tuple[Recurrence, ...]:
             obstacles = tuple(dict.fromkeys(row.obstacles + seen.row.obstacles))
             row = row._replace(backward=seen.row.backward, obstacles=obstacles)
             found[waiting[-1]] = seen._replace(row=row)
-    return tuple(one.row._replace(is_differentiated=one.is_backward) for one in found)
+    return [one._replace(row=one.row._replace(is_differentiated=one.is_backward)) for one in found]
 
 
 def _sightings(jaxpr: Any, outer: _Scope) -> Iterator[_Sighting]:
@@ -114,43 +121,124 @@ def _sightings(jaxpr: Any, outer: _Scope) -> Iterator[_Sighting]:
         scope = outer._replace(
             transforms=outer.transforms | notes.transforms_on(equation),
             notes=(*outer.notes, *notes.notes_on(equation)),
+            callers=(equation, *outer.callers),
         )
         name, bodies = equation.primitive.name, list(core.jaxprs_in_params(equation.params))
-        planned = next((note for note in scope.notes if note.plan), None)
-        is_loop = jaxprs.is_scan(equation) or name in (
-            "jseq_forward",
-            "jseq_tangent",
-            "jseq_backward",
-        )
         if name == "jseq_linear_recurrence":
             yield _of_linear_recurrence(equation, scope)
-        elif is_loop and not (planned or jaxprs.is_scan(equation)):
+        elif name in _LAYERS and not scope.decided:
             yield from _of_layer(equation, scope)
-        elif is_loop:
-            yield (seen := _of_loop(equation, scope, planned))
-            # The loops in its body are others, unless they have been compiled with it.
-            bodies *= seen.row.forward.runs_on == Way.SCAN.value and not (
-                planned and planned.is_settled
-            )
-            scope = scope._replace(notes=tuple(note for note in scope.notes if not note.plan))
-        elif equation.params.get("branches_platforms"):
-            platform = [*scope.targets.values(), scope.targets[None]][0].platforms[0]
-            bodies = [jaxprs.branch_for(platform, equation)]
-        elif name in jaxprs.PLAIN_CALLS:
-            scope = scope if planned else scope._replace(path=(*scope.path, id(equation)))
-        for body in bodies:
-            yield from _sightings(body, scope._replace(callers=(equation, *scope.callers)))
+        elif name in ("scan", "while", *_LAYERS):
+            yield from _of_loop(equation, scope)
+        else:
+            if equation.params.get("branches_platforms"):
+                platform = [*scope.targets.values(), scope.targets[None]][0].platforms[0]
+                bodies = [jaxprs.branch_for(platform, equation)]
+            elif name in jaxprs.PLAIN_CALLS and not scope.decided:
+                scope = scope._replace(path=(*scope.path, id(equation)))
+            for body in bodies:
+                yield from _sightings(body, scope)
 
 
-def _where(equation: Any, scope: _Scope) -> str:
-    return source_lines.place_of([equation, *scope.callers])
+def _of_loop(equation: Any, scope: _Scope) -> Iterator[_Sighting]:
+    """It, unless it only encloses others, and those in its body that are not compiled with it."""
+    is_while = equation.primitive.name == "while" and not scope.decided
+    seen = _of_while(equation, scope) if is_while else _of_scan(equation, scope)
+    if seen.row.forward.runs_on != Way.SCAN.value or equation.primitive not in hooks.BODIES:
+        yield seen
+        return
+    body, steps = equation.params[hooks.BODIES[equation.primitive]], _steps_of(equation, scope)
+    undecided = tuple(note for note in scope.notes if not note.decision)
+    inner = list(_sightings(body, scope._replace(notes=undecided, repeats=scope.repeats * steps)))
+    # A loop of one step, such as an agent's network makes in a rollout, is only a call.
+    inner = [one for one in inner if one.steps != 1]
+    is_training = "transpose" not in scope.transforms and any(one.is_backward for one in inner)
+    enclosed = sum(one.nanoseconds for one in inner)
+    is_jaxs = is_while and source_lines.is_jaxs_loop(source_lines.files_of(equation))
+    if not (is_jaxs or is_training or enclosed > (1 - _OWN_SHARE) * seen.nanoseconds):
+        yield seen._replace(nanoseconds=seen.nanoseconds - enclosed)
+    yield from inner
+
+
+def _steps_of(equation: Any, scope: _Scope) -> int:
+    guess = _WHILE_STEPS if scope.repeats == 1 else costs.INNER_WHILE_STEPS
+    return equation.params.get("length", guess)
+
+
+def _state_of(carry: list[Any]) -> str:
+    state = " ".join(var.aval.str_short(short_dtypes=True) for var in carry[:4])
+    return f"state {state or 'none'}{' ...' * (len(carry) > 4)}"
+
+
+def _of_while(equation: Any, scope: _Scope) -> _Sighting:
+    body = jaxprs.opened(equation.params["body_jaxpr"])
+    carry, own = body.invars[equation.params["body_nconsts"] :], Pass("scan", hooks.NO_WHILE)
+    row = Recurrence(source_lines.place_of(scope.callers), f"while, {_state_of(carry)}", own, own)
+    step = costs.nanoseconds(Way.SCAN, costs.work_in(body, carry), False)
+    time = step * _steps_of(equation, scope) * scope.repeats
+    return _Sighting(row, time, _WHILE_STEPS, "transpose" in scope.transforms, "while")
+
+
+def _of_scan(equation: Any, scope: _Scope) -> _Sighting:
+    """A scan, or a part of what one has become."""
+    is_backward, note = "transpose" in scope.transforms, scope.decided
+    target = scope.targets[equation.params["call"].spec if "call" in equation.params else scan_p]
+    if note:
+        decisions = [note.decision.on(target)] * 2
+        passes, obstacles = [_pass_of(decisions[0])] * 2, decisions[0].obstacles
+    else:
+        decisions, passes, obstacles = _undifferentiated(equation, scope, target)
+    scan, is_training = decisions[0].scan, bool(note) or is_backward
+    row = Recurrence(
+        source_lines.place_of(scope.callers),
+        f"T={scan.length}, {_state_of(scan.carry)}",
+        passes[0],
+        passes[1],
+        tuple(one for one in dict.fromkeys(obstacles) if not one.primitive.startswith("jseq_")),
+    )
+    steps = scan.length
+    time = scan.nanoseconds(is_training) * steps * scope.repeats / passes[0].expected_gain
+    once = (id(note), scope.path, is_backward) if note else None
+    return _Sighting(row, time, steps, is_backward, id(note) if note else steps, once)
+
+
+def _undifferentiated(equation: Any, scope: _Scope, target: Target) -> tuple[Any, Any, Any]:
+    """The decisions for its values and for a gradient, their passes, and the obstacles."""
+    scan, request = analysis_of(equation.params), jaxprs.mark_on(equation.params["jaxpr"])
+    decisions = []
+    for moving in (None, tuple(jaxprs.is_differentiable(var.aval) for var in scan.body.invars)):
+        try:
+            asked = Ask.FASTEST if request in (None, Way.SCAN, Ask.AS_IT_IS) else request
+            decisions.append(decide(scan, asked or Ask.FASTEST, moving, target))
+        except Refusal:  # of a gradient that has not been taken
+            decisions.append(Decision(scan, moving))
+    obstacles = decisions[0].obstacles + decisions[1].obstacles
+    given = [note for note in scope.notes if note.reason or note.obstacles]
+    if request not in (None, Way.SCAN):
+        return decisions, list(map(_pass_of, decisions)), obstacles
+    if given or request:
+        note = given[-1] if given else Note(notes.AS_ASKED)
+        return decisions, [Pass("scan", note.reason)] * 2, note.obstacles
+    if reason := hooks.why_plain():
+        return decisions, [Pass("scan", reason)] * 2, ()
+    if scope.transforms & {"jvp", "transpose"}:  # This is not the loop that would be fused.
+        return decisions, [Pass("scan", _NOT_FUSED)] * 2, ()
+    gains = ("would speed it up" if one.route else "would leave it so" for one in decisions)
+    return decisions, [Pass("scan", f"{_NOT_FUSED}, which {gain}") for gain in gains], obstacles
+
+
+def _pass_of(decision: Decision) -> Pass:
+    is_slower = not (decision.route or decision.reason or decision.obstacles)
+    reason = "it would not be faster on another back end" if is_slower else decision.reason
+    return Pass(decision.way.value, reason, decision.gain)
 
 
 def _of_linear_recurrence(equation: Any, scope: _Scope) -> _Sighting:
-    steps, *shape = equation.outvars[0].aval.shape
+    steps, *shape = (aval := equation.outvars[0].aval).shape
     own = Pass("scan", "jseq.linear_recurrence has its own loop, which is parallel on accelerators")
-    row = Recurrence(_where(equation, scope), f"T={steps}, state {shape}", own, own)
-    return _Sighting(row, "transpose" in scope.transforms, row.sizes)
+    row = Recurrence(source_lines.place_of(scope.callers), f"T={steps}, state {shape}", own, own)
+    time = costs.nanoseconds(Way.SCAN, costs.XlaWork(steps, moved=3 * aval.size), False)
+    return _Sighting(row, time * scope.repeats, steps, "transpose" in scope.transforms, row.sizes)
 
 
 def _of_layer(equation: Any, scope: _Scope) -> Iterator[_Sighting]:
@@ -166,10 +254,14 @@ def _of_layer(equation: Any, scope: _Scope) -> Iterator[_Sighting]:
         layer,
     )
     back = job if job.is_backward else job._replace(wanted=whole)
-    verdicts = (choose.verdict(one) for one in (job, back))
-    forward, backward = (
-        Pass("kernel") if way and way.platform else Pass("scan", why) for way, why in verdicts
-    )
+
+    def pass_of(job: Job) -> Pass:
+        backend, why = choose.verdict(job)
+        on_scan, on_kernel = cost.nanoseconds_of(job)
+        is_kernel = backend and backend.platform
+        return Pass("kernel", "", on_scan / on_kernel) if is_kernel else Pass("scan", why)
+
+    forward, backward = pass_of(job), pass_of(back)
     if equation.primitive.name == "jseq_tangent":
         backward = Pass("scan", "forward-mode derivatives have no kernel")
     sizes = [
@@ -184,75 +276,7 @@ def _of_layer(equation: Any, scope: _Scope) -> Iterator[_Sighting]:
     else:
         sizes.append(f"{call.spec.equations.kind.name.upper()} {layer.x.shape[-1]} to {job.hidden}")
     sizes += ["both directions"] * (len(call.spec.reversed) > 1)
-    row = Recurrence(_where(equation, scope), ", ".join(sizes), forward, backward, obstacles)
-    yield _Sighting(row, is_backward, (call.spec, row.sizes))
-
-
-def _of_loop(equation: Any, scope: _Scope, note: Note | None) -> _Sighting:
-    """A scan, or a part of what one has become."""
-    settings, is_backward = dict(equation.params), "transpose" in scope.transforms
-    choice = settings.pop("choice", None)
-    plan = note.plan if note else plan_for(settings)
-    target = scope.targets[jaxprs.FUSED_SCAN]
-    if "call" in settings:
-        target = scope.targets[settings["call"].spec]
-    moving = tuple(jaxprs.is_differentiable(var.aval) for var in plan.body.invars)
-    if note and note.way:
-        outcomes = [_outcome(plan, note.way, note.moving, target)] * 2
-    else:
-        ways = (
-            primitive.way_for(
-                plan, choice or primitive.FASTEST, m, target.is_one_device, strict=False
-            )
-            for m in (None, moving)
-        )
-        outcomes = [
-            _outcome(plan, way, m, target) for way, m in zip(ways, (None, moving), strict=True)
-        ]
-        given = [one for one in scope.notes if one.reason or one.obstacles]
-        is_split = bool(scope.transforms & {"jvp", "transpose"})
-        if is_split and not (note or choice or given):  # This is not the loop that fuse would see.
-            outcomes = [(Pass("scan", _NOT_FUSED), () if is_backward else outcomes[0][1])] * 2
-        elif not (note or choice):
-            outcomes = [_outside_fuse(one, given[-1] if given else None) for one in outcomes]
-        elif choice and is_split:
-            outcomes = [(outcomes[0][0]._replace(reason=_OUTSIDE_GRAD), outcomes[0][1])] * 2
-    (forward, first), (backward, second) = outcomes
-    state = " ".join(var.aval.str_short(short_dtypes=True) for var in plan.carry[:4])
-    sizes = f"T={plan.length}, state {state or 'none'}{' ...' * (len(plan.carry) > 4)}"
-    row = Recurrence(
-        _where(equation, scope), sizes, forward, backward, tuple(dict.fromkeys(first + second))
-    )
-    once = (id(note), scope.path, is_backward) if note and note.is_settled else None
-    return _Sighting(row, is_backward, id(note) if note else str(plan.length), once)
-
-
-def _outcome(
-    plan: Plan, way: Way, moving: Any, target: notes.Target
-) -> tuple[Pass, tuple[Any, ...]]:
-    """A pass, and the obstacles that keep it on the scan."""
-    if reason := target.reason or (not target.is_on_cpu and primitive.ONLY_ON_CPU):
-        return Pass("scan", reason), ()
-    if way is Way.KERNEL:
-        return Pass(way.value), ()
-    if way is Way.ONE_FUNCTION:
-        if target.is_one_device:
-            return Pass(way.value, "XLA compiles the whole loop, which suits a narrow one"), ()
-        return Pass(
-            "scan", "a narrow loop is compiled whole only on one device, or in shard_map"
-        ), ()
-    obstacles = plan.obstacles(Way.KERNEL, moving)
-    if rest := plan.without_effects():  # An effect would hide all other obstacles.
-        obstacles += tuple(one for one in rest.obstacles(Way.KERNEL, moving) if one.primitive)
-    return Pass(
-        "scan", "" if obstacles else "it would not be faster on another back end"
-    ), obstacles
-
-
-def _outside_fuse(
-    outcome: tuple[Pass, tuple[Any, ...]], note: Note | None
-) -> tuple[Pass, tuple[Any, ...]]:
-    if note:
-        return Pass("scan", note.reason), note.obstacles
-    gain = "which would speed it up" if outcome[0].runs_on != "scan" else "which would leave it so"
-    return Pass("scan", f"it is outside jseq.fuse, {gain}"), outcome[1]
+    where = source_lines.place_of(scope.callers)
+    row = Recurrence(where, ", ".join(sizes), forward, backward, obstacles)
+    time = cost.nanoseconds_of(job)[0] * job.steps * scope.repeats / forward.expected_gain
+    yield _Sighting(row, time, job.steps, is_backward, (call.spec, row.sizes))

@@ -1,4 +1,4 @@
-"""`fuse` and `scan`: run the scans of existing code on their fastest back ends."""
+"""`enable`, `fuse` and `scan`: run the loops of existing code on their fastest back ends."""
 
 import functools
 from collections.abc import Callable
@@ -6,34 +6,56 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jseq._src.backends.costs import Way
-from jseq._src.core import checks
+from jseq._src.core import checks, requests
+from jseq._src.core.requests import Ask, Request, Way
 from jseq._src.dispatch import choose
-from jseq._src.dispatch.choose import Implementation
-from jseq._src.dispatch.notes import AS_ASKED, Note
-from jseq._src.jax_utils import onnx_tracing, trace_cache
-from jseq._src.loops import primitive
+from jseq._src.dispatch.choose import Implementation, Refusal
+from jseq._src.jax_utils import onnx_tracing
+from jseq._src.loops import hooks
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-_CHECKING_KEYS = "jax_debug_key_reuse is on, and it can follow keys only through a plain scan"
+_REQUESTS: dict[Implementation, Request] = {
+    None: Ask.FASTEST,
+    "native": Ask.NATIVE,
+    "xla": Way.SCAN,
+}
+
+
+def enable(on: bool = True) -> None:
+    """Fuses every loop that the process makes from now on, in any thread, until `enable(False)`.
+
+    It is `jseq.fuse` round the whole program. A jitted function is traced again at its next call.
+
+    Example:
+        >>> import flax.linen as nn, jax, jax.numpy as jnp, jseq
+        >>> model, x = nn.RNN(nn.GRUCell(64)), jnp.ones((8, 20, 16))
+        >>> variables = model.init(jax.random.key(0), x)
+        >>> jseq.enable()
+        >>> jseq.explain(model.apply, variables, x)[0].forward.runs_on
+        'kernel'
+        >>> jseq.enable(False)
+    """
+    if on := checks.boolean("on", on):
+        hooks.install()
+    requests.ask_everywhere(Ask.FASTEST if on else None)
 
 
 def fuse(
     f: Callable[Arguments, Result], *, implementation: Implementation = None
 ) -> Callable[Arguments, Result]:
-    """`f`, with every scan that it makes run on the fastest back end for a CPU.
+    """`f`, with every loop that is made during a call run on the fastest back end for a CPU.
 
-    It computes what `f` does, up to rounding. A loop that would not gain, or that is compiled for
-    a GPU, a TPU or `jax.export`, stays a plain scan. Put it inside `jax.grad`, and ask
-    `jseq.explain` what it has done.
+    It calls `f` as it is, and computes what `f` does, up to rounding. A loop that would not gain,
+    or that is compiled for a GPU, a TPU or `jax.export`, stays plain. `jax.jit`, `jax.grad` and
+    `jax.vmap` may be inside it or outside. `jseq.explain` says what it has done.
 
     Args:
-        f: any function that JAX can trace, such as a Flax or Haiku model's `apply`. Arguments and
-            results that are not arrays pass through as they are.
-        implementation: None for the fastest; "xla" to leave every scan as it is; "native" to take
-            jseq's back ends wherever they can run, and raise `NotImplementedError` where a loop
-            has an operation that they lack.
+        f: any function. If it is a pytree, as an Equinox module is, so is the result, with the
+            same leaves.
+        implementation: None for the fastest; "xla" to leave every loop as it is; "native" to take
+            jseq's back ends wherever they can run, and raise `NotImplementedError` where they
+            cannot.
 
     Example:
         >>> import flax.linen as nn, jax, jax.numpy as jnp, jseq
@@ -44,38 +66,42 @@ def fuse(
         True
     """
     checks.function("f", f)
-    choice: Any = implementation  # Tests and benchmarks may name a way.
-    if not isinstance(implementation, Way):
+    given: object = implementation
+    if not isinstance(given, Way):
         choose.backends_named(implementation)
-        choice = primitive.NATIVE if implementation == "native" else primitive.FASTEST
+    fused = _Fused(f, given if isinstance(given, Way) else _REQUESTS[implementation])
+    if jax.tree_util.is_tree_node(type(f)):
+        return fused
+    # A function, so that it can be a method too.
+    return functools.wraps(f, updated=())(lambda *args, **kwargs: fused(*args, **kwargs))
 
-    @functools.wraps(f, updated=())
-    def fused(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if implementation == "xla" or trace_cache.jit_is_disabled() or onnx_tracing.is_active():
-            with Note(AS_ASKED, is_settled=True).scope():
-                return f(*args, **kwargs)
-        if jax.config.jax_debug_key_reuse:  # type: ignore[attr-defined]
-            with Note(_CHECKING_KEYS, is_settled=True).scope():
-                return f(*args, **kwargs)
-        found: list[Any] = []
 
-        def traced_results() -> list[Any]:
-            # The arguments are closed over, so that whatever is concrete stays so.
-            leaves, structure = jax.tree.flatten(f(*args, **kwargs))
-            found[:] = structure, [None if _is_traced(a) else a for a in leaves]
-            return list(filter(_is_traced, leaves))
+@jax.tree_util.register_pytree_with_keys_class
+class _Fused:
+    """It has the leaves and the attributes of what it wraps."""
 
-        run: Callable[..., Any]
-        if trace_cache.is_staging():
-            run, captured = primitive.fused(traced_results, choice)
-        else:
-            with trace_cache.tracing_to_share():
-                program, captured = primitive.fused(traced_results, choice)
-            run = trace_cache.compiled(program, captured, ())
-        arrays, (structure, leaves) = iter(run(captured)), found
-        return structure.unflatten(next(arrays) if a is None else a for a in leaves)
+    def __init__(self, f: Callable[..., Any], request: Request) -> None:
+        self.__wrapped__, self._request = f, request
 
-    return fused
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (lacking := hooks.install()) and self._request is Ask.NATIVE:
+            raise Refusal(lacking)
+        with requests.asking(self._request):
+            return self.__wrapped__(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(
+            "_"
+        ):  # Copying and unpickling ask for such names before there is an `f`.
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], Request]:
+        return [(jax.tree_util.GetAttrKey("__wrapped__"), self.__wrapped__)], self._request
+
+    @classmethod
+    def tree_unflatten(cls, request: Request, children: list[Callable[..., Any]]) -> "_Fused":
+        return cls(children[0], request)
 
 
 def scan(
@@ -85,6 +111,7 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
+    _split_transpose: bool = False,
     *,
     implementation: Implementation = None,
 ) -> tuple[Any, Any]:
@@ -96,9 +123,6 @@ def scan(
         >>> totals.tolist()
         [0.0, 1.0, 3.0, 6.0]
     """
+    options = {"length": length, "unroll": unroll, "_split_transpose": _split_transpose}
     run = fuse(onnx_tracing.scan, implementation=implementation)
-    return run(f, init, xs, length=length, reverse=reverse, unroll=unroll)
-
-
-def _is_traced(leaf: Any) -> bool:
-    return isinstance(leaf, jax.core.Tracer)
+    return run(f, init, xs, reverse=reverse, **options)

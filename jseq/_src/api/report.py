@@ -2,27 +2,26 @@
 
 import dataclasses
 import html
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jseq._src.jax_utils.source_lines import is_users
 from jseq._src.rowir.obstacles import MIXES_ROWS, Obstacle
 
 _HEADINGS = "Recurrence", "Sizes", "Forward", "Backward"
 _NOTHING = "No recurrence was found."
-# By a word in an obstacle. The first that matches is given.
+# By a pattern in an obstacle. The first that matches is given.
 _REMEDIES = {
     "side effect": "return the value from the step, and print or store it after the loop",
-    "custom_vmap": "apply the function before or after the loop",
-    "float64": "use float32",
-    "int64": "use int32, with dtype= or astype",
-    "complex": "hold the real and imaginary parts apart, or use jseq.linear_recurrence",
-    "random_": "split the keys without reading the state, or pass them in xs",
-    "while": "give the loop a fixed count, as in lax.fori_loop with Python integers",
-    "cond": "use jnp.where",
-    "scan": "give the inner loop fewer steps, unless it is fast enough fused by itself",
-    "sort": "use max or argmax if only the greatest is needed",
-    "top_k": "use max or argmax if only the greatest is needed",
-    "conv_general": "write a short filter as a sum of slices",
+    "^custom_vmap": "apply the function before or after the loop",
+    r"\bfloat64": "use float32",
+    r"\bint64": "use int32, with dtype= or astype",
+    r"\bcomplex": "hold the real and imaginary parts apart, or use jseq.linear_recurrence",
+    "^random_": "split the keys without reading the state, or pass them in xs",
+    "^while ": "give the loop a fixed count of at most 32, with lax.fori_loop",
+    "^(sort|top_k) ": "use max or argmax if only the greatest is needed",
+    "^conv_general": "write a short filter as a sum of slices",
     MIXES_ROWS: "take statistics within each row, or after the loop",
     "all rows share": "broadcast it over the batch before the loop",
 }
@@ -31,11 +30,14 @@ _REMEDIES = {
 class Pass(NamedTuple):
     """What runs a forward or a backward pass."""
 
-    runs_on: str  # "kernel", "one function" or "scan"
-    reason: str = ""  # why it is not the kernel
+    runs_on: str  # "kernel", "machine code" or "scan"
+    reason: str = ""  # why it is the scan
+    expected_gain: float = 1.0  # over the scan, by the cost model
 
     def __str__(self) -> str:
-        return f"{self.runs_on}: {self.reason}" if self.reason else self.runs_on
+        return (
+            self.runs_on if self.runs_on == "scan" else f"{self.runs_on}, {self.expected_gain:.1f}x"
+        )
 
 
 class Recurrence(NamedTuple):
@@ -49,8 +51,8 @@ class Recurrence(NamedTuple):
     is_differentiated: bool = False
 
     def cells(self) -> list[str]:
-        backward = self.backward.runs_on + ("" if self.is_differentiated else ", if differentiated")
-        return [self.where, self.sizes, self.forward.runs_on, backward]
+        backward = str(self.backward) + ("" if self.is_differentiated else ", if differentiated")
+        return [self.where, self.sizes, str(self.forward), backward]
 
     def remarks(self) -> list[str]:
         reasons = {"Forward": self.forward.reason, "Backward": self.backward.reason}
@@ -59,7 +61,8 @@ class Recurrence(NamedTuple):
         lines = [f"{label}: {reason}." for label, reason in reasons.items() if reason]
         for obstacle in self.obstacles:
             text = f"{obstacle.primitive} {obstacle.problem}"
-            remedy = next((f" Remedy: {r}." for word, r in _REMEDIES.items() if word in text), "")
+            remedies = (f" Remedy: {r}." for key, r in _REMEDIES.items() if re.search(key, text))
+            remedy = next(remedies, "") if is_users(obstacle.line) else ""
             lines.append(f"Obstacle: {obstacle}.{remedy}")
         return lines
 

@@ -4,13 +4,13 @@
 always gets the same back end, and gives the same bits.
 """
 
-import enum
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jseq._src.core.requests import Way
 from jseq._src.jax_utils import jaxprs, primitives
 from jseq._src.jax_utils.primitives import Kind
 from jseq._src.rowir import strides
@@ -25,14 +25,8 @@ _KERNELS_LEAST_STEP = 200, 600  # nanoseconds, in inference and in training
 _TINY_LOOP = 80  # elements
 
 
-class Way(enum.Enum):
-    SCAN = "scan"
-    ONE_FUNCTION = "one function"
-    KERNEL = "kernel"
-
-
-# A way must be expected to take no more than this share of the scan's time.
-MARGIN = 0.72
+INNER_WHILE_STEPS = 4  # a guess
+_MARGIN = 0.72  # A way must be expected to take no more than this share of the scan's time.
 
 
 class XlaWork(NamedTuple):
@@ -125,13 +119,25 @@ def in_stages(work: XlaWork, training: bool) -> float:
     return nanoseconds(Way.SCAN, shared._replace(random_bits=work.random_bits / 2), training)
 
 
-def is_worth_a_kernel(work: XlaWork, best: float, training: bool) -> bool:
-    """Whether the kernel has a chance against a step of `best` nanoseconds.
+def gain(way: Way, work: XlaWork | KernelWork, on_scan: XlaWork, training: bool) -> float:
+    return nanoseconds(Way.SCAN, on_scan, training) / nanoseconds(way, work, training)
 
-    It has none on a tiny loop, of which XLA makes one function without being asked.
+
+def pays(gain: float, to_beat: float) -> bool:
+    """The one rule by which a way is chosen: it beats the best so far, and the scan by a margin."""
+    return gain > max(to_beat, 1 / _MARGIN)
+
+
+def may_pay(way: Way, on_scan: XlaWork, steps: int, training: bool, to_beat: float) -> bool:
+    """Whether a way has a chance, by the scan's work alone.
+
+    The kernel has none on a tiny loop, of which XLA makes one function without being asked.
     """
-    size = work.moved + work.weights + work.by_vector
-    return best > _KERNELS_LEAST_STEP[training] and size > _TINY_LOOP
+    if way is not Way.KERNEL:
+        return True
+    size = on_scan.moved + on_scan.weights + on_scan.by_vector
+    most = nanoseconds(Way.SCAN, on_scan, training) / _KERNELS_LEAST_STEP[training]
+    return pays(most, to_beat) and size > _TINY_LOOP
 
 
 def with_more_rows(work: XlaWork, copies: float, owners: int) -> XlaWork:
@@ -181,10 +187,12 @@ def _work_of(equation: Any) -> XlaWork:
                 min(total(map(_work_of, b.jaxpr.eqns)) for b in settings["branches"]),
             ]
         )
-    if name == "while" or jaxprs.is_scan(equation):
+    if name in ("while", "scan"):
         body = jaxprs.opened(settings.get("jaxpr") or settings["body_jaxpr"])
         return XlaWork(
-            *(np.multiply(work_in(body, body.invars), settings.get("length", 4))).tolist()
+            *(
+                np.multiply(work_in(body, body.invars), settings.get("length", INNER_WHILE_STEPS))
+            ).tolist()
         )
     given = [getattr(a.aval, "size", 1) for a in equation.invars]
     shape = getattr(equation.outvars[0].aval, "shape", ()) if equation.outvars else ()
@@ -220,6 +228,21 @@ def _work_of(equation: Any) -> XlaWork:
     if name in _SCALAR_IN_XLA or cost >= _SCALAR_COST:
         return XlaWork(1, 0, scalars=size)
     return XlaWork(1, 0, size, ragged * cost, size * (not facts.is_linear), size * (cost - 1))
+
+
+def work_of_cell(
+    steps: int, rows: int, inputs: int, hidden: int, gates: int
+) -> tuple[XlaWork, KernelWork]:
+    """A standard cell's, on the scan and on its tuned code."""
+    units, weights = rows * gates * hidden, (inputs + hidden) * gates * hidden
+    series, steps = units * Op.tanh.value.cost, max(steps, 1)
+    products = {"products": 1, "multiply_adds": rows * weights, "weights": gates * hidden**2}
+    return (
+        XlaWork(
+            4 * gates, gates, 4 * units, nonlinear=units, series=series, moved=units, **products
+        ),
+        KernelWork(elements=series, calls=1 / steps, packed=weights / steps, **products),
+    )
 
 
 def work_on_kernel(step: TracedStep, steps: int, rows: int) -> KernelWork:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive, take_current_trace
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jseq._src.backends.specs import CellSpec
@@ -18,7 +18,7 @@ from jseq._src.core import packing
 from jseq._src.core.checks import Shape
 from jseq._src.core.matrix_forms import Twice, is_packed
 from jseq._src.core.params import Params
-from jseq._src.jax_utils import sharded_types, trace_cache
+from jseq._src.jax_utils import sharded_types, trace_cache, traces
 
 # Up to this many weights, one step of one row is faster as XLA's own code than packed.
 _MOST_LEFT_UNPACKED = 100_000
@@ -40,7 +40,7 @@ def held_still(params: Any) -> Any:
         _copies[id(array)] = copy
         return copy
 
-    if not _has_numpy(params) or not _is_within_jit():
+    if not _has_numpy(params) or not traces.is_within_jit():
         return params
     return jax.tree.map(lambda a: copy_of(a) if isinstance(a, np.ndarray) else a, params)
 
@@ -68,7 +68,7 @@ def can_pack(spec: CellSpec, params: Params, x: Any) -> bool:
         and trace_cache.is_staging()
         and not trace_cache.constants_become_arguments()
         # An eager loop keeps its trace too, but passes it the NumPy arrays anew on every call.
-        and (not _has_numpy(matrices) or _is_within_jit())
+        and (not _has_numpy(matrices) or traces.is_within_jit())
     )
 
 
@@ -105,17 +105,6 @@ def _has_numpy(tree: Any) -> bool:
 
 def _contents(array: np.ndarray) -> tuple[Any, ...]:
     return array.dtype, array.shape, array.tobytes()
-
-
-def _is_within_jit() -> bool:
-    """JAX has no public way to ask. If these attributes should go, NumPy is just never packed."""
-    with take_current_trace() as trace:
-        while trace is not None:
-            origin = getattr(getattr(trace, "frame", None), "debug_info", None)
-            if getattr(origin, "traced_for", None) == "jit":
-                return True
-            trace = getattr(trace, "parent_trace", None)
-    return False
 
 
 def _dtype_of(array: Any) -> np.dtype:

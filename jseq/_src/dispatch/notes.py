@@ -3,11 +3,15 @@
 import collections
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 
+from jseq._src.backends.interface import EXPORTED
+from jseq._src.core import requests
+from jseq._src.core.requests import Way
+from jseq._src.dispatch.sharding import partition
 from jseq._src.rowir.obstacles import Obstacle
 
 AS_ASKED = "implementation='xla' asks for it"
@@ -16,21 +20,17 @@ AS_ASKED = "implementation='xla' asks for it"
 class Note(NamedTuple):
     """What was known while tracing. It rides in the name stack of its equations."""
 
-    reason: str = ""  # why it is on the plain scan, unless that is for its obstacles
+    reason: str = ""  # why they are on the plain scan, unless that is for obstacles
     obstacles: tuple[Obstacle, ...] = ()
-    plan: Any = None  # the `Plan` of a loop under `fuse`
-    way: Any = None  # and the `Way` that was picked for its gradient
-    moving: tuple[bool, ...] | None = None  # and which of its operands that is taken in
-    is_settled: bool = False  # whether a `fuse` further out is to leave the scans alone
+    decision: Any = None  # the `Decision` for a scan that has been differentiated
 
-    @property
-    def name(self) -> str:
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Loops that are made in it stay plain, unless it has a decision."""
         name = _Name("jseq")
         name.note = self
-        return name
-
-    def scope(self) -> Any:
-        return jax.named_scope(self.name)
+        with jax.named_scope(name), contextlib.nullcontext() if self.decision else requests.plain():
+            yield
 
 
 class _Name(str):
@@ -56,22 +56,39 @@ class Target(NamedTuple):
     reason: str | None = None  # why the program can hold nothing but XLA's own operations
     is_one_device: bool = True
 
+    @classmethod
+    def of(cls, context: Any) -> "Target":
+        """From the context of a lowering rule."""
+        return cls(
+            tuple(context.platforms or context.module_context.platforms),
+            EXPORTED if context.module_context.lowering_parameters.for_export else None,
+            not partition.is_needed(context),
+        )
+
     @property
-    def is_on_cpu(self) -> bool:
-        return self.platforms == ("cpu",)
+    def why_plain(self) -> str | None:
+        """Why no scan is fused."""
+        return self.reason or (None if self.platforms == ("cpu",) else "loops gain only on a CPU")
+
+    @property
+    def ways(self) -> list[Way]:
+        """The back ends for a fused scan. The first is the quickest to read a step for."""
+        return [Way.ONE_FUNCTION] * self.is_one_device + [Way.KERNEL]
 
 
-_targets = contextvars.ContextVar[dict[Any, Target] | None]("targets", default=None)
+_targets = contextvars.ContextVar[dict[Hashable, Target] | None]("targets", default=None)
 
 
-def record(key: Any, target: Target) -> None:
+def record(key: Hashable, target: Target) -> None:
     if (targets := _targets.get()) is not None:
         targets[key] = target
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[dict[Any, Target]]:
-    targets: dict[Any, Target] = collections.defaultdict(lambda: Target((jax.default_backend(),)))
+def recording() -> Iterator[dict[Hashable, Target]]:
+    targets: dict[Hashable, Target] = collections.defaultdict(
+        lambda: Target((jax.default_backend(),))
+    )
     token = _targets.set(targets)
     try:
         yield targets

@@ -23,7 +23,6 @@ from jax.interpreters import partial_eval as pe
 
 from jseq._src.backends.ensemble import summed_to
 from jseq._src.backends.interface import (
-    EXPORTED,
     Job,
     Spec,
     Wanted,
@@ -34,6 +33,7 @@ from jseq._src.backends.interface import (
 )
 from jseq._src.backends.specs import StepSpec
 from jseq._src.backends.xla import autodiff
+from jseq._src.core import requests
 from jseq._src.core.cells import State
 from jseq._src.core.checks import Shape
 from jseq._src.core.operands import Operands
@@ -49,7 +49,7 @@ from jseq._src.jax_utils import jaxprs, sharded_types, trace_cache
 def run_layer(spec: Spec, layer: Operands) -> tuple[Any, State]:
     if not spec.backends:
         is_wide = any(a.dtype == np.float64 for a in jax.tree.leaves(layer))
-        with Note("the kernel has no float64" if is_wide else AS_ASKED, is_settled=True).scope():
+        with Note("the kernel has no float64" if is_wide else AS_ASKED).scope():
             return spec.on_scan(layer)
     wanted = jax.tree.map(
         lambda _: Wanted(), spec.output_types(layer, (), False)._replace(tape=None)
@@ -109,14 +109,11 @@ class _Operation:
 
     def _lower(self, context: Any, *leaves: Any, call: _Call) -> Any:
         avals = [jax.core.ShapedArray(a.shape, a.dtype) for a in context.avals_in]
-        platforms = tuple(context.platforms or context.module_context.platforms)
+        platforms, reason, is_one_device = notes.Target.of(context)
         layer = call.operands.unflatten(avals)[0]
         job = Job(call.spec, layer, call.members, call.wanted, platforms)
         work = Pass(job, self._results, call.operands, avals, context.avals_out)
-        reason = None
-        if context.module_context.lowering_parameters.for_export:
-            reason = EXPORTED
-        elif self is not _tangent and partition.is_needed(context):
+        if not (reason or is_one_device or self is _tangent):
             with sharded_types.no_explicit_mesh():
                 backend = choose.pick(job)  # If it is the scan, XLA partitions that by itself.
                 if backend.platform and not (reason := partition.obstacle(context, job)):
@@ -125,12 +122,14 @@ class _Operation:
                     work = work._replace(job=job._replace(spec=spec))
                     return partition.lower_shards(context, work, *leaves)
         if self is not _tangent:
-            notes.record(job.spec, notes.Target(platforms, reason))
+            notes.record(job.spec, notes.Target(platforms, reason, is_one_device))
         work = work._replace(job=job._replace(portable_because=reason))
         return partition.lower_whole(context, work.whole, *leaves)
 
     def _results(self, job: Job, operands: Sequence[Any]) -> list[Array]:
-        results, wants = _leaves(job.wanted, self.run(job, *operands)), jax.tree.leaves(job.wanted)
+        with requests.plain():
+            results = _leaves(job.wanted, self.run(job, *operands))
+        wants = jax.tree.leaves(job.wanted)
         return [summed_to(a, want.members) for a, want in zip(results, wants, strict=True)]
 
     def _jvp_of_definition(
@@ -140,7 +139,8 @@ class _Operation:
 
         def results(*leaves: Array) -> list[Array]:
             layer, _, given = call.operands.unflatten(leaves)
-            return _leaves(call.wanted, self.definition(call, layer, given))
+            with requests.plain():
+                return _leaves(call.wanted, self.definition(call, layer, given))
 
         def function(part: list[Array | None]) -> list[Array]:
             leaves = overlaid(list(primals), part)

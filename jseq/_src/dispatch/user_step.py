@@ -36,7 +36,7 @@ def on_cpu_only(spec: StepSpec, layer: StepLayer, on_kernel: Run, scan: Run) -> 
         return on_kernel()
     if sharded_types.explicit_mesh_of(map(jax.typeof, jax.tree.leaves(layer))):
         on_kernel, scan = typed_alike(on_kernel, scan)
-    elsewhere = Note("a step of your own has a kernel only on a CPU", is_settled=True).scope()
+    elsewhere = Note("a step of your own has a kernel only on a CPU").scope()
     return lax.platform_dependent(cpu=on_kernel, default=elsewhere(scan))
 
 

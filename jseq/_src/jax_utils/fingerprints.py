@@ -25,7 +25,7 @@ def fingerprint(jaxpr: Any) -> Hashable:
             return value_of(np.asarray(atom.val, atom.aval.dtype))
         return numbers[atom]
 
-    lines: list[Any] = [tuple(var.aval for var in numbers)]
+    lines: list[Any] = [tuple(var.aval for var in numbers), jaxprs.mark_on(jaxpr)]
     for equation in jaxpr.eqns:
         # A rule is a new function in every trace.
         settings = {

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jax.extend import core, source_info_util
 PLAIN_CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr")
 CHECKPOINTS = ("checkpoint", "remat2")
 CALLS_WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
-FUSED_SCAN = "jseq_scan"
+SCAN_JVP = "jseq_scan_jvp"
 CALLS = (*PLAIN_CALLS, *CHECKPOINTS, *CALLS_WITH_RULES)
 # From JAX 0.11, some functions stay whole until they are lowered, as one `call_hi_primitive` each.
 # These are such classes, by the older call that means the same.
@@ -109,6 +109,31 @@ def opened(jaxpr: Any) -> Any:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
+def replaced(jaxpr: Any, **fields: Any) -> Any:
+    """A copy of a jaxpr, open or closed as that one is."""
+    copy = opened(jaxpr).replace(**fields)
+    return copy if opened(jaxpr) is jaxpr else jaxpr.replace(jaxpr=copy)
+
+
+class _Marked(str):
+    mark: Hashable
+
+
+def marked(jaxpr: Any, mark: Hashable) -> Any:
+    """A copy with a mark in its debug info, which JAX hands on to every jaxpr derived from it.
+
+    So a marked loop is still JAX's own `scan` or `while` to whatever reads a jaxpr.
+    """
+    info = opened(jaxpr).debug_info
+    purpose = _Marked(info.traced_for)
+    purpose.mark = mark
+    return replaced(jaxpr, debug_info=info._replace(traced_for=purpose))
+
+
+def mark_on(jaxpr: Any) -> Any:
+    return getattr(opened(jaxpr).debug_info.traced_for, "mark", None)
+
+
 def name_of(equation: Any) -> str:
     """The name of its primitive, or of the call that it stands for."""
     name = equation.primitive.name
@@ -157,9 +182,9 @@ def scan_counts(equation_params: dict[str, Any]) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
-def is_scan(equation: Any) -> bool:
-    """Whether it is JAX's scan, or the one that `fuse` puts in its place."""
-    return equation.primitive.name in ("scan", FUSED_SCAN)
+def other_settings(equation_params: dict[str, Any]) -> Hashable:
+    """A scan's parameters but its body."""
+    return tuple(sorted(item for item in equation_params.items() if item[0] != "jaxpr"))
 
 
 def is_literal(atom: Any) -> bool:

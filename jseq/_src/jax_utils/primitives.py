@@ -183,9 +183,12 @@ _add(Kind.CALL, "custom_vmap_call", "call in_tree out_tree rule", is_harmless=Fa
 # Under `vmap`, a `cond` takes all its branches.
 _add(Kind.CONTROL, "cond", "branches branches_platforms", is_harmless=False, maps=False)
 _add(Kind.CONTROL, "custom_linear_solve", "const_lengths jaxprs")
-_SCAN = "_split_transpose ft_in ft_out jaxpr length linear num_carry num_consts reverse unroll"
-_add(Kind.CONTROL, "scan", _SCAN, is_harmless=False)
-_add(Kind.CONTROL, jaxprs.FUSED_SCAN, f"{_SCAN} choice", is_harmless=False)
+_add(
+    Kind.CONTROL,
+    "scan",
+    "_split_transpose ft_in ft_out jaxpr length linear num_carry num_consts reverse unroll",
+    is_harmless=False,
+)
 _add(
     Kind.CONTROL,
     "while",

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jseq._src.core import requests
 from jseq._src.jax_utils import onnx_tracing, sharded_types
 from jseq._src.linear import parallel, sequential
 from jseq._src.linear.chain import Chain, Decay, Order, at, decayed, delayed, zeroed
@@ -71,7 +72,7 @@ def _lower(form: Any, context: Any, *leaves: Any, structure: Any, order: Order) 
     def run(*leaves: Array) -> list[Array]:
         return [form.solve(structure.unflatten(leaves), order)]
 
-    with jax.disable_jit(False):
+    with jax.disable_jit(False), requests.plain():
         return mlir.lower_fun(run)(context, *leaves)
 
 

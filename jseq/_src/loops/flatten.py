@@ -72,7 +72,7 @@ class _Writer:
         if (results := _without_empty_arrays(equation, operands)) is not None:
             self._varying.update((id(a), a) for a in results if name == "concatenate")
             return results
-        if jaxprs.is_scan(equation) and _is_short(settings):
+        if name == "scan" and _is_short(settings):
             return self._traced(_step_by_step, settings, operands)
         return self._selected(settings["branches"], *operands) if name == "cond" else None
 

@@ -10,6 +10,7 @@ import jax
 from jax import lax
 from jax.extend import core
 
+from jseq._src.backends import costs
 from jseq._src.jax_utils import jaxprs, primitives
 
 
@@ -48,6 +49,10 @@ class Loop:
     def varying(self) -> set[Any]:
         """The variables that may differ from step to step."""
         return jaxprs.computed_from(self.body, self.body.invars[self.constant_count :])
+
+    @functools.cached_property
+    def work(self) -> costs.XlaWork:
+        return costs.work_in(self.body, self.body.invars[self.constant_count :])
 
     def cone_of(self, carry: Sequence[Any]) -> set[Any]:
         """The variables that this part of the carry depends on, over any number of steps."""

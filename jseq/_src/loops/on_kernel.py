@@ -8,22 +8,48 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jseq._src.backends import costs, library
 from jseq._src.backends.specs import StepSpec
 from jseq._src.core.operands import StepLayer
+from jseq._src.core.requests import Way
 from jseq._src.dispatch import choose
 from jseq._src.dispatch.user_step import ReadLayer, read_layer
 from jseq._src.jax_utils import jaxprs, sharded_types
+from jseq._src.jax_utils.jaxpr_types import Parameters
+from jseq._src.loops import rows
+from jseq._src.loops.flatten import flattened
 from jseq._src.loops.loop import Loop
+from jseq._src.loops.memory import Needs
+from jseq._src.loops.route import Route
 from jseq._src.loops.rows import Layout
-from jseq._src.rowir.obstacles import Unsupported
+from jseq._src.rowir.obstacles import Obstacle, Unsupported
 from jseq._src.rowir.traced_step import TracedStep
+from jseq._src.rowir.values import Refused
 
 
-class KernelCore:
-    """Making one reads the core for the row compiler, and raises `Unsupported` if that fails."""
+class OnKernel(Route):
+    way = Way.KERNEL
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout, core = layout, layout.stages.core
+    def __init__(self, settings: Parameters) -> None:
+        super().__init__(settings)
+        if missing := library.load().missing:
+            raise Unsupported(missing)
+        loop, self.captured = flattened(settings, control_flow=True)
+        reasons = []
+        for layout in rows.layouts_of(loop):
+            try:
+                if isinstance(layout, Unsupported):
+                    raise layout
+                self._read_core(layout)
+                return
+            except Unsupported as reason:
+                reasons.append(reason)
+        raise reasons[0]
+
+    def _read_core(self, layout: Layout) -> None:
+        self.layout, self.stages, core = layout, layout.stages, layout.stages.core
+        if not core.body.outvars:
+            raise Unsupported("nothing in the loop depends on a state")
         for var in (*core.carry, *core.xs, *core.ys):
             split = {axis for axis, entry in enumerate(var.aval.sharding.spec) if entry}
             if split.difference(layout.rows.get(var, ())):
@@ -51,10 +77,30 @@ class KernelCore:
     def step(self) -> TracedStep:
         return self._read.spec.steps[0]
 
-    @property
-    def copied_bytes(self) -> int:
+    def work(self) -> costs.KernelWork:
+        return costs.work_on_kernel(self.step, self.stages.whole.length, math.prod(self.step.batch))
+
+    def gradient_obstacles(self, moving: Sequence[bool]) -> tuple[Obstacle, ...]:
+        reading, constants = self.step.training, self.stages.core.constants
+        flags = zip(self.stages.whole.constants, moving, strict=False)
+        fixed = {var for var, flag in flags if not flag}
+        gradients = reading.gradients.fixed[len(reading.gradients.fixed) - len(constants) :]
+        wanted = [one for one, var in zip(gradients, constants, strict=False) if var not in fixed]
+        wanted += [one for part in reading.gradients[1:] for one in part]
+        refused = Refused.merged(
+            [Refused(reading.obstacles), *(one for one in wanted if isinstance(one, Refused))]
+        )
+        return tuple(
+            one._replace(problem=f"{one.problem}, in the derivative") for one in refused.obstacles
+        )
+
+    def needs(self, training: bool) -> Needs:
+        tape = 4 * self.step.tape_width * math.prod(self.step.batch) if training else None
+        return Needs(self._copied_bytes(), tape)
+
+    def _copied_bytes(self) -> int:
         """For each step: the xs and ys that the kernel takes in another form than the loop does."""
-        core, leading = self.layout.stages.core, tuple(range(len(self.layout.batch)))
+        core, leading = self.stages.core, tuple(range(len(self.layout.batch)))
         copied = (
             var.aval.size
             for var in (*core.xs, *core.ys)
@@ -62,7 +108,7 @@ class KernelCore:
         )
         return 4 * (sum(copied) + (0 if core.xs else math.prod(self.layout.batch)))
 
-    def __call__(self, core: Loop, operands: Sequence[Any]) -> list[Any]:
+    def run_core(self, core: Loop, operands: Sequence[Any]) -> list[Any]:
         ys, last = self._read(self._layer(core, operands))
         return [
             *(self._rows_back(a[0], var) for a, var in zip(last, core.carry, strict=True)),
@@ -83,7 +129,7 @@ class KernelCore:
     def _step(
         self, _: int, constants: list[Any], keep: Any, xs: list[Any], carry: list[Any]
     ) -> Any:
-        core = self.layout.stages.core
+        core = self.stages.core
         moved = map(self._rows_back, (*carry, *xs), (*core.carry, *core.xs))
         new, ys = jaxprs.cut(
             jaxprs.evaluated(core.body, [*constants, *moved], _on_any_shard), core.carry_count

@@ -1,7 +1,7 @@
-"""Picks how a layer of `unroll` runs: straight on the kernel, or as its definition under `fuse`.
+"""Runs a layer of `unroll`: straight on the kernel, or as a scan that is fused.
 
-The kernel skips masked steps and runs both directions at once. Under `fuse` masks are selects in
-the body, but a step may be split into stages, or compiled as one function.
+The kernel skips masked steps and runs both directions at once. In a fused scan masks are selects
+in the body, but the back end is decided late, and the step may be split into stages.
 """
 
 import contextlib
@@ -11,16 +11,17 @@ import math
 import jax
 
 from jseq._src.backends import costs
-from jseq._src.backends.costs import Way
 from jseq._src.backends.interface import are_named
 from jseq._src.backends.specs import StepSpec
 from jseq._src.backends.xla import one_function
+from jseq._src.core import requests
 from jseq._src.core.operands import StepLayer
+from jseq._src.core.requests import Ask, Request, Way
 from jseq._src.dispatch.choose import Refusal
 from jseq._src.dispatch.notes import AS_ASKED, Note
 from jseq._src.dispatch.user_step import ReadLayer, Run, Step, on_cpu_only, read_layer
 from jseq._src.jax_utils import trace_cache
-from jseq._src.loops import memory, primitive
+from jseq._src.loops import hooks, memory
 from jseq._src.reference.directed import Tree
 from jseq._src.rowir.obstacles import MIXES_ROWS, Unsupported
 from jseq._src.rowir.values import Refused
@@ -31,7 +32,7 @@ def run_steps(spec: StepSpec, step: Step, layer: StepLayer, scan: Run) -> tuple[
     steps, rows = jax.tree.leaves(layer.x)[0].shape[:2]
     is_named = are_named(spec.backends)
     if not spec.backends:
-        with Note(AS_ASKED, is_settled=True).scope():
+        with Note(AS_ASKED).scope():
             return scan()
     if 0 in (steps, rows) or (trace_cache.jit_is_disabled() and not is_named):
         return scan()
@@ -39,7 +40,7 @@ def run_steps(spec: StepSpec, step: Step, layer: StepLayer, scan: Run) -> tuple[
         on_kernel = read_layer(spec._replace(is_chosen=True), step, layer, rank=1)
     except Unsupported as reason:
         if not is_named:
-            return _fused(scan, primitive.FASTEST)
+            return _fused(scan, Ask.FASTEST)
         # A step that mixes rows could run only as one wide row, which is no use of the kernel.
         if all(one.problem != MIXES_ROWS for one in reason.obstacles):
             with contextlib.suppress(Refusal):
@@ -47,36 +48,34 @@ def run_steps(spec: StepSpec, step: Step, layer: StepLayer, scan: Run) -> tuple[
         raise Refusal(str(reason)) from None
     has_choice = not is_named and any(backend.platform for backend in spec.backends)
     if has_choice and not _always_wins(on_kernel, steps):
-        return _fused(scan, primitive.FASTEST)
+        return _fused(scan, Ask.FASTEST)
     return on_cpu_only(spec, layer, functools.partial(on_kernel, layer), scan)
 
 
-def _fused(scan: Run, choice: object) -> tuple[Tree, Tree]:
-    program, captured = primitive.fused(scan, choice)
-    return program(captured)
+def _fused(scan: Run, request: Request) -> tuple[Tree, Tree]:
+    hooks.install()
+    with requests.asking(request):
+        return scan()
 
 
 def _always_wins(layer: ReadLayer, steps: int) -> bool:
     """Whether the kernel, with its tape of every step, is the best for values and for gradients."""
     step = layer.spec.steps[0]
     body, rows = step.program.jaxpr, math.prod(step.batch)
-    on_kernel = costs.work_on_kernel(step, steps, rows)
-    on_xla = costs.work_on_xla(step)
+    on_xla, on_kernel = costs.work_on_xla(step), costs.work_on_kernel(step, steps, rows)
     can_compile = one_function.is_available() and not any(map(one_function.obstacle_in, body.eqns))
     for training in (False, True):
-        times = [costs.MARGIN * costs.nanoseconds(Way.SCAN, on_xla, training)]
-        times += [costs.nanoseconds(Way.ONE_FUNCTION, on_xla, training)] * can_compile
-        own = costs.nanoseconds(Way.KERNEL, on_kernel, training)
-        if own >= min(times) or not costs.is_worth_a_kernel(on_xla, min(times), training):
+        rival = costs.gain(Way.ONE_FUNCTION, on_xla, on_xla, training) if can_compile else 1
+        own = costs.gain(Way.KERNEL, on_kernel, on_xla, training)
+        if not (
+            costs.may_pay(Way.KERNEL, on_xla, steps, training, rival) and costs.pays(own, rival)
+        ):
             return False
-    state, x = (layer.forms[n].leaves for n in (2, 1))
-    if memory.has_matrix_state(
-        [shape for shape, _ in state], [shape for shape, _ in x], steps * rows
-    ):
+    state, x = ([shape for shape, _ in layer.forms[n].leaves] for n in (2, 1))
+    if memory.has_matrix_state(state, x, steps * rows):
         return False
-    if (
-        step.pull_back is None
-    ):  # Without a rule of the user's, a derivative is all but sure to be read.
+    # Without a rule of the user's, a derivative is all but sure to be read.
+    if step.pull_back is None:
         return True
     reading = step.training
     return not (

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jseq._src.core import requests
 from jseq._src.core.cells import Equations, Planes, State, Weights, plus_bias
 from jseq._src.core.operands import Flags
 from jseq._src.jax_utils import jaxprs, sharded_types, trace_cache
@@ -98,7 +99,8 @@ def _run(loop: Loop, step: Any, x: Any, state: State, flags: Flags, reset_state:
     # No other activation is known to be finite on padding.
     guarded = loop.equations[1:3] != (jnp.tanh, jax.nn.sigmoid)
     options = {"reverse": loop.reverse, "unroll": loop.plan.unroll, "reset_state": reset_state}
-    return directed_scan(step, x, state, flags, guarded=guarded, **options)
+    with requests.plain():  # It is what is left when no other back end is to run the cell.
+        return directed_scan(step, x, state, flags, guarded=guarded, **options)
 
 
 _scan_with_hoisted_gradient = jax.custom_jvp(_plain_scan, nondiff_argnums=(0,))

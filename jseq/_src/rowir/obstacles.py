@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from jseq._src.jax_utils.jaxprs import is_scan, name_of
+from jseq._src.jax_utils.jaxprs import name_of
 from jseq._src.jax_utils.primitives import unread_parameter
 from jseq._src.jax_utils.source_lines import callers_of
 
@@ -17,8 +17,7 @@ class Obstacle(NamedTuple):
 
     @classmethod
     def at(cls, equation: Any, problem: str) -> "Obstacle":
-        name = "scan" if is_scan(equation) else name_of(equation)
-        return cls(problem, name, next(iter(callers_of(equation)), ""))
+        return cls(problem, name_of(equation), next(iter(callers_of(equation)), ""))
 
     @classmethod
     def in_parameters(cls, equation: Any) -> "Obstacle | None":

@@ -1,14 +1,16 @@
 """Choices for the CPU kernel that change only its speed: the scan or it, packed weights or not."""
 
 import math
+import operator
 
 import jax
 
 from jseq._src.backends import costs
-from jseq._src.backends.costs import Way
 from jseq._src.backends.interface import Job
+from jseq._src.backends.specs import StepSpec
 from jseq._src.core import packing
 from jseq._src.core.quantization import Quantized
+from jseq._src.core.requests import Way
 
 # Up to this many weights, one step of one row is faster as XLA's own code than as a call.
 _INLINED_WEIGHTS = 600_000
@@ -44,19 +46,31 @@ def uses_packed(job: Job) -> bool:
 
 
 def interpreting_pays(job: Job) -> bool:
-    if job.is_taped:  # A gradient on the scan would repeat the forward pass.
+    """A gradient on the scan would repeat the forward pass, so it always does for that."""
+    if job.is_taped or (job.spec.is_chosen and math.prod(job.members) == 1):
         return True
-    step, members = job.spec.steps[0], math.prod(job.members)
-    if job.spec.is_chosen and members == 1:
-        return True
-    on_scan = costs.work_on_xla(step)
-    # XLA does all the members' work, and all that `vmap` has added, in the same operations.
-    copies = members * job.rows / math.prod(step.batch)
+    return operator.gt(*nanoseconds_of(job))
+
+
+def nanoseconds_of(job: Job) -> tuple[float, float]:
+    """For a step of all its members, on the scan and on the kernel."""
+    members = math.prod(job.members)
     matrices = max(jax.tree.leaves(job.layer.cells[0]), key=lambda a: a.size, default=None)
     owners = 1 if matrices is None else math.prod(matrices.shape[: len(job.members)])
-    on_scan = costs.with_more_rows(on_scan, copies, owners)
-    on_kernel = costs.work_on_kernel(step, job.steps, job.rows)
-    on_kernel = on_kernel._replace(calls=on_kernel.calls / members)
-    return members * costs.nanoseconds(Way.KERNEL, on_kernel, False) < costs.nanoseconds(
-        Way.SCAN, on_scan, False
+    if isinstance(job.spec, StepSpec):
+        step = job.spec.steps[0]
+        on_scan, traced_rows = costs.work_on_xla(step), math.prod(step.batch)
+        on_kernel = costs.work_on_kernel(step, job.steps, job.rows)
+    else:
+        sizes = job.layer.x.shape[-1], job.hidden, job.spec.equations.kind.gates
+        (on_scan, on_kernel), traced_rows = (
+            costs.work_of_cell(job.steps, job.rows, *sizes),
+            job.rows,
+        )
+    # XLA does all the members' work, and all that `vmap` has added, in the same operations.
+    on_scan = costs.with_more_rows(on_scan, members * job.rows / max(traced_rows, 1), owners)
+    on_kernel = on_kernel._replace(calls=on_kernel.calls / max(members, 1))
+    return (
+        costs.nanoseconds(Way.SCAN, on_scan, job.is_taped),
+        members * costs.nanoseconds(Way.KERNEL, on_kernel, job.is_taped),
     )

@@ -58,6 +58,16 @@ def is_available() -> bool:
     return TESTED_JAXLIBS[0] <= jaxlib.version.__version_info__[:3] <= TESTED_JAXLIBS[1]
 
 
+def can_run(settings: dict[str, Any]) -> bool:
+    """Whether a scan with these parameters can be compiled as it is."""
+    body = jaxprs.opened(settings["jaxpr"])
+    ends = [atom.aval for atom in (*body.invars, *body.outvars)]
+    is_empty = not (settings["length"] and any(atom.aval.size for atom in body.outvars))
+    return (
+        is_available() and all(map(_is_plain, ends)) and not (is_empty or _first_obstacle([body]))
+    )
+
+
 def obstacle_in(equation: Any) -> Obstacle | None:
     """The first that it has, at any depth."""
     name, avals = jaxprs.name_of(equation), [a.aval for a in (*equation.invars, *equation.outvars)]
@@ -161,7 +171,7 @@ def _written_out(equation: Any, operands: list[Any]) -> Sequence[Any]:
     name, settings = jaxprs.name_of(equation), equation.params
     if name in jaxprs.CALLS:
         return _function_of(jaxprs.body_of(equation))(*operands)
-    if jaxprs.is_scan(equation):
+    if name == "scan":
         return _scan(settings["jaxpr"], settings, operands)
     if branch := jaxprs.branch_for("cpu", equation):
         return _function_of(branch)(*operands[1:])

@@ -1,0 +1,65 @@
+"""What is asked for the loops that are being made. Each loop keeps that as a mark on its body."""
+
+import contextlib
+import enum
+import weakref
+from typing import Any
+
+import jax
+
+from jseq._src.jax_utils import jaxprs
+
+
+class Way(enum.Enum):
+    """A back end for a loop."""
+
+    SCAN = "scan"
+    ONE_FUNCTION = "machine code"
+    KERNEL = "kernel"
+
+
+class Ask(enum.Enum):
+    FASTEST = enum.auto()
+    NATIVE = enum.auto()  # any back end but the scan, or an error
+    AS_IT_IS = enum.auto()  # machine code, for a stage or a derivative that has been decided on
+
+
+# `Way.SCAN` is implementation="xla". Tests and benchmarks name the other ways.
+Request = Ask | Way
+
+# It is part of the keys of JAX's caches, so a function is traced anew when it changes.
+_switch: Any = jax.make_user_context(None) if hasattr(jax, "make_user_context") else None
+
+
+def can_ask() -> bool:
+    return _switch is not None
+
+
+def current() -> Request | None:
+    return _switch and _switch.value
+
+
+def asking(request: Request) -> contextlib.AbstractContextManager[object]:
+    """In this thread."""
+    return _switch(request) if _switch else contextlib.nullcontext()
+
+
+def ask_everywhere(request: Request | None) -> None:
+    if _switch:
+        _switch.set_global(request)
+
+
+def plain() -> contextlib.AbstractContextManager[object]:
+    """For loops that are to stay as they are. If nothing is asked, JAX's caches keep their keys."""
+    return asking(Way.SCAN) if current() else contextlib.nullcontext()
+
+
+_marked: weakref.WeakKeyDictionary[Any, dict[Request, Any]] = weakref.WeakKeyDictionary()
+
+
+def marked(body: Any, request: Request) -> Any:
+    """A copy of a jaxpr. It is the same one each time, since JAX's caches go by identity."""
+    copies = _marked.setdefault(body, {})
+    if request not in copies:
+        copies[request] = jaxprs.marked(body, request)
+    return copies[request]

@@ -1,0 +1,38 @@
+"""The parts of a jaxpr that jseq uses, for mypy. In JAX's own types, values have no shape."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, Self
+
+from jax.core import ShapedArray
+from jax.extend.core import DebugInfo, Primitive
+
+Parameters = dict[str, Any]  # of an equation
+
+
+class Atom(Protocol):
+    """A variable or a literal."""
+
+    @property
+    def aval(self) -> ShapedArray: ...
+
+
+class Equation(Protocol):
+    primitive: Primitive
+    invars: list[Atom]
+    outvars: list[Atom]
+    params: Parameters
+    effects: frozenset[object]
+
+    def replace(self, **fields: object) -> Self: ...
+
+
+class Body(Protocol):
+    """An open jaxpr."""
+
+    invars: list[Atom]
+    outvars: list[Atom]
+    eqns: Sequence[Equation]
+    effects: frozenset[object]
+    debug_info: DebugInfo
+
+    def replace(self, **fields: object) -> Self: ...

@@ -1,0 +1,33 @@
+"""Tells apart the transforms that are under way. JAX exports few of its classes of trace."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend.core import take_current_trace
+
+Trace = Any
+EVALUATING, STAGING, SPLITTING = "EvalTrace", "DynamicJaxprTrace", "JaxprTrace"
+FORWARD_MODE, REVERSE_MODE, MAPPING = "JVPTrace", "LinearizeTrace", "BatchTrace"
+
+
+def kind_of(trace: Trace) -> str:
+    return type(trace).__name__
+
+
+def is_eager(trace: Trace) -> bool:
+    """Whether an operation runs at once, under no transforms but JAX's derivatives and `vmap`."""
+    kinds = set(map(kind_of, _outwards_from(trace)))
+    return EVALUATING in kinds and kinds <= {EVALUATING, FORWARD_MODE, REVERSE_MODE, MAPPING}
+
+
+def is_within_jit() -> bool:
+    with take_current_trace() as current:
+        frames = (getattr(trace, "frame", None) for trace in _outwards_from(current))
+        origins = (getattr(frame, "debug_info", None) for frame in frames)
+        return any(getattr(origin, "traced_for", None) == "jit" for origin in origins)
+
+
+def _outwards_from(trace: Trace) -> Iterator[Trace]:
+    while trace is not None:
+        yield trace
+        trace = getattr(trace, "parent_trace", None)

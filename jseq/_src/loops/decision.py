@@ -1,0 +1,86 @@
+"""Decides what runs a scan. Lowering and differentiation follow that, and `explain` prints it."""
+
+from typing import NamedTuple
+
+from jseq._src.backends import costs
+from jseq._src.core.requests import Ask, Request, Way
+from jseq._src.dispatch.choose import Refusal
+from jseq._src.dispatch.notes import Target
+from jseq._src.jax_utils import jaxprs
+from jseq._src.jax_utils.jaxpr_types import Body
+from jseq._src.loops.analysis import Analysis
+from jseq._src.loops.route import Moving, Route
+from jseq._src.rowir.obstacles import Obstacle, Unsupported
+
+
+class Decision(NamedTuple):
+    scan: Analysis
+    moving: Moving
+    route: Route | None = None  # None is the plain scan.
+    gain: float = 1.0  # over that, as the cost model expects it
+    reason: str = ""  # why it is the scan, whatever its body
+
+    @property
+    def way(self) -> Way:
+        return self.route.way if self.route else Way.SCAN
+
+    @property
+    def obstacles(self) -> tuple[Obstacle, ...]:
+        """What keeps it off the kernel. Only `explain` has a hopeless loop read for that."""
+        if self.route or self.reason:
+            return ()
+        found = self.scan.obstacles(Way.KERNEL, self.moving)
+        if rest := self.scan.without_effects():  # An effect would hide all other obstacles.
+            found += tuple(one for one in rest.obstacles(Way.KERNEL, self.moving) if one.primitive)
+        return found
+
+    def on(self, target: Target) -> "Decision":
+        """What becomes of a gradient's decision, which is made before the target is known."""
+        if target.why_plain or (self.route and self.way not in target.ways):
+            return Decision(self.scan, self.moving, reason=target.why_plain or _SHARDED)
+        return self
+
+
+_SHARDED = "a narrow loop is compiled only on one device, or in shard_map"
+
+
+def decide(scan: Analysis, request: Request, moving: Moving, target: Target) -> Decision:
+    best = Decision(scan, moving, reason=target.why_plain or "")
+    if best.reason:
+        return best
+    if request is not Ask.FASTEST:
+        ways = [way for way in reversed(target.ways) if request in (way, Ask.NATIVE)]
+        return _as_named(scan, ways, moving)
+    for way in target.ways:
+        if not scan.may_gain(way, moving, best.gain) or scan.obstacles(way):
+            continue
+        found = _by(way, scan, moving)
+        if costs.pays(found.gain, best.gain) and scan.can_take(way, moving):
+            best = found
+    return best
+
+
+def _by(way: Way, scan: Analysis, moving: Moving) -> Decision:
+    route, training = scan.route(way), moving is not None
+    return Decision(scan, moving, route, scan.nanoseconds(training) / route.nanoseconds(training))
+
+
+def _as_named(scan: Analysis, ways: list[Way], moving: Moving) -> Decision:
+    for way in ways:
+        if not scan.obstacles(way, moving):
+            return _by(way, scan, moving)
+    if not ways or not scan.length or encloses_fused_loops(scan.body):
+        return Decision(scan, moving)
+    raise Refusal(str(Unsupported(*scan.obstacles(ways[0], moving))))
+
+
+def encloses_fused_loops(body: Body) -> bool:
+    """If so, it has done its part for implementation="native"."""
+    return any(
+        one.primitive.name == "jseq_forward"
+        or (
+            one.primitive.name == "scan"
+            and jaxprs.mark_on(one.params["jaxpr"]) not in (None, Ask.FASTEST, Way.SCAN)
+        )
+        for one in jaxprs.equations_in(body)
+    )
