@@ -28,14 +28,14 @@ class Withdrawn(Exception):
 
 
 class Worker:
-    def __init__(self, env: Mapping[str, str], log: IO) -> None:
+    def __init__(self, env: Mapping[str, str], log: IO, module: str = "bench.worker") -> None:
         self.loaded: set[str] = set()
         self._turn = threading.Lock()
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             # In a process group of its own, so that the system wakes and ends it if we are killed.
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "bench.worker", str(theirs.fileno())],
+                [sys.executable, "-m", module, str(theirs.fileno())],
                 cwd=ROOT,
                 env={**os.environ, **env},
                 pass_fds=[theirs.fileno()],

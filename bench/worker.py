@@ -102,8 +102,7 @@ def _reset_peak_memory() -> int:
     return _memory("VmRSS")
 
 
-def serve(connection: Connection) -> None:
-    runner = Runner()
+def serve(connection: Connection, runner: object) -> None:
     while True:
         try:
             method, args = connection.recv()
@@ -121,4 +120,4 @@ def serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    serve(Connection(int(sys.argv[1])), Runner())
