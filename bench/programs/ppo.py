@@ -136,7 +136,7 @@ def make_train(updates, steps, hidden, epochs, minibatches, envs=64):
 
 def trainer(tiny):
     if tiny:
-        return make_train(updates=2, steps=16, hidden=32, epochs=2, minibatches=2)
+        return make_train(updates=2, steps=12, hidden=64, epochs=2, minibatches=2)
     return make_train(updates=2, steps=128, hidden=128, epochs=4, minibatches=4)
 
 

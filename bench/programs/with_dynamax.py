@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import numpy as np
 from dynamax.hidden_markov_model import DiagonalGaussianHMM
 from dynamax.linear_gaussian_ssm import LinearGaussianSSM
 
@@ -13,7 +14,12 @@ def dynamax_hmm_em(tiny):
     count, steps, states, iterations = (2, 20, 3, 2) if tiny else (16, 1000, 8, 20)
     y = seasonal(count * steps, 4).reshape(count, steps, 4)
     model = DiagonalGaussianHMM(states, 4)
-    params, properties = model.initialize(jax.random.key(0), emission_means=y[0, :states])
+    params, properties = model.initialize(
+        initial_probs=np.full(states, 1 / states),
+        transition_matrix=0.9 * np.eye(states) + 0.1 / states,
+        emission_means=y[0, :states],
+        emission_scale_diags=np.ones((states, 4)),
+    )
 
     def fit(params, y):
         return model.fit_em(params, properties, y, num_iters=iterations, verbose=False)

@@ -19,7 +19,7 @@ class Regressor(eqx.Module):
 
 
 def equinox_training(tiny):
-    batches, steps, features, hidden = (2, 16, 8, 32) if tiny else (10, 100, 16, 64)
+    batches, steps, features, hidden = (2, 32, 8, 64) if tiny else (10, 100, 16, 64)
     x, y = sequences(32 * batches, steps, features)
     keys = jax.random.split(jax.random.key(0))
     initial = Regressor(

@@ -17,7 +17,7 @@ class Regressor(nnx.Module):
 
 
 def nnx_training(tiny):
-    batches, steps, features, hidden = (2, 16, 8, 32) if tiny else (10, 100, 32, 128)
+    batches, steps, features, hidden = (2, 32, 8, 128) if tiny else (10, 100, 32, 128)
     x, y = sequences(32 * batches, steps, features)
     model = Regressor(features, hidden, nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
@@ -34,8 +34,8 @@ def nnx_training(tiny):
 
 
 def linen_unjitted(tiny):
-    calls, steps, features, hidden = (2, 16, 8, 32) if tiny else (4, 50, 32, 64)
+    calls, steps, features, hidden = (2, 32, 8, 128) if tiny else (4, 50, 32, 128)
     batches = normal(calls, 16, steps, features)
     model = linen.RNN(linen.GRUCell(hidden))
-    params = model.init(jax.random.key(0), batches[0])
+    params = model.init(jax.random.key(0), batches[0, :1, :1])
     return lambda: [model.apply(params, x) for x in batches]

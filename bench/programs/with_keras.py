@@ -10,7 +10,7 @@ from bench.programs.data import sequences
 
 
 def forecaster(layer, tiny):
-    count, steps, features, hidden = (64, 16, 8, 32) if tiny else (512, 100, 16, 128)
+    count, steps, features, hidden = (64, 32, 8, 128) if tiny else (512, 100, 16, 128)
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((steps, features)), layer(hidden), keras.layers.Dense(1)])
     model.compile(optimizer="adam", loss="mse")

@@ -53,11 +53,10 @@ def numpyro_svi(tiny):
     steps, updates = (30, 10) if tiny else (500, 2000)
     y = jnp.asarray(seasonal(steps, 1)[:, 0])
     svi = SVI(model, AutoNormal(model), numpyro.optim.Adam(0.01), Trace_ELBO())
-    start = svi.init(jax.random.key(0), y)
 
     @jax.jit  # or each run would compile again
-    def fit(state, y):
-        result = svi.run(None, updates, y, init_state=state, progress_bar=False)
+    def fit(key, y):
+        result = svi.run(key, updates, y, progress_bar=False)
         return result.params, result.losses
 
-    return functools.partial(fit, start, y)
+    return functools.partial(fit, jax.random.key(0), y)
