@@ -173,7 +173,7 @@ def test_scan_has_the_arguments_of_jaxs():
 def test_native_refuses_a_while_loop_but_not_a_samplers():
     native = jseq.fuse(lambda f: f(), implementation="native")
     with pytest.raises(NotImplementedError, match="while_loop"):
-        native(lambda: lax.fori_loop(0, jnp.array(5), lambda _, h: jnp.tanh(h @ W), H))
+        native(lambda: lax.while_loop(lambda h: h.max() > 1, lambda h: jnp.tanh(h @ W), H))
     draw = lambda: jax.random.gamma(jax.random.key(0), 0.7, (3,))  # noqa: E731
     assert_close(native(draw), draw())
 

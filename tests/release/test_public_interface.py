@@ -146,7 +146,7 @@ def test_docstring_has_shapes_and_an_example(name):
     prose, prompt, _ = look_up(name).__doc__.partition(">>> ")
     assert prompt, "no example"
     shapes = re.search(r"\[[^]]*\b([TBIHLD]|\dH|batch|maxlen)\b[^]]*\]|shape|width", prose)
-    assert shapes or NAMES[name].startswith("f, "), "no shapes"
+    assert shapes or NAMES[name].startswith(("f, ", "on=")), "no shapes"  # These take no arrays.
 
 
 def test_api_reference_shows_the_real_signatures():

@@ -4,6 +4,7 @@
 always gets the same back end, and gives the same bits.
 """
 
+import itertools
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -50,6 +51,7 @@ class XlaWork(NamedTuple):
     # Of products with a matrix for each row: the sums along its lines, and the terms across them.
     along: float = 0
     across: float = 0
+    unshared: float = 0  # the multiply-adds whose matrices both vary, as in a loop that trains
 
 
 class KernelWork(NamedTuple):
@@ -129,15 +131,14 @@ def pays(gain: float, to_beat: float) -> bool:
 
 
 def may_pay(way: Way, on_scan: XlaWork, steps: int, training: bool, to_beat: float) -> bool:
-    """Whether a way has a chance, by the scan's work alone.
-
-    The kernel has none on a tiny loop, of which XLA makes one function without being asked.
-    """
-    if way is not Way.KERNEL:
-        return True
-    size = on_scan.moved + on_scan.weights + on_scan.by_vector
-    most = nanoseconds(Way.SCAN, on_scan, training) / _KERNELS_LEAST_STEP[training]
-    return pays(most, to_beat) and size > _TINY_LOOP
+    """Whether a way has a chance, by the scan's work alone."""
+    if way is Way.ONE_FUNCTION:  # Its stages are much faster at drawing.
+        return bool(on_scan.random_bits) or pays(gain(way, on_scan, on_scan, training), to_beat)
+    # XLA makes one function of a tiny loop without being asked.
+    is_tiny = on_scan.moved + on_scan.weights + on_scan.by_vector <= _TINY_LOOP
+    least = KernelWork(terms=on_scan.unshared, calls=1 / steps)
+    step = _KERNELS_LEAST_STEP[training] + nanoseconds(way, least, training)
+    return not is_tiny and pays(nanoseconds(Way.SCAN, on_scan, training) / step, to_beat)
 
 
 def with_more_rows(work: XlaWork, copies: float, owners: int) -> XlaWork:
@@ -148,20 +149,26 @@ def with_more_rows(work: XlaWork, copies: float, owners: int) -> XlaWork:
 
 
 def total(works: Iterable[XlaWork]) -> XlaWork:
-    return XlaWork(*np.sum([XlaWork(), *works], 0).tolist())
+    return XlaWork(*map(sum, zip(*works, strict=True)))
 
 
 def work_in(body: Any, varying: Iterable[Any]) -> XlaWork:
     """The work in a loop's body. XLA moves out of the loop what none of `varying` reaches."""
     varying = list(varying)
-    reached = jaxprs.computed_from(body, varying)
     results = jaxprs.variables_in(body.outvars)
     moved = sum(var.aval.size for var in (*varying, *results))
     in_place = (one for one in body.eqns if primitives.facts_of(one).kind is Kind.WRITE)
     moved -= sum(2 * one.outvars[0].aval.size for one in in_place if one.outvars[0] in results)
     ends = XlaWork(launches=1 + len(body.outvars), moved=max(moved, 0))
+    return total([ends, _work_of_all(body, varying)])
+
+
+def _work_of_all(body: Any, varying: Iterable[Any]) -> XlaWork:
+    reached = jaxprs.computed_from(body, varying)
     return total(
-        [ends, *(_work_of(one) for one in body.eqns if not reached.isdisjoint(one.outvars))]
+        _work_of(one, [not jaxprs.is_literal(a) and a in reached for a in one.invars])
+        for one in body.eqns
+        if not reached.isdisjoint(one.outvars)
     )
 
 
@@ -171,29 +178,27 @@ def work_on_xla(step: TracedStep) -> XlaWork:
     return work_in(body, body.invars[len(step.types.fixed) + len(step.types.keep) :])
 
 
-def _work_of(equation: Any) -> XlaWork:
+def _work_of(equation: Any, varies: list[bool]) -> XlaWork:
     name, settings, facts = jaxprs.name_of(equation), equation.params, primitives.facts_of(equation)
     size = max((getattr(a.aval, "size", 1) for a in equation.outvars), default=0)
     if facts.is_free:
         return XlaWork()
     if name in jaxprs.CALLS:
-        return total(map(_work_of, jaxprs.opened(jaxprs.body_of(equation)).eqns))
+        body = jaxprs.opened(jaxprs.body_of(equation))
+        return _work_of_all(body, itertools.compress(body.invars, varies))
     if name == "custom_linear_solve":
-        return total(map(_work_of, settings["jaxprs"].solve.jaxpr.eqns))
+        solve = settings["jaxprs"].solve.jaxpr
+        return _work_of_all(solve, solve.invars)
     if name == "cond":  # Which branch will run is not known, so none is counted on.
-        return total(
-            [
-                XlaWork(launches=2),
-                min(total(map(_work_of, b.jaxpr.eqns)) for b in settings["branches"]),
-            ]
-        )
+        branches = (_work_of_all(body, body.invars) for body in jaxprs.bodies_of(equation))
+        return total([XlaWork(launches=2), min(branches)._replace(unshared=0)])
     if name in ("while", "scan"):
         body = jaxprs.opened(settings.get("jaxpr") or settings["body_jaxpr"])
-        return XlaWork(
-            *(
-                np.multiply(work_in(body, body.invars), settings.get("length", INNER_WHILE_STEPS))
-            ).tolist()
+        fixed = jaxprs.scan_counts(settings)[0] if name == "scan" else 0
+        work = work_in(
+            body, body.invars[fixed:] + list(itertools.compress(body.invars[:fixed], varies))
         )
+        return XlaWork(*(count * settings.get("length", INNER_WHILE_STEPS) for count in work))
     given = [getattr(a.aval, "size", 1) for a in equation.invars]
     shape = getattr(equation.outvars[0].aval, "shape", ()) if equation.outvars else ()
     *rows, width = [n for n in shape if n > 1] or [1]
@@ -210,7 +215,8 @@ def _work_of(equation: Any) -> XlaWork:
         if terms > 1:
             if min(given) == terms:
                 return XlaWork(1, 1, size, by_vector=size * terms)
-            return product._replace(multiply_adds=size * terms, weights=sum(given))
+            product = product._replace(multiply_adds=size * terms, weights=sum(given))
+            return product._replace(unshared=size * terms * all(varies))
     elif facts.kind is Kind.MATRIX:
         order = equation.invars[0].aval.shape[-1]
         return XlaWork(3 * order, order, size * order, ragged * order, products=2)

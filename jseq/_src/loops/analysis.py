@@ -14,6 +14,7 @@ from jseq._src.core.requests import Way
 from jseq._src.jax_utils import jaxprs, primitives, sharded_types
 from jseq._src.jax_utils.jaxpr_types import Body, Parameters
 from jseq._src.loops.as_machine_code import AsMachineCode
+from jseq._src.loops.flatten import MOST_STEPS
 from jseq._src.loops.on_kernel import OnKernel
 from jseq._src.loops.route import Moving, Route
 from jseq._src.rowir.obstacles import Obstacle, Unsupported
@@ -41,7 +42,7 @@ class Analysis:
 
     def may_gain(self, way: Way, moving: Moving, to_beat: float) -> bool:
         """From counts alone. Reading a step for a back end can take as long as compiling it."""
-        return not self._for_any_way and costs.may_pay(
+        return not (self._encloses_others or self._for_any_way) and costs.may_pay(
             way, self.work, self.length, moving is not None, to_beat
         )
 
@@ -81,6 +82,15 @@ class Analysis:
         return Analysis(self._settings | {"jaxpr": body})
 
     @functools.cached_property
+    def _encloses_others(self) -> bool:
+        """Then those have nearly all its work, and each has a decision of its own."""
+        return any(
+            one.primitive.name.startswith("jseq_")
+            or (one.primitive.name == "scan" and _is_long(one.params["length"]))
+            for one in jaxprs.equations_in(self.body)
+        )
+
+    @functools.cached_property
     def _types(self) -> list[ShapedArray]:
         made = (var for one in jaxprs.equations_in(self.body) for var in one.outvars)
         return [var.aval for var in (*self.body.invars, *made)]
@@ -103,6 +113,10 @@ class Analysis:
         if name := primitives.unread_in("scan", self._settings):
             return Unsupported(f"the scan sets {name}, which only XLA reads")
         return None if self.length and self.body.outvars else Unsupported("the loop does nothing")
+
+
+def _is_long(steps: int) -> bool:
+    return sharded_types.is_symbolic([steps]) or steps > MOST_STEPS
 
 
 _analyses: weakref.WeakKeyDictionary[Body, dict[Hashable, Analysis]] = weakref.WeakKeyDictionary()

@@ -15,7 +15,7 @@ from jseq._src.loops.loop import Loop
 from jseq._src.reference import padding
 
 # An inner loop is written out only while it stays this small.
-_MOST_STEPS, _MOST_EQUATIONS = 32, 600
+MOST_STEPS, _MOST_EQUATIONS = 32, 600
 # The slope of each in one operand is made of the others, and never of that operand.
 _MULTILINEAR = primitives.names_of(Kind.PRODUCT) | {
     *("dynamic_update_slice", "max", "min", "mul", "scatter", "scatter-add", "select_n")
@@ -109,7 +109,7 @@ def _without_empty_arrays(equation: Any, operands: list[Any]) -> list[Any] | Non
 
 def _is_short(settings: dict[str, Any]) -> bool:
     equations = sum(1 for _ in jaxprs.equations_in(settings["jaxpr"]))
-    return 0 < settings["length"] <= min(_MOST_STEPS, _MOST_EQUATIONS // max(equations, 1))
+    return 0 < settings["length"] <= min(MOST_STEPS, _MOST_EQUATIONS // max(equations, 1))
 
 
 def _step_by_step(settings: dict[str, Any], operands: list[Any]) -> list[Any]:

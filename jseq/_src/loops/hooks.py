@@ -18,7 +18,7 @@ from jax.interpreters import ad, mlir
 
 from jseq._src.backends.xla import one_function
 from jseq._src.core import requests
-from jseq._src.core.requests import Ask, Way
+from jseq._src.core.requests import Ask, Request, Way
 from jseq._src.dispatch import notes
 from jseq._src.dispatch.choose import Refusal
 from jseq._src.dispatch.notes import Target
@@ -80,8 +80,7 @@ def _bind(
     if request is None or why_plain():
         return jaxs_own(trace, operands, avals, settings)
     if not mark:
-        if request is Ask.NATIVE and source_lines.is_jaxs_loop(_calling_files()):
-            request = Ask.FASTEST  # No user can be asked to rewrite it.
+        request = _for_this_caller(request)
         settings = settings | {name: requests.marked(body, request)}
     if name == "jaxpr" and request not in (Way.SCAN, Ask.AS_IT_IS):
         moving = derivative.moving_in(trace, operands)
@@ -93,8 +92,13 @@ def _bind(
     return jaxs_own(trace, operands, avals, settings)
 
 
-def _calling_files() -> list[str]:
-    return [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
+def _for_this_caller(request: Request) -> Request:
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    if request is Ask.AS_IT_IS or not source_lines.is_jaxs_loop(files):
+        return request
+    if mlir.lower_fun.__code__.co_filename in files:  # It is how JAX writes out an operation.
+        return Way.SCAN
+    return Ask.FASTEST if request is Ask.NATIVE else request  # No user can rewrite it.
 
 
 def _can_compile_apart(trace: traces.Trace, body: core.Jaxpr) -> bool:
