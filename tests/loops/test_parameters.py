@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.extend.core.primitives import sin_p
 from jax.interpreters import mlir
-from loops.small_loops import H, W, X, each_way, run_on, ways_in
+from loops.small_loops import H, W, X, each_way, gradient_of, run_on, ways_in
 
 import jseq
 from jseq._src.backends.costs import Way
@@ -107,3 +107,21 @@ def test_an_argmin_of_a_multiply_add_is_not_made_twice():
     options = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
     got = jax.jit(jseq.fuse(f, implementation="native"), compiler_options=options)(*args)
     assert_same(got, f(*args))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.uint32, bool])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_product_by_a_matrix_of_integers(dtype, transposed):
+    """`@` does not promote its operands, so quantised weights reach the product as they are."""
+    matrix = np.round(3 * W).astype(int).astype(dtype)
+    scale = 1 / np.float32(abs(matrix.astype(float)).max())
+
+    def f(h, x, matrix):
+        return loop_of(lambda h, x: jnp.tanh(h @ (matrix.T if transposed else matrix) * scale + x))(
+            h, x
+        )
+
+    fused = jseq.fuse(f, implementation=Way.KERNEL)
+    for transform in (lambda f: f), gradient_of:
+        got = run_on(Way.KERNEL, transform(fused), H, X, matrix)
+        assert_close(got, jax.jit(transform(f))(H, X, matrix.astype(np.float32)))

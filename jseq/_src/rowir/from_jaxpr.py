@@ -18,7 +18,7 @@ from jseq._src.rowir import outside
 from jseq._src.rowir.graph import MOST_WIDTH, Graph, Ids, check_width, ids_of
 from jseq._src.rowir.nodes import Ref
 from jseq._src.rowir.obstacles import MIXES_ROWS, UNKNOWN, Obstacle, Unsupported
-from jseq._src.rowir.operations import Op, held_as
+from jseq._src.rowir.operations import INT, Op, held_as
 from jseq._src.rowir.rules import dot_general, elementwise, indexing, layouts, reductions
 from jseq._src.rowir.rules.layouts import of_one_row
 from jseq._src.rowir.values import (
@@ -318,6 +318,8 @@ class Reader:
         axes = dot_general.result_axes(sides, n, rows.axes)
         if isinstance(other, Outside) and not set(rows.axes) & set(own.paired):
             if dot_general.suits_gemm(sides, n, rows.ids, other.shape):
+                if held_as(equation.invars[1 - n].aval.dtype) == INT:  # It is read as floats.
+                    other = other.then(lambda a: dtypes.cast(a, aval.dtype), other.shape)
                 ids = self._products.by_matrix(sides, n, floats(n, rows.axes), other)
             else:
                 ids = self._products.within_rows(
