@@ -353,3 +353,50 @@ def test_a_rule_that_the_rows_cannot_be_followed_to():
     assert_rows_are_apart(step_with(doubled), MASKS["right"], own)
     with pytest.raises(ValueError, match=r"custom_vjp of penalised, at .*test_padding\.py"):
         assert_rows_are_apart(step_with(penalised), MASKS["right"], own)
+
+
+def with_a_backward_pass(function):
+    identity = jax.custom_vjp(lambda a: a)
+    identity.defvjp(lambda a: (a, None), lambda _, d: (function(d),))
+    return identity
+
+
+def norms(d):
+    return jnp.linalg.norm(d, axis=-1, keepdims=True)
+
+
+NORMALISING = {
+    "a quotient": lambda d: d / norms(d),
+    "a product": lambda d: d * jax.lax.rsqrt((d**2).sum(-1, keepdims=True)),
+}
+CLIPPING = {
+    "by value": lambda d: jnp.clip(d, -0.1, 0.1),
+    "by norm": lambda d: d * jnp.minimum(1, 0.1 / norms(d)),
+    "by a norm that is never zero": lambda d: d / (norms(d) + 0.1),
+}
+
+
+@pytest.mark.parametrize("rule", NORMALISING)
+def test_a_rule_that_makes_nan_of_a_zero_cotangent(rule):
+    def step(cell, own, x, h):
+        h = with_a_backward_pass(NORMALISING[rule])(jnp.tanh(h @ cell["w"] + x * own))
+        return (LOSING_THE_ROWS["a look-up"](cell, h),) * 2
+
+    assert_rows_are_apart(step, MASKS["right"], np.ones((3, 4), np.float32))
+
+
+@pytest.mark.parametrize("rule", CLIPPING)
+def test_a_gradient_may_be_clipped_where_the_rows_are_lost(rule):
+    def step(cell, own, x, h):
+        clipped = with_a_backward_pass(CLIPPING[rule])
+        return (jax.lax.map(lambda row: clipped(jnp.tanh(row @ cell["w"])), h + x * own),) * 2
+
+    assert_rows_are_apart(step, MASKS["right"], np.ones((3, 4), np.float32))
+
+
+def test_a_rule_on_each_rows_constant_before_the_rows_are_lost():
+    def step(cell, own, x, h):
+        h = jnp.tanh(h @ cell["w"] + x * penalised(own, cell["strength"]))
+        return (LOSING_THE_ROWS["a look-up"](cell, h),) * 2
+
+    assert_rows_are_apart(step, MASKS["right"], np.ones((3, 4), np.float32))

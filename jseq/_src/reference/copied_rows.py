@@ -5,7 +5,7 @@ copied too, and if no `custom_vjp` makes something of the zero.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,17 @@ from jseq._src.jax_utils import jaxprs, primitives
 from jseq._src.jax_utils.primitives import Kind
 from jseq._src.jax_utils.source_lines import place_of
 from jseq._src.reference.guard import Guard, Rows, with_masked_sums
+
+# What a rule needs to clip a cotangent, by value or by norm.
+_ON_NUMBERS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(
+        ("broadcast_in_dim", "convert_element_type", "pvary", "reduce_max"), np.asarray
+    ),
+    **{name: getattr(np, name) for name in ("abs", "add", "sqrt", "square")},
+    **{"div": np.divide, "max": np.maximum, "min": np.minimum, "mul": np.multiply},
+    "clamp": lambda low, a, high: np.clip(a, low, high),
+    "neg": np.negative,
+}
 
 
 class CopiedRows:
@@ -40,7 +51,8 @@ class CopiedRows:
             self._copied(a, rows) if flag else a
             for a, rows, flag in zip(operands, given, is_constant, strict=True)
         ]
-        rules = [] if self._data.isdisjoint(equation.outvars) else _nonlinear_rules(equation)
+        has_rows = is_linked or not self._data.isdisjoint(equation.outvars)
+        rules = _nonlinear_rules(equation) if has_rows else []
         if rules == [equation] and is_linked and all(map(self._has_whole_rows, equation.outvars)):
             counted = functools.partial(_counted, list(map(self._rows, equation.outvars)))
             return with_masked_sums(equation, given, counted, self._guard.real, operands)
@@ -106,20 +118,38 @@ def _keeps_zero(call: Any) -> bool:
         jaxpr = jaxprs.traced_flat(pull_back, [a.aval for a in call.invars], cotangents)[0].jaxpr
     except Exception:  # A rule may raise anything. It will again if a gradient is taken.
         return True
-    zeros = set(jaxpr.invars[-len(cotangents) :])
+    given = jaxpr.invars[-len(cotangents) :]
+    # The one value of all of an array's elements, where it is known.
+    numbers: dict[Any, Any] = dict.fromkeys(given, np.float32(0))
+    of_cotangents = jaxprs.computed_from(jaxpr, given)
+
+    def number_in(atom: Any) -> Any:
+        return atom.val if jaxprs.is_literal(atom) else numbers.get(atom)
 
     def is_zero(atom: Any) -> bool:
-        return not np.any(atom.val) if jaxprs.is_literal(atom) else atom in zeros
+        return bool(np.all(number_in(atom) == 0))
+
+    def is_finite(atom: Any) -> bool:
+        """The rest is as in a real row. One over the norm of a cotangent is not."""
+        known = number_in(atom)
+        return atom not in of_cotangents if known is None else bool(np.isfinite(known).all())
 
     for equation in jaxpr.eqns:
         name, facts = equation.primitive.name, primitives.facts_of(equation)
-        floats = [is_zero(a) for a in equation.invars if jaxprs.is_differentiable(a.aval)]
+        known = list(map(number_in, equation.invars))
+        floats = [a for a in equation.invars if jaxprs.is_differentiable(a.aval)]
+        zeros = list(map(is_zero, floats))
+        if name in _ON_NUMBERS and all(a is not None for a in known):
+            if jaxprs.is_differentiable(equation.outvars[0].aval):
+                with np.errstate(all="ignore"):
+                    numbers[equation.outvars[0]] = _ON_NUMBERS[name](*known)
+            continue
         if name == "mul" or facts.kind is Kind.PRODUCT:
-            stays = any(floats)
+            stays = any(zeros) and all(map(is_finite, floats))
         elif name == "div" or facts.kind is Kind.READ:
-            stays = floats[:1] == [True]
+            stays = zeros[:1] == [True] and all(map(is_finite, floats))
         else:
             is_linear = facts.is_linear or name in ("scatter-add", "select_n", "cumsum")
-            stays = is_linear and bool(floats) and all(floats)
-        zeros.update(equation.outvars if stays else ())
+            stays = is_linear and bool(zeros) and all(zeros)
+        numbers.update(dict.fromkeys(equation.outvars if stays else (), np.float32(0)))
     return all(is_zero(a) for a in jaxpr.outvars if jaxprs.is_differentiable(a.aval))
