@@ -75,6 +75,57 @@ def test_the_bound_holds_on_a_long_loop(f, implementation, mode):
     assert fused <= 2 * plain + (64 << 20)
 
 
+def test_the_bound_counts_the_values_of_an_inner_loop():
+    def f(w, tables, x):
+        def step(h, x):
+            h = jnp.tanh(h @ w + x)
+            return h, lax.map(lambda table: jax.nn.logsumexp(h @ table, -1), tables).sum()
+
+        return lax.scan(step, x[0], x)[1]
+
+    shapes = (32, 32), (40, 32, 8192), (40_009, 8, 32)
+    args = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    fused = jseq.fuse(f, implementation="native")
+    assert temporaries(fused, *args) <= 2 * temporaries(f, *args) + (64 << 20)
+
+
+# What each step adds to the state and gives out, and the width of its x.
+WIDE = {
+    "xs": (lambda x, table: x @ table.T, lambda h, table: None, 1024),
+    "ys": (lambda x, table: x, lambda h, table: h @ table, 32),
+}
+
+
+@pytest.mark.parametrize("part", WIDE)
+def test_the_bound_holds_with_values_far_wider_than_the_state(part):
+    before, after, width = WIDE[part]
+
+    def f(w, table, x):
+        def step(carry, x):
+            h = jnp.tanh(carry[0] @ w + before(x, table))
+            return (h, carry[1] + (h**2).mean()), after(h, table)
+
+        return lax.scan(step, (w[:8], 0.0), x)
+
+    args = [jax.ShapeDtypeStruct(s, np.float32) for s in [(32, 32), (32, 1024), (40_009, 8, width)]]
+    fused = jseq.fuse(f, implementation="native")
+    assert temporaries(fused, *args) <= 2 * temporaries(f, *args) + (64 << 20)
+
+
+@pytest.mark.parametrize("steps", [40_000, 40_009])
+def test_the_bound_holds_for_the_gradient_of_wide_xs(steps):
+    def f(w, table, x):
+        def step(h, x):
+            given = x @ table
+            return jnp.tanh(h @ w + given - given.mean(0)), None
+
+        return lax.scan(step, w[:8], x)[0].sum()
+
+    args = [jax.ShapeDtypeStruct(s, np.float32) for s in [(32, 32), (1024, 32), (steps, 8, 1024)]]
+    plain, fused = (temporaries(jax.grad(g, (0, 1, 2)), *args) for g in (f, jseq.fuse(f)))
+    assert fused <= 2 * plain + (64 << 20)
+
+
 @each_way
 @pytest.mark.parametrize("f", LOOPS)
 @pytest.mark.parametrize("steps", [12, 13])

@@ -21,14 +21,19 @@ class Chunks(NamedTuple):
     most: int  # steps in each
     replays: bool = False  # A gradient keeps only the carry between them, and runs each again.
 
+    def size_for(self, length: int) -> int:
+        """One that leaves no steps over, if there is such near the most."""
+        sizes = range(min(self.most, length), min(self.most, length) // 2, -1)
+        return next((n for n in sizes if length % n == 0), self.most)
+
 
 def in_chunks(
     loop: Loop, run: Run, operands: Sequence[Array], chunks: Chunks, moving: Sequence[bool] | None
 ) -> list[Array]:
     """`moving` says of each operand whether it is differentiated. None is inference."""
-    if (most := chunks.most) >= loop.length:
+    if chunks.most >= loop.length:
         return run(operands, loop.length)
-    size = next((n for n in range(most, most // 2, -1) if loop.length % n == 0), most)
+    size = chunks.size_for(loop.length)
     (count, rest), (constants, carry, xs) = divmod(loop.length, size), loop.cut(operands)
     # The gradient of a slice is as large as the whole, so such xs are cut up in advance.
     is_cut = loop.cut(moving)[2] if moving else [False] * len(xs)

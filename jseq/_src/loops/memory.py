@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +29,10 @@ class Needs(NamedTuple):
 
 
 def for_inference(stages: Stages, needs: Needs) -> Chunks:
-    return Chunks(min(_cached_steps(stages), _steps_within(_SPARE_BYTES, _stacked(stages, needs))))
+    whole, each, most = stages.whole, _stacked(stages, needs), _cached_steps(stages)
+    if min(most, _steps_within(_SPARE_BYTES, each)) < whole.length:
+        each += _bytes((*whole.xs, *whole.ys))  # A chunk has its own copy of them.
+    return Chunks(min(most, _steps_within(_SPARE_BYTES, each)))
 
 
 def for_training(
@@ -43,9 +46,12 @@ def for_training(
     # What is stacked has a cotangent too, and a chunk keeps its own copy of its xs.
     kept = (needs.tape or 0) + 2 * _stacked(stages, needs) + (most < steps) * _bytes(core.xs)
     carry = _bytes(stages.whole.carry)
+    cut = _bytes(itertools.compress(stages.whole.xs, stages.whole.cut(moving)[2]))
 
     def bytes_of(chunks: Chunks) -> int:
-        return steps // chunks.most * carry + chunks.most * kept if chunks.replays else steps * kept
+        held = steps // chunks.most * carry + chunks.most * kept if chunks.replays else steps * kept
+        # With steps left over, the xs that are differentiated are copied whole to be cut up.
+        return held + (steps * cut if steps % chunks.size_for(steps) else 0)
 
     if bytes_of(chunks) <= 2 * _SPARE_BYTES:
         return chunks, True
@@ -80,10 +86,18 @@ def _stacked(stages: Stages, needs: Needs) -> int:
     """The bytes of each step that are held for all the steps of a chunk."""
     handed = {var for loop in (stages.core, *stages.others) for var in loop.ys}
     mapped = (loop for loop in stages.others if not loop.carry)
-    made = (_bytes([var]) for loop in mapped for var in loop.varying.difference(loop.xs))
+    made = (_bytes([var]) for loop in mapped for var in _made_in(loop))
     # XLA fuses most of a stage, and needs about two of its values at a time.
     inner = 2 * max(made, default=0)
     return needs.copied + _bytes(handed - jaxprs.variables_in(stages.whole.ys)) + inner
+
+
+def _made_in(loop: Loop) -> Iterator[Any]:
+    """The values of each step, with those inside its calls and loops."""
+    yield from loop.varying.difference(loop.xs)
+    for equation in loop.body.eqns:
+        for body in () if loop.varying.isdisjoint(equation.outvars) else jaxprs.bodies_of(equation):
+            yield from (var for one in jaxprs.equations_in(body) for var in one.outvars)
 
 
 def _residual_bytes(loop: Loop, moving: Sequence[bool]) -> int:
