@@ -33,7 +33,7 @@ if _typing.TYPE_CHECKING:
     from jseq import linen as linen
     from jseq import nnx as nnx
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "enable",
