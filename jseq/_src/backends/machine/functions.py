@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
+import jax
 import numpy as np
 from numpy.polynomial import chebyshev, polynomial
 
@@ -306,10 +307,10 @@ def digamma(x: Value) -> Value:
     bernoulli = [1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12]  # B(2n) / 2n
     result = log(far) - fma(inverse := 1 / far, _estrin(inverse * inverse, bernoulli), 0.5) / far
     for n in reversed(range(steps)):
-        result -= 1 / (z + n)
+        result -= 1 / (z + n if n else z)
     turn = x - intrinsic("roundeven", x)
     result = ir.rarely(x < 0, lambda: result - math.pi / circular("tan", turn * math.pi), result)
-    return where((x <= 0) & (turn == 0), math.nan, result)
+    return where((x < 0) & (turn == 0), math.nan, result)
 
 
 # Giles's approximations, which XLA uses, and so JAX's normal draws. For each range of
@@ -349,7 +350,9 @@ _ERF_INV = {
 
 
 def erf_inv(x: Value) -> Value:
-    w = -log1p(x * -x)
+    # Older JAX rounds the square, which moves the tails by many ulp. Draws follow the JAX in use.
+    is_accurate = getattr(jax.config, "jax_accurate_erf_inv", False)
+    w = -log(fma(-x, x, 1) if is_accurate else 1 - x * x)
     (_, centre, terms), *tails = _ERF_INV[x.dtype]
 
     def in_tails() -> Value:
