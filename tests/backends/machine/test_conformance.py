@@ -21,6 +21,8 @@ pytestmark = [pytest.mark.cpu, pytest.mark.skipif(bool(linker.missing()), reason
 
 DTYPES = list(map(np.dtype, "f4 f8 ? i1 i2 i4 i8 u1 u2 u4 u8".split()))  # noqa: SIM905
 ROWS = 48 * 500
+# Its XLA cannot clamp bools, and reduces NaN to infinity when no bit of the mantissa is kept.
+IS_OLD = jax.__version_info__ < (0, 12)
 
 ORACLES = {
     **{name: getattr(np, name) for name in "exp exp2 expm1 log log1p log2 cbrt".split()},  # noqa: SIM905
@@ -33,7 +35,12 @@ ORACLES = {
 }
 # SciPy has no more than float64, in which its own error is many ulp.
 SCIPY_ORACLES = {
-    "digamma": special.digamma,
+    # Its own reflection loses digits beside the poles.
+    "digamma": lambda x: np.where(
+        x < 0,
+        special.digamma(1 - x) - np.pi / np.tan(np.pi * (x - np.round(x))),
+        special.digamma(x),
+    ),
     "erf": special.erf,
     "erfc": special.erfc,
     "lgamma": special.gammaln,
@@ -51,7 +58,7 @@ EXACT = {
     (2, "biu"): "and or xor",
     (2, "iu"): "shift_left shift_right_arithmetic shift_right_logical",
     (3, "f"): "fma fmuladd",
-    (3, "bfiu"): "clamp",
+    (3, "fiu" if IS_OLD else "bfiu"): "clamp",
     (3, "fiu"): "polynomial",
 }
 
@@ -83,7 +90,7 @@ def exact_cases(dtype):
                 yield from (Case(name, (dtype, number)), Case(name, (number, dtype)))
     if dtype.kind == "f":
         yield from (Case("round", (dtype,), {"rounding_method": m}) for m in lax.RoundingMethod)
-        for exponent, mantissa in (5, 10), (8, 7), (8, 23), (2, 0), (1, 3), (11, 52):
+        for exponent, mantissa in (5, 10), (8, 7), (8, 23), (2, int(IS_OLD)), (1, 3), (11, 52):
             bits = {"exponent_bits": exponent, "mantissa_bits": mantissa}
             yield Case("reduce_precision", (dtype,), bits)
     if dtype == U32:
@@ -219,7 +226,8 @@ def primitive_of(name):
 def by_xla(cases, inputs):
     def one(case, columns):
         operands = [
-            np.full(ROWS, a) if c is None else c for a, c in zip(case.operands, columns, strict=True)
+            np.full(ROWS, a) if c is None else c
+            for a, c in zip(case.operands, columns, strict=True)
         ]
         has_accuracy = "accuracy" in getattr(getattr(lax, case.name, one), "__annotations__", ())
         parameters = {"accuracy": None} if has_accuracy else case.parameters
@@ -244,7 +252,7 @@ def is_plain(x):
 
 
 def ulps(got, truth):
-    """Beyond the largest float, all is one step. What is subnormal may be zero or the smallest."""
+    """Zero is right for a subnormal, and is as wrong as the smallest float for anything larger."""
     own = np.finfo(got.dtype)
     rounded = truth.astype(got.dtype)
     size = np.clip(abs(rounded), own.tiny, np.nextafter(own.max, 0))
@@ -256,8 +264,9 @@ def ulps(got, truth):
 
 def errors_of(name, inputs, got, xla):
     """In ulp, or in a wider unit where there is no oracle as fine as that."""
-    if name == "erf_inv":
-        return ulps(got, xla.astype(np.longdouble))
+    if name == "erf_inv":  # It may depart from XLA only towards the truth.
+        truth = special.erfinv(inputs[0].astype(F64))
+        return np.minimum(*(ulps(got, a.astype(np.longdouble)) for a in (xla, truth)))
     if name in ORACLES:
         wide = F64 if got.dtype == F32 else np.longdouble
         return ulps(got, ORACLES[name](*(a.astype(got.dtype).astype(wide) for a in inputs)))
@@ -318,7 +327,9 @@ def test_functions_are_within_4_ulp_and_have_xlas_special_values(dtype, lanes, s
         if case.name == "digamma":  # Older JAX has NaN for this pole.
             xla = np.where((operands[0] == 0) & np.isnan(xla), -1 / operands[0], xla)
         is_right = errors_of(case.name, operands, got, xla) <= 4
-        is_special = is_plain(xla) & functools.reduce(np.logical_or, map(is_plain, operands))
+        is_special = is_plain(xla) & (
+            is_plain(operands[0]) | ~np.isfinite(y := operands[-1]) | (y == 0)
+        )
         is_right = np.where(is_special, is_same(got, xla), is_right)
         faults += complaints(case, is_right, operands, got, xla)
     assert not faults, "\n".join(faults)

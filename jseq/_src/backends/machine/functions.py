@@ -45,6 +45,11 @@ def _estrin(x: Value, terms: Sequence[Operand]) -> Value:
     return pairs[0] if len(terms) == 2 else _estrin(x * x, [*pairs, *terms[2 * len(pairs) :]])
 
 
+def _fitted(x: Value, terms: Sequence[float]) -> Value:
+    """The same, with one rounding at the size of the result, where the first term is most of it."""
+    return fma(x, _estrin(x, terms[1:]), terms[0])
+
+
 def _series(name: str, x: Value) -> Value:
     return _estrin(x, _coefficients(name, x.dtype))
 
@@ -274,12 +279,13 @@ def remainder(x: Value, y: Value) -> Value:
 
 @functools.cache
 def _erfc_coefficients() -> tuple[list[float], list[float]]:
-    """For float32: of `log(erfc(a)) / a`, and of `erfc(a) exp(a a) (1 + 2 a)` in `a / (a + 2)`."""
+    """For float32: of `log(erfc(a)) / a`, and of `excess` in `a / (a + 2) - 1 / 2`."""
     nodes, erfc = (chebyshev.chebpts1(64) + 1) / 2, np.vectorize(math.erfc)
     a, u = 4 * nodes, nodes * 5 / 6
     near = polynomial.polyfit(a, np.log(erfc(a)) / a, 7, w=a * erfc(a) / (1 - erfc(a)))
     a = 2 * u / (1 - u)
-    return list(near), list(polynomial.polyfit(u - 0.5, erfc(a) * np.exp(a * a) * (1 + 2 * a), 9))
+    excess = erfc(a) * np.exp(a * a) * (1 + 2 * a) - 1
+    return list(near), list(polynomial.polyfit(u - 0.5, excess, 10))
 
 
 def erf(x: Value) -> Value:
@@ -293,10 +299,10 @@ def erf(x: Value) -> Value:
 def erfc(x: Value) -> Value:
     if x.dtype == F64:
         return ir.from_library("erfc", x)
-    size, (first, *rest) = _at_most(abs(x), 9.3), _erfc_coefficients()[1]
-    u = (size - 2) / fma(size, 2, 4)
+    size = _at_most(abs(x), 9.3)
+    excess = _fitted((size - 2) / fma(size, 2, 4), _erfc_coefficients()[1])
     q, s = _exp_parts(-(size * size), tail=fma(-size, size, size * size))
-    result = fma(q, s, s) * (fma(u, _estrin(u, rest), first) / fma(size, 2, 1))
+    result = fma(fma(q, s, s), excess, fma(q, s, s)) / fma(size, 2, 1)
     return where(x < 0, 2 - result, result)
 
 
@@ -305,9 +311,8 @@ def digamma(x: Value) -> Value:
     z, steps = where(x < 0, 1 - x, x), 4 if x.dtype == F32 else 12
     far = z + steps
     bernoulli = [1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12]  # B(2n) / 2n
-    result = log(far) - fma(inverse := 1 / far, _estrin(inverse * inverse, bernoulli), 0.5) / far
-    for n in reversed(range(steps)):
-        result -= 1 / (z + n if n else z)
+    rest = fma(inverse := 1 / far, _estrin(inverse * inverse, bernoulli), 0.5) * inverse
+    result = log(far) - (sum((1 / (z + n) for n in range(steps - 1, 0, -1)), rest) + 1 / z)
     turn = x - intrinsic("roundeven", x)
     result = ir.rarely(x < 0, lambda: result - math.pi / circular("tan", turn * math.pi), result)
     return where((x < 0) & (turn == 0), math.nan, result)
@@ -358,7 +363,7 @@ def erf_inv(x: Value) -> Value:
     def in_tails() -> Value:
         ratio = w
         for start, centre, terms in tails:
-            ratio = where(w >= start, _estrin(intrinsic("sqrt", w) - centre, terms[::-1]), ratio)
+            ratio = where(w >= start, _fitted(intrinsic("sqrt", w) - centre, terms[::-1]), ratio)
         return where(abs(x) == 1, math.inf, ratio)
 
-    return ir.rarely(w >= tails[0][0], in_tails, _estrin(w - centre, terms[::-1])) * x
+    return ir.rarely(w >= tails[0][0], in_tails, _fitted(w - centre, terms[::-1])) * x
