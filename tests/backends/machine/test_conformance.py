@@ -58,8 +58,8 @@ EXACT = {
     (2, "biu"): "and or xor",
     (2, "iu"): "shift_left shift_right_arithmetic shift_right_logical",
     (3, "f"): "fma fmuladd",
-    (3, "fiu" if IS_OLD else "bfiu"): "clamp",
-    (3, "fiu"): "polynomial",
+    (3, "fiu"): "clamp polynomial",
+    (3, "b"): "" if IS_OLD else "clamp",
 }
 
 

@@ -279,13 +279,13 @@ def remainder(x: Value, y: Value) -> Value:
 
 @functools.cache
 def _erfc_coefficients() -> tuple[list[float], list[float]]:
-    """For float32: of `log(erfc(a)) / a`, and of `excess` in `a / (a + 2) - 1 / 2`."""
+    """For float32: of `log(erfc(a)) / a`, and of `excess / u`, with `u = a / (a + 2)`."""
     nodes, erfc = (chebyshev.chebpts1(64) + 1) / 2, np.vectorize(math.erfc)
     a, u = 4 * nodes, nodes * 5 / 6
     near = polynomial.polyfit(a, np.log(erfc(a)) / a, 7, w=a * erfc(a) / (1 - erfc(a)))
     a = 2 * u / (1 - u)
     excess = erfc(a) * np.exp(a * a) * (1 + 2 * a) - 1
-    return list(near), list(polynomial.polyfit(u - 0.5, excess, 10))
+    return list(near), list(polynomial.polyfit(u - 0.5, excess / u, 9))
 
 
 def erf(x: Value) -> Value:
@@ -300,7 +300,7 @@ def erfc(x: Value) -> Value:
     if x.dtype == F64:
         return ir.from_library("erfc", x)
     size = _at_most(abs(x), 9.3)
-    excess = _fitted((size - 2) / fma(size, 2, 4), _erfc_coefficients()[1])
+    excess = (u := size / (size + 2)) * _fitted(u - 0.5, _erfc_coefficients()[1])
     q, s = _exp_parts(-(size * size), tail=fma(-size, size, size * size))
     result = fma(fma(q, s, s), excess, fma(q, s, s)) / fma(size, 2, 1)
     return where(x < 0, 2 - result, result)
