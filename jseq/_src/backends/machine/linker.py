@@ -94,6 +94,8 @@ def _emitted(text: str, name: str, emit: str = "emit_object") -> Any:
     machine = llvm.Target.from_triple(triple).create_target_machine(
         target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
     )
+    # LLVM for Arm aborts when it merges a truncation of three 64-bit lanes into a store of bytes.
+    text = text.replace("store <3 x i8>", "store volatile <3 x i8>")
     text = f"""{text}
         attributes #0 = {{ nounwind "no-builtins" "no-jump-tables"="true"
         "tune-cpu"="{llvm.get_host_cpu_name() if is_native else "generic"}"
