@@ -4,10 +4,10 @@ import functools
 import itertools
 from typing import NamedTuple
 
+import emulated
 import jax
 import numpy as np
 import pytest
-from harness import sampled
 from jax import lax
 from jax.extend import random
 from jax.extend.core import primitives
@@ -300,11 +300,15 @@ def _in_64_bits_without_warnings():
 FORMS = [(1, None), (3, None), (16, None), (8, 0), (8, 1)]
 
 
-def sample(dtypes, few):
-    return sampled([(dtype.name, *form) for dtype in dtypes for form in FORMS], few)
+def forms(dtypes):
+    """The quick run has floats as scalars and as vectors, and every other dtype in one form."""
+    for n, dtype in enumerate(dtypes):
+        quick = (FORMS[0], FORMS[2]) if dtype.kind == "f" else (FORMS[n % len(FORMS)],)
+        for form in FORMS:
+            yield pytest.param(dtype.name, *form, marks=() if form in quick else pytest.mark.full)
 
 
-@pytest.mark.parametrize(("dtype", "lanes", "shared"), sample(DTYPES, 4))
+@pytest.mark.parametrize(("dtype", "lanes", "shared"), list(forms(DTYPES)))
 def test_exact_operations_equal_xlas(dtype, lanes, shared):
     cases = [case for case in exact_cases(np.dtype(dtype)) if primitive_of(case.name)]
     inputs, faults = [inputs_of(case, lanes, shared) for case in cases], []
@@ -318,7 +322,7 @@ def test_exact_operations_equal_xlas(dtype, lanes, shared):
     assert not faults, "\n".join(faults)
 
 
-@pytest.mark.parametrize(("dtype", "lanes", "shared"), sample([F32, F64], 2))
+@pytest.mark.parametrize(("dtype", "lanes", "shared"), list(forms([F32, F64])))
 def test_functions_are_within_4_ulp_and_have_xlas_special_values(dtype, lanes, shared):
     cases = [case for case in function_cases(np.dtype(dtype)) if primitive_of(case.name)]
     inputs, faults = [inputs_of(case, lanes, shared) for case in cases], []
@@ -356,6 +360,17 @@ def test_powers_that_can_be_exact_are(dtype):
     np.testing.assert_array_equal(run(cases[2], x, y), expected)
 
 
+@pytest.mark.full
+@emulated.needed
+@pytest.mark.parametrize("lanes", [1, 3, 4])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_on_arm(dtype, lanes):
+    with emulated.on_arm():
+        test_exact_operations_equal_xlas(dtype, lanes, None)
+        if dtype.kind == "f":
+            test_functions_are_within_4_ulp_and_have_xlas_special_values(dtype, lanes, None)
+
+
 def every_case(dtype):
     return [*exact_cases(dtype), *(function_cases(dtype) if dtype.kind == "f" else ())]
 
@@ -374,4 +389,5 @@ def test_every_real_primitive_has_a_rule_and_every_rule_a_case():
     regularized_incomplete_beta reshard sharding_constraint zeta"""
     assert names_of(Kind.ELEMENTWISE) - set(elementwise.RULES) == set(left_out.split())
     assert {case.name for dtype in DTYPES for case in every_case(dtype)} == set(elementwise.RULES)
+    assert IS_OLD or all(map(primitive_of, elementwise.RULES))
     assert set(elementwise.COSTS) <= set(elementwise.RULES)

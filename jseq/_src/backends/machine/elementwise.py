@@ -53,8 +53,7 @@ def _round(x: Value, rounding_method: Any, **_: Any) -> Value:
 
 def _shift(name: str, kind: str, x: Value, count: Value) -> Value:
     last, count = 8 * x.dtype.itemsize - 1, bits_of(count)
-    limited = count if count.number is not None and count.number <= last else None
-    limited = intrinsic("umin", count, last) if limited is None else limited
+    limited = where(count > last, last, count)
     shifted = ir.binary(name, bits_of(x, kind), bits_of(limited, kind))
     return (shifted if kind == "i" else where(count > last, 0, shifted)).view(x.dtype)
 
@@ -69,9 +68,8 @@ def _convert(x: Value, new_dtype: np.dtype, **_: Any) -> Value:
         return x.astype(new_dtype)
     # LLVM's own saturating conversion takes x86's lanes one at a time.
     limits = np.iinfo(new_dtype)
-    is_high = x >= float(limits.max + 1)
     safe = where(x < float(limits.max + 1), where(x > float(limits.min), x, float(limits.min)), 0)
-    return where(is_high, limits.max, safe.astype(new_dtype))
+    return where(x >= float(limits.max + 1), limits.max, safe.astype(new_dtype))
 
 
 def _in_total_order(name: str, *operands: Value) -> Value:
@@ -198,7 +196,7 @@ def _ignoring_parameters(rule: Callable[..., Value]) -> Callable[..., Value]:
     return lambda *operands, **_: rule(*operands)
 
 
-# Each takes an equation's operands and parameters. A result may be a scalar where no lane differs.
+# Each takes an equation's operands and parameters. A result may be a scalar if no lane differs.
 RULES: dict[str, Callable[..., Value | tuple[Value, ...]]] = {
     **{name: _ignoring_parameters(rule) for name, rule in _WITHOUT_PARAMETERS.items()},
     "bitcast_convert_type": lambda x, new_dtype, **_: x.view(new_dtype),

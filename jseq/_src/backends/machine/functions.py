@@ -15,7 +15,7 @@ from numpy.polynomial import chebyshev, polynomial
 from jseq._src.backends.machine import ir
 from jseq._src.backends.machine.ir import F32, F64, Operand, Value, fma, intrinsic, where
 
-_LN2 = sum(Fraction(1, n << n) for n in range(1, 120))
+_LN2 = sum((Fraction(1, n << n) for n in range(1, 120)), Fraction())
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291")
 _LOG2_E = 1 / math.log(2)
 _HUGE = 2.0**60  # 1 is nothing beside it, and its square is finite.
@@ -278,7 +278,7 @@ def remainder(x: Value, y: Value) -> Value:
 
 
 @functools.cache
-def _erfc_coefficients() -> tuple[list[float], list[float]]:
+def _erfc_fits() -> tuple[list[float], list[float]]:
     """For float32: of `log(erfc(a)) / a`, and of `excess / u`, with `u = a / (a + 2)`."""
     nodes, erfc = (chebyshev.chebpts1(64) + 1) / 2, np.vectorize(math.erfc)
     a, u = 4 * nodes, nodes * 5 / 6
@@ -291,7 +291,7 @@ def _erfc_coefficients() -> tuple[list[float], list[float]]:
 def erf(x: Value) -> Value:
     if x.dtype == F64:
         return ir.from_library("erf", x)
-    size, (first, *rest) = _at_most(abs(x), 4), _erfc_coefficients()[0]
+    size, (first, *rest) = _at_most(abs(x), 4), _erfc_fits()[0]
     q, s = _exp_parts(fma(size, first, size * size * _estrin(size, rest)))
     return copysign(fma(q, s, s - 1), x)
 
@@ -300,7 +300,7 @@ def erfc(x: Value) -> Value:
     if x.dtype == F64:
         return ir.from_library("erfc", x)
     size = _at_most(abs(x), 9.3)
-    excess = (u := size / (size + 2)) * _fitted(u - 0.5, _erfc_coefficients()[1])
+    excess = (u := size / (size + 2)) * _fitted(u - 0.5, _erfc_fits()[1])
     q, s = _exp_parts(-(size * size), tail=fma(-size, size, size * size))
     result = fma(fma(q, s, s), excess, fma(q, s, s)) / fma(size, 2, 1)
     return where(x < 0, 2 - result, result)
@@ -321,7 +321,7 @@ def digamma(x: Value) -> Value:
 # Giles's approximations, which XLA uses, and so JAX's normal draws. For each range of
 # `w = -log(1 - x x)`: its start, the centre of its polynomial, and the coefficients, highest first.
 # fmt: off
-_ERF_INV = {
+_ERF_INV: dict[np.dtype, list[tuple[float, float, list[float]]]] = {
     F32: [
         (0, 2.5, [2.81022636e-08, 3.43273939e-07, -3.5233877e-06, -4.39150654e-06, 0.00021858087,
             -0.00125372503, -0.00417768164, 0.246640727, 1.50140941]),
