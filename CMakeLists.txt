@@ -65,8 +65,9 @@ if(NOT JSEQ_XLA_HEADERS)
     COMMAND_ERROR_IS_FATAL ANY)
 endif()
 
-# The GPU's kernels are compiled when they are used. Only their launcher is built here.
-add_library(jseq MODULE ${csrc}/ffi.cc ${package_dir}/cuda/csrc/launch.cc)
+# The GPU's kernels and narrow loops are compiled when used. Only their launchers are built here.
+add_library(jseq MODULE ${csrc}/ffi.cc ${package_dir}/cuda/csrc/launch.cc
+                        ${package_dir}/machine/csrc/call.cc)
 set_target_properties(jseq PROPERTIES PREFIX lib SUFFIX .so)
 target_include_directories(jseq SYSTEM PRIVATE ${JSEQ_XLA_HEADERS})
 # The whole archive is linked in its own order; otherwise objects are pulled in as they are needed.
