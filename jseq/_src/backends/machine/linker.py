@@ -100,16 +100,18 @@ def _emitted(text: str, name: str, emit: str = "emit_object") -> Any:
         "prefer-vector-width"="512" "min-legal-vector-width"="512" }}"""
     header = f'target triple = "{triple}" target datalayout = "{machine.target_data}" '
     # A context never frees its constants, and the global one is Numba's too.
-    with machine, llvm.create_context() as context:
-        with llvm.parse_assembly(header + text, context) as module:
-            module.verify()  # Passes abort the process on what this raises for.
-            options = llvm.create_pipeline_tuning_options()
-            with llvm.create_pass_builder(machine, options) as builder:
-                with llvm.create_new_module_pass_manager() as passes:
-                    for one in _PASSES:
-                        getattr(passes, f"add_{one}_pass")()
-                    passes.run(module, builder)
-            return getattr(machine, emit)(module)
+    with (
+        machine,
+        llvm.create_context() as context,
+        llvm.parse_assembly(header + text, context) as module,
+        llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()) as builder,
+        llvm.create_new_module_pass_manager() as passes,
+    ):
+        module.verify()  # Passes abort the process on what this raises for.
+        for one in _PASSES:
+            getattr(passes, f"add_{one}_pass")()
+        passes.run(module, builder)
+        return getattr(machine, emit)(module)
 
 
 class _Section(NamedTuple):

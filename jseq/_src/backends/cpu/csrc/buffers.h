@@ -1,4 +1,4 @@
-// XLA's buffers, for the handlers in ffi.cc. No other file knows XLA.
+// XLA's buffers, for the handlers in ffi.cc. No other file here knows XLA.
 #pragma once
 
 #include <algorithm>
