@@ -71,9 +71,9 @@ ffi::ErrorOr<std::unique_ptr<Loaded>> Load(ffi::RemainingArgs, ffi::RemainingRet
   if (tasks < 0 || threads < 1 || scratch_bytes < 0 || scratch_bytes > Index{1} << 48) {
     return failure(ffi::ErrorCode::kInvalidArgument, "tasks, threads or scratch is out of range");
   }
-  std::unique_ptr<Loaded> loaded(new Loaded{
-      mmap(nullptr, code.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0),
-      code.size(), tasks, std::min(threads, tasks), scratch_bytes});
+  std::unique_ptr<Loaded> loaded(
+      new Loaded{mmap(nullptr, code.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0),
+                 code.size(), tasks, std::min(threads, tasks), scratch_bytes});
   // Never writable and executable at once, which macOS forbids.
   if (loaded->code != MAP_FAILED) std::memcpy(loaded->code, code.data(), code.size());
   if (loaded->code == MAP_FAILED || mprotect(loaded->code, code.size(), PROT_READ | PROT_EXEC)) {
