@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -180,6 +181,25 @@ def scan_counts(equation_params: dict[str, Any]) -> tuple[int, int]:
         return equation_params["num_consts"], equation_params["num_carry"]
     constants, carry, _ = equation_params["ft_in"].unpack()  # as from JAX 0.11
     return len(constants), len(carry)
+
+
+def with_scan_counts(
+    equation_params: dict[str, Any], constants: int, carry: int, xs: int, ys: int
+) -> dict[str, Any]:
+    """A scan's parameters, for these numbers of operands and results."""
+    if "num_carry" in equation_params:
+        return {**equation_params, "num_consts": constants, "num_carry": carry}
+    group, one = _flat_trees()
+    shared, state, read, written = (group(*[one] * n) for n in (constants, carry, xs, ys))
+    return {**equation_params, "ft_in": group(shared, state, read), "ft_out": group(state, written)}
+
+
+@functools.cache
+def _flat_trees() -> tuple[Any, Any]:
+    """JAX's private type for a tuple of trees, and its tree of one array."""
+    loop = jax.make_jaxpr(lambda a: jax.lax.scan(lambda b, _: (-b, None), a, length=2))(0.0)
+    operands = next(one.params["ft_in"] for one in loop.eqns if "ft_in" in one.params)
+    return type(operands), operands.unpack()[1]
 
 
 def other_settings(equation_params: dict[str, Any]) -> Hashable:
