@@ -24,7 +24,7 @@ def _cholesky(a: Array) -> list[Array]:
         pivot = a[..., :1, 0]
         root = jnp.sqrt(pivot)
         # An infinite pivot over its root would be NaN.
-        is_first = np.arange(a.shape[-1]) == 0
+        is_first = lax.iota(np.int32, a.shape[-1]) == 0
         column = jnp.where(is_first, root, a[..., 0] / root)
         a = a[..., 1:, 1:] - column[..., 1:, None] * column[..., None, 1:]
         columns.append(jnp.pad(column, [(0, 0)] * (column.ndim - 1) + [(done, 0)]))
@@ -93,7 +93,7 @@ def _linear_solve(*operands: Array, const_lengths: Any, jaxprs_: Any) -> list[Ar
     return jaxprs.evaluated(jaxprs_.solve, [*constants, *b])
 
 
-_EXPANSIONS: dict[str, Callable[..., list[Array]]] = {
+EXPANSIONS: dict[str, Callable[..., list[Array]]] = {
     "cholesky": _cholesky,
     "triangular_solve": _triangular_solve,
     "lu": _lu,
@@ -104,8 +104,8 @@ _EXPANSIONS: dict[str, Callable[..., list[Array]]] = {
 
 def can_expand(equation: Any) -> bool:
     name = equation.primitive.name
-    if name == "custom_linear_solve" or name not in _EXPANSIONS:
-        return name in _EXPANSIONS
+    if name == "custom_linear_solve" or name not in EXPANSIONS:
+        return name in EXPANSIONS
     matrix = equation.invars[0].aval
     if name == "sort":
         is_small = 0 < matrix.shape[equation.params["dimension"]] <= MOST_SIZE
@@ -126,5 +126,5 @@ def jaxpr_for(equation: Any) -> Any:
     types = [jax.ShapeDtypeStruct(a.aval.shape, a.aval.dtype) for a in equation.invars]
     with jax.numpy_rank_promotion("allow"):
         return jax.make_jaxpr(
-            functools.partial(_EXPANSIONS[equation.primitive.name], **equation.params)
+            functools.partial(EXPANSIONS[equation.primitive.name], **equation.params)
         )(*types)

@@ -214,6 +214,7 @@ _add(
 _add(Kind.OTHER, "sort", "dimension is_stable num_keys")
 _add(Kind.OTHER, "threefry2x32")
 _add(Kind.OTHER, "top_k", "axis is_stable k")
+_add(Kind.OTHER, "tridiagonal_solve", limited={"perturb_singular": lambda perturbs: not perturbs})
 
 _UNKNOWN = Facts(Kind.OTHER, frozenset(), {}, is_harmless=False, maps=False)
 

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.random import threefry2x32_p
 
+from jseq._src.backends.machine.rewrites import broadcast_together, cumulative
 from jseq._src.rowir.obstacles import Unsupported
 
 _WORD = np.dtype(np.uint32)
@@ -98,7 +99,8 @@ def _bits(*key: Array, bit_width: int, num_streams: int = 1, **settings: Any) ->
 
 
 def _fold_in(first: Array, second: Array, data: Any) -> list[Array]:
-    return threefry2x32_p.bind(first, second, np.uint32(0), lax.convert_element_type(data, _WORD))
+    first, second, data = broadcast_together(first, second, lax.convert_element_type(data, _WORD))
+    return threefry2x32_p.bind(first, second, np.uint32(0), data)
 
 
 # These take a key as its two words.
@@ -111,4 +113,121 @@ KEYS: dict[str, Callable[..., Any]] = {
     "random_fold_in": _fold_in,
 }
 
-COMPLEX: dict[str, Callable[..., Any]] = {}
+
+def _convert(z: Array, *, new_dtype: np.dtype, **_: Any) -> Array:
+    if new_dtype.kind != "c":
+        return lax.convert_element_type(lax.real(z), new_dtype)
+    parts = parts_of(z) if z.dtype.kind == "c" else [z, jnp.zeros_like(z)]
+    return lax.complex(*(lax.convert_element_type(a, _PARTS[new_dtype][0]) for a in parts))
+
+
+def _are_equal(z: Array, w: Array) -> Array:
+    (a, b), (c, d) = parts_of(z), parts_of(w)
+    return lax.eq(a, c) & lax.eq(b, d)
+
+
+def _multiply(z: Array, w: Array, times: Callable[..., Array] = lax.mul, **_: Any) -> Array:
+    (a, b), (c, d) = parts_of(z), parts_of(w)
+    return lax.complex(times(a, c) - times(b, d), times(b, c) + times(a, d))
+
+
+def _dot(z: Array, w: Array, *, dimension_numbers: Any, **_: Any) -> Array:
+    return _multiply(z, w, lambda a, b: lax.dot_general(a, b, dimension_numbers))
+
+
+def _divide(z: Array, w: Array) -> Array:
+    """Smith's method, which squares nothing, and then C's rules for what it leaves as NaN."""
+    (a, b), (c, d) = parts_of(z), parts_of(w)
+    is_steep = abs(c) < abs(d)
+    large, small = jnp.where(is_steep, d, c), jnp.where(is_steep, c, d)
+    ratio = small / large
+    x, y = jnp.where(is_steep, b, a), jnp.where(is_steep, a, b)
+    scale = large + small * ratio
+    real, imag = (x + y * ratio) / scale, jnp.where(is_steep, x * ratio - y, y - x * ratio) / scale
+
+    by_zero = (c == 0) & (d == 0)
+    # An infinite part counts as 1 and the other as 0, which leaves the quotient's direction.
+    is_huge, is_tiny = jnp.isinf(a) | jnp.isinf(b), jnp.isinf(c) | jnp.isinf(d)
+    a, b = (jnp.where(is_huge & ~by_zero, _one_if_infinite(part), part) for part in (a, b))
+    c, d = (jnp.where(is_tiny & ~is_huge, _one_if_infinite(part), part) for part in (c, d))
+    is_lost = jnp.isnan(real) & jnp.isnan(imag) & (by_zero | (is_huge != is_tiny))
+    c = jnp.where(by_zero, jnp.copysign(1, c), c)
+    size = jnp.where(is_tiny, 0, np.inf).astype(a.dtype)
+    return lax.complex(
+        jnp.where(is_lost, size * jnp.where(by_zero, a * c, a * c + b * d), real),
+        jnp.where(is_lost, size * jnp.where(by_zero, b * c, b * c - a * d), imag),
+    )
+
+
+def _one_if_infinite(a: Array) -> Array:
+    return jnp.copysign(jnp.isinf(a).astype(a.dtype), a)
+
+
+def _exp(z: Array, **_: Any) -> Array:
+    # In two factors if need be, since a product with a sine may be finite though exp(a) is not.
+    a, b = parts_of(z)
+    is_large = a > 80
+    size = jnp.exp(jnp.where(is_large, a / 2, a))
+    again = jnp.where(is_large, size, 1)
+    return lax.complex(size * jnp.cos(b) * again, jnp.where(b == 0, 0, size * jnp.sin(b) * again))
+
+
+def _log(z: Array, **_: Any) -> Array:
+    a, b = parts_of(z)
+    large, small = lax.max(abs(a), abs(b)), lax.min(abs(a), abs(b))
+    ratio = jnp.where(large == small, 1, small / large)
+    return lax.complex(jnp.log(large) + jnp.log1p(ratio * ratio) / 2, lax.atan2(b, a))
+
+
+def _sqrt(z: Array, **_: Any) -> Array:
+    a, b = parts_of(z)
+    # Scaled so that the sum neither overflows nor is flushed to zero.
+    scale = jnp.where(lax.max(abs(a), abs(b)) > 1, 0.5, 2).astype(a.dtype)
+    x, y = a * scale * scale, b * scale * scale
+    large = jnp.sqrt((abs(x) + jnp.hypot(x, y)) / 2) / scale
+    large = jnp.where(jnp.isnan(a) | jnp.isnan(b), np.nan, large)  # even beside an infinity
+    small = jnp.where(jnp.isinf(b) | (large == 0), large, abs(b) / (2 * large))
+    imag = jnp.where(a < 0, large, small)
+    return lax.complex(jnp.where(a < 0, small, large), jnp.where(b < 0, -imag, imag))
+
+
+def _power(z: Array, *, y: int) -> Array:
+    if y <= 0:
+        return jnp.ones_like(z) / _power(z, y=-y) if y else jnp.ones_like(z)
+    if y == 1:
+        return z
+    rest = _power(z * z, y=y // 2)
+    return z * rest if y % 2 else rest
+
+
+def _product(z: Array, *, axes: tuple[int, ...]) -> Array:
+    for axis in sorted(axes, reverse=True):
+        z = lax.index_in_dim(cumulative("prod", z, axis=axis), -1, axis, keepdims=False)
+    return z
+
+
+def _scatter(add: Callable[..., Array], z: Array, at: Array, w: Array, **settings: Any) -> Array:
+    pairs = zip(parts_of(z), parts_of(w), strict=True)
+    numbers, mode = settings["dimension_numbers"], settings["mode"]
+    return lax.complex(*(add(a, at, b, numbers, mode=mode) for a, b in pairs))
+
+
+# `real`, `imag` and `complex` cost nothing.
+COMPLEX: dict[str, Callable[..., Any]] = {
+    "abs": lambda z: jnp.hypot(z.real, z.imag),
+    "conj": lambda z, **_: lax.complex(z.real, -z.imag if z.dtype.kind == "c" else z.imag),
+    "convert_element_type": _convert,
+    "div": _divide,
+    "dot_general": _dot,
+    "eq": _are_equal,
+    "exp": _exp,
+    "integer_pow": _power,
+    "log": _log,
+    "mul": _multiply,
+    "ne": lambda z, w: ~_are_equal(z, w),
+    "reduce_prod": _product,
+    "scatter-add": functools.partial(_scatter, lax.scatter_add),
+    "scatter-sub": functools.partial(_scatter, lax.scatter_sub),
+    "sqrt": _sqrt,
+    "square": lambda z: lax.complex((z.real - z.imag) * (z.real + z.imag), 2 * z.real * z.imag),
+}

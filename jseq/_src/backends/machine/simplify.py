@@ -17,6 +17,7 @@ from jax.extend.core.primitives import broadcast_in_dim_p
 from jax.interpreters import partial_eval as pe
 
 from jseq._src.backends.machine import rewrites
+from jseq._src.backends.machine.elementwise import RULES
 from jseq._src.backends.machine.parts import COMPLEX, KEYS, dtypes_of, parts_of, whole
 from jseq._src.core import requests
 from jseq._src.jax_utils import jaxprs, primitives
@@ -25,11 +26,6 @@ from jseq._src.jax_utils.primitives import Kind
 from jseq._src.rowir.obstacles import Obstacle, Unsupported
 
 __all__ = ["LEFT", "parts_of", "simplified", "whole"]
-
-RULES = primitives.names_of(Kind.ELEMENTWISE) - {"igamma", "igammac", "polygamma", "zeta"} | {
-    "bitcast_convert_type",
-    "threefry2x32",
-}
 
 LEFT = {
     *RULES,
@@ -62,9 +58,7 @@ def simplified(
     results = [atom.aval for atom in body.outvars]
     if "length" in settings:
         carry = jaxprs.scan_counts(settings)[1]
-        results[carry:] = [
-            a.update(shape=(settings["length"], *a.shape), sharding=None) for a in results[carry:]
-        ]
+        results[carry:] = [core.unmapped_aval(settings["length"], 0, a) for a in results[carry:]]
     loop = core.new_jaxpr_eqn(
         list(map(core.Var, avals)), list(map(core.Var, results)), primitive, settings, frozenset()
     )
@@ -172,12 +166,11 @@ class _Scope:
             return self.control(equation, operands)
         if not any(aval.size and dtypes_of(aval) for aval in gives):
             return [[self.nothing(equation, part) for part in _variables(a)] for a in gives]
-        if name in ("real", "imag", "complex"):
-            return [
-                operands[0][name == "imag" :][:1]
-                if name != "complex"
-                else self.pair(equation, operands)
-            ]
+        if name in ("real", "imag"):
+            return [[operands[0][name == "imag"]]]
+        if name == "complex":
+            jaxpr = _trace(rewrites.broadcast_together, equation, takes)
+            return [_flat(self.inline(jaxpr, operands, equation))]
 
         has_parts = any(len(dtypes_of(aval)) != 1 for aval in (*takes, *gives))
         if has_parts and name in _PARTWISE:
@@ -214,11 +207,6 @@ class _Scope:
         settings = {"shape": part.aval.shape, "broadcast_dimensions": (), "sharding": None}
         return self.emit(old.replace(outvars=[part]), [zero], broadcast_in_dim_p, **settings)[0][0]
 
-    def pair(self, equation: Any, operands: list[Parts]) -> Parts:
-        """The operands of a `complex`, at the shape of its result."""
-        jaxpr = _trace(rewrites.broadcast_together, equation, [a.aval for a in equation.invars])
-        return _flat(self.inline(jaxpr, operands, equation))
-
     def bodies(self, caller: Any, *originals: Any) -> tuple[list[Any], Parts]:
         """Simplified copies, and the constants that each of them now takes first."""
         copies, constants = [], {}
@@ -234,9 +222,9 @@ class _Scope:
         for jaxpr, own in copies:
             first = [own[n][1] if n in own else core.Var(a.aval) for n, (_, a) in constants.items()]
             invars = [*first, *jaxpr.invars[len(own) :]]
-            closed.append(
-                core.ClosedJaxpr(jaxprs.assembled(jaxpr, invars, jaxpr.eqns, jaxpr.outvars), ())
-            )
+            copy = jaxprs.assembled(jaxpr, invars, jaxpr.eqns, jaxpr.outvars)
+            # Else it would keep the original's request, and be simplified again if JAX ran it.
+            closed.append(core.ClosedJaxpr(jaxprs.marked(copy, requests.Way.SCAN), ()))
         return closed, [self.constant(array) for array, _ in constants.values()]
 
     def control(self, equation: Any, operands: list[Parts]) -> list[Parts]:
