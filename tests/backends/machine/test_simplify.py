@@ -311,6 +311,28 @@ def test_sorting(dtype):
     check(looped(step), x)
 
 
+@pytest.mark.quick(3)
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x, key: random.normal(random.split(key)[1], (2, 4)) * x,
+        lambda x, key: jnp.tile(x, 2).cumsum() + jnp.tile(x, 9).cumsum().sum(),
+        lambda x, key: jnp.linalg.solve(jnp.linalg.cholesky(jnp.diag(x)), x.sort()),
+        lambda x, key: lax.linalg.tridiagonal_solve(x, x, x, x[:, None]),
+        lambda x, key: abs((x + 1j).prod()),
+    ],
+)
+def test_the_axis_of_a_vmap_stays_whole(step):
+    rows = 7  # No other size has this factor.
+    keys = random.split(random.key(0), rows)
+    equation = jax.make_jaxpr(jax.vmap(looped(step)))(normal(rows, 4), keys).eqns
+    equation = next(one for one in equation if one.primitive.name == "scan")
+    program, _ = simplified(equation.primitive, equation.params, [a.aval for a in equation.invars])
+    for one in jaxprs.equations_in(program.jaxpr):
+        if any(rows in atom.aval.shape for atom in one.invars):
+            assert all(atom.aval.shape.count(rows) == 1 for atom in one.outvars), one
+
+
 def in_the_old_layout(x):
     with jax.threefry_partitionable(False):
         return random.normal(random.key(0), x.shape)
@@ -320,6 +342,7 @@ REFUSED = {
     "works on float16": lambda x: x.astype("f2") * 2,
     "works on key<rbg>": lambda x: random.normal(random.key(0, impl="rbg")),
     "jax_threefry_partitionable": in_the_old_layout,
+    "random_gamma": lambda x: random.gamma(random.key(0), x),
     "debug_": lambda x: (jax.debug.print("{}", x), x)[1],
     "sets precision": lambda x: lax.dot(x, x, precision=lax.DotAlgorithmPreset.F64_F64_F64),
     "sets update_jaxpr": lambda x: x.at[1].apply(jnp.sin),

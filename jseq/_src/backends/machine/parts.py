@@ -17,7 +17,10 @@ from jseq._src.rowir.obstacles import Unsupported
 
 _WORD = np.dtype(np.uint32)
 _PARTS = {
-    **{np.dtype(a): (np.dtype(a),) for a in "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()},
+    **{
+        np.dtype(a): (np.dtype(a),)
+        for a in ("f4", "f8", "?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
+    },
     np.dtype("c8"): (np.dtype("f4"),) * 2,
     np.dtype("c16"): (np.dtype("f8"),) * 2,
     jax.dtypes.float0: (),
@@ -87,7 +90,7 @@ def _bits(*key: Array, bit_width: int, num_streams: int = 1, **settings: Any) ->
     """A hash has two words. For more, the key is split first."""
     count, keys = num_streams * (2 if bit_width == 64 else 1), [key]
     if count > 2:
-        keys = [_fold_in(*key, np.uint32(n)) for n in range(count // 2)]
+        keys = [tuple(_fold_in(key[0], key[1], np.uint32(n))) for n in range(count // 2)]
     words = [word for one in keys for word in _split(*one, **settings)]
     if count == 1:
         words = [lax.bitwise_xor(*words)]

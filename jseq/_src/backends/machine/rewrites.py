@@ -19,8 +19,10 @@ UNKNOWN = "is not among the generator's operations"
 _MOST_UNROLLED = 16  # steps of a recurrence along an axis
 
 # Equinox 0.13 and Lineax 0.1 lower each of these by tracing its `impl`.
-_DEFINED_BY_IMPL = """linear_solve maybe_set nonbatchable nondifferentiable_backward nontraceable
-    select_if_vmap unvmap_all unvmap_any unvmap_max""".split()
+_DEFINED_BY_IMPL = {
+    *("linear_solve", "maybe_set", "select_if_vmap", "unvmap_all", "unvmap_any", "unvmap_max"),
+    *("nonbatchable", "nondifferentiable_backward", "nontraceable"),
+}
 
 Rule = Callable[..., Any]
 
@@ -210,7 +212,7 @@ def _top_k(a: Array, *, k: int, axis: int, **_: Any) -> list[Array]:
         key = lax.bitcast_convert_type(a, f"i{a.dtype.itemsize}")
         key = jnp.where(key < 0, key ^ np.iinfo(key.dtype).max, key)
     places = lax.broadcasted_iota(np.int32, a.shape, axis)
-    _, *results = _sort(~key, a, places, dimension=axis, num_keys=1)
+    results = _sort(~key, a, places, dimension=axis, num_keys=1)[1:]
     return [lax.slice_in_dim(one, 0, k, axis=axis) for one in results]
 
 
@@ -254,11 +256,8 @@ def rule_for(equation: Equation) -> Rule | None:
         case "sort" | "top_k":
             size = takes[0].shape[settings["dimension" if name == "sort" else "axis"]]
             is_real = all(getattr(aval.dtype, "kind", "c") != "c" for aval in takes)
-            return (
-                {"sort": _sort, "top_k": _top_k}[name]
-                if size <= _MOST_UNROLLED and is_real
-                else None
-            )
+            if size <= _MOST_UNROLLED and is_real:
+                return _sort if name == "sort" else _top_k
     return expansions.EXPANSIONS[name] if expansions.can_expand(equation) else None
 
 

@@ -30,8 +30,8 @@ __all__ = ["LEFT", "parts_of", "simplified", "whole"]
 LEFT = {
     *RULES,
     *primitives.names_of(Kind.REDUCTION, Kind.READ, Kind.WRITE),
-    *"iota broadcast_in_dim reshape transpose slice rev concatenate pad dot_general".split(),
-    *("scan", "while", "cond"),
+    *("iota", "broadcast_in_dim", "reshape", "transpose", "slice", "rev", "concatenate", "pad"),
+    *("dot_general", "scan", "while", "cond"),
 }
 _IDENTITIES = {
     *primitives.names_of(Kind.IDENTITY),
@@ -40,7 +40,8 @@ _IDENTITIES = {
 # These do the same to each part.
 _PARTWISE = {
     *primitives.names_of(Kind.LAYOUT, Kind.READ),
-    *"dynamic_update_slice scatter select_n add add_any sub neg reduce_sum cumsum".split(),
+    *("dynamic_update_slice", "scatter", "select_n"),
+    *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum"),
 }
 
 # It stands for an equation that cannot be rewritten, which matters only if it is not dead.
@@ -77,8 +78,8 @@ class _Scope:
 
     def __init__(self, effects: list[Obstacle]) -> None:
         self.effects = effects  # of the whole loop
-        self.equations: list[Equation] = []
-        self.constants: dict[int, tuple[Any, Atom]] = {}  # by the array's identity
+        self.equations: list[core.JaxprEqn] = []
+        self.constants: dict[int, tuple[Any, Any]] = {}  # by the array's identity
 
     def traced(self, jaxpr: Any, caller: Any) -> Any:
         """A simplified copy, which takes `constants` first."""
@@ -87,7 +88,7 @@ class _Scope:
         invars = [*(variable for _, variable in self.constants.values()), *_flat(arguments)]
         return jaxprs.assembled(jaxprs.opened(jaxpr), invars, self.equations, results)
 
-    def constant(self, array: Any) -> Atom:
+    def constant(self, array: Any) -> Any:
         aval = ShapedArray(array.shape, array.dtype)
         if isinstance(array, np.ndarray | np.generic) and not array.shape:
             return core.Literal(array[()], aval)
@@ -177,7 +178,7 @@ class _Scope:
             each = [self.rewrite_or_raise(*_part(equation, operands, n)) for n in range(2)]
             return [[*first, *second] for first, second in zip(*each, strict=True)]
         if name in KEYS:
-            # The context has it as an attribute only in some versions of JAX.
+            # The context has the setting as an attribute only in some versions of JAX.
             with equation.ctx.manager:
                 if (
                     name in ("random_bits", "random_split")
@@ -209,7 +210,8 @@ class _Scope:
 
     def bodies(self, caller: Any, *originals: Any) -> tuple[list[Any], Parts]:
         """Simplified copies, and the constants that each of them now takes first."""
-        copies, constants = [], {}
+        copies = []
+        constants: dict[int, tuple[Any, Atom]] = {}
         for original in originals:
             scope = _Scope(self.effects)
             jaxpr, count = scope.traced(original, caller), len(scope.constants)
@@ -245,8 +247,8 @@ class _Scope:
             )
         shared, carry, xs = map(_flat, jaxprs.cut(operands, *jaxprs.scan_counts(settings)))
         (body,), constants = self.bodies(equation, settings["jaxpr"])
-        counts = len(constants + shared), len(carry), len(xs), len(body.out_avals) - len(carry)
-        new = jaxprs.with_scan_counts(settings, *counts) | {"jaxpr": body}
+        sizes = len(constants + shared), len(carry), len(xs), len(body.out_avals) - len(carry)
+        new = jaxprs.with_scan_counts(settings, *sizes) | {"jaxpr": body}
         return self.emit(equation, constants + shared + carry + xs, **new)
 
 
@@ -254,7 +256,7 @@ def _flat(values: Sequence[Parts]) -> Parts:
     return [part for parts in values for part in parts]
 
 
-def _variables(aval: ShapedArray) -> Parts:
+def _variables(aval: ShapedArray) -> list[Any]:
     dtypes = dtypes_of(aval)
     if dtypes is None:
         return [core.Var(aval)]
@@ -280,7 +282,7 @@ def _trace(rule: Callable[..., Any], equation: Equation, takes: Sequence[ShapedA
 
 
 @functools.lru_cache(1024)
-def _cached_trace(rule: Callable[..., Any], settings: Any, types: Any, x64: bool) -> Body:
+def _cached_trace(rule: Callable[..., Any], settings: Any, types: Any, x64: bool) -> Any:
     with (
         jax.enable_x64(x64),
         jax.numpy_rank_promotion("allow"),
