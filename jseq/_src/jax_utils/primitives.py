@@ -155,7 +155,7 @@ _add(Kind.MATRIX, "qr", "full_matrices pivoting use_magma")
 _add(Kind.MATRIX, "eigh", "algorithm lower sort_eigenvalues subset_by_index", is_harmless=False)
 _add(Kind.MATRIX, "svd", "algorithm compute_uv full_matrices subset_by_index", is_harmless=False)
 
-_add(Kind.RANDOM, "random_bits", "bit_width out_sharding shape")
+_add(Kind.RANDOM, "random_bits", "bit_width num_streams out_sharding shape")
 _add(Kind.RANDOM, "random_clone random_fold_in random_unwrap")
 _add(Kind.RANDOM, "random_seed random_wrap", "impl")
 _add(Kind.RANDOM, "random_split", "out_sharding shape")
@@ -214,6 +214,7 @@ _add(
 _add(Kind.OTHER, "sort", "dimension is_stable num_keys")
 _add(Kind.OTHER, "threefry2x32")
 _add(Kind.OTHER, "top_k", "axis is_stable k")
+_add(Kind.OTHER, "tridiagonal_solve", limited={"perturb_singular": lambda perturbs: not perturbs})
 
 _UNKNOWN = Facts(Kind.OTHER, frozenset(), {}, is_harmless=False, maps=False)
 
