@@ -155,7 +155,7 @@ _add(Kind.MATRIX, "qr", "full_matrices pivoting use_magma")
 _add(Kind.MATRIX, "eigh", "algorithm lower sort_eigenvalues subset_by_index", is_harmless=False)
 _add(Kind.MATRIX, "svd", "algorithm compute_uv full_matrices subset_by_index", is_harmless=False)
 
-_add(Kind.RANDOM, "random_bits", "bit_width out_sharding shape")
+_add(Kind.RANDOM, "random_bits", "bit_width num_streams out_sharding shape")
 _add(Kind.RANDOM, "random_clone random_fold_in random_unwrap")
 _add(Kind.RANDOM, "random_seed random_wrap", "impl")
 _add(Kind.RANDOM, "random_split", "out_sharding shape")

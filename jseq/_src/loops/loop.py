@@ -104,5 +104,5 @@ def _drawing_flat(equation: Any, operands: list[Any]) -> Sequence[Any]:
     if equation.primitive.name != "random_bits" or not is_plain:
         return jaxprs.bind(equation, operands)
     flat = equation.params | {"shape": (math.prod(equation.params["shape"]),)}
-    (bits,) = jaxprs.bind(equation.replace(params=flat), operands)
-    return [bits.reshape(equation.outvars[0].aval.shape)]
+    streams = jaxprs.bind(equation.replace(params=flat), operands)
+    return [bits.reshape(equation.outvars[0].aval.shape) for bits in streams]

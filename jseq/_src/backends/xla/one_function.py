@@ -31,12 +31,15 @@ _MOST_PARTS = 8  # into which a product's sums are cut, to keep each reduction s
 
 _OF_COMPLEX_OR_SHARDED = {"complex", "conj", "imag", "real", "reshard", "sharding_constraint"}
 _WITH_LOOPS = {"igamma", "igammac", "polygamma", "regularized_incomplete_beta", "zeta"}
+# A newer JAX calls a library for these, and XLA then ignores the mark.
+_IN_A_LIBRARY = {"digamma", "lgamma"} if jax.__version_info__ >= (0, 11) else set()
 _ALLOWED = (
     primitives.names_of(
         Kind.ELEMENTWISE, Kind.LAYOUT, Kind.REDUCTION, Kind.CUMULATIVE, Kind.READ, Kind.RANDOM
     )
     - _OF_COMPLEX_OR_SHARDED
     - _WITH_LOOPS
+    - _IN_A_LIBRARY
 ) | {
     "bitcast_convert_type",
     "copy",
