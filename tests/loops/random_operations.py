@@ -149,12 +149,13 @@ def indexed(w, a, b):
     name = w.choose(["set", "add", "get"] * 2 + ["apply"] * 2 + rare)
     width, mode = a.shape[-1], w.choose([None, "clip", "fill"])
     options = {"mode": mode, "wrap_negative_indices": w.choose([True, True, False])}
-    form = w.choose(["one", "slice", "distinct", "several", "pairs"])
+    form = w.choose(["one", "whole", "slice", "distinct", "several", "pairs"])
 
     def of_row(row, other, token):
         at = w.choose([token, w.time]) - 2
         index = {
             "one": at,
+            "whole": np.s_[:],
             "slice": np.s_[::-2],
             "distinct": (at + np.arange(min(width, 3))) % width,
             "several": at * np.array([1, -1, 0, 1, 9]),

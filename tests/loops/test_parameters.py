@@ -10,6 +10,7 @@ from jax.extend.core import Primitive
 from jax.extend.core.primitives import sin_p
 from jax.interpreters import mlir
 from loops.small_loops import H, W, X, each_way, gradient_of, run_on, ways_in
+from loops.small_loops import FUZZED, H, W, X, each_way, run_on, ways_in
 
 import jseq
 from jseq._src.backends.costs import Way
@@ -125,3 +126,21 @@ def test_a_product_by_a_matrix_of_integers(dtype, transposed):
     for transform in (lambda f: f), gradient_of:
         got = run_on(Way.KERNEL, transform(fused), H, X, matrix)
         assert_close(got, jax.jit(transform(f))(H, X, matrix.astype(np.float32)))
+@FUZZED
+@pytest.mark.parametrize("name", ["set", "add"])
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_write_with_no_index_covers_the_whole_array(name, is_mapped):
+    """The kernel refuses it."""
+
+    def write(h, x):
+        return getattr(h.at[:], name)(0.5 * h + x)
+
+    def f(x):
+        step = jax.vmap(write) if is_mapped else write
+        return lax.scan(lambda h, x: (step(h, x), None), H, x)[0]
+
+    expected = np.float64(H)
+    for x in X:
+        expected = (0.5 + (name == "add")) * expected + x
+    got = run_on(Way.ONE_FUNCTION, jseq.fuse(f, implementation=Way.ONE_FUNCTION), X)
+    np.testing.assert_allclose(got, expected, atol=1e-5)

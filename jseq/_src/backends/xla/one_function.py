@@ -190,13 +190,14 @@ def _written_out(equation: Any, operands: list[Any]) -> Sequence[Any]:
         )
     if expansions.can_expand(equation):
         return _function_of(expansions.jaxpr_for(equation))(*operands)
-    if name in ("dot_general", "scatter", "scatter-add") and not all(map(np.size, operands)):
-        return [
-            operands[0] if "scatter" in name else sharded_types.zeros_of(equation.outvars[0].aval)
-        ]
     if name == "dot_general":
+        if not all(map(np.size, operands)):
+            return [sharded_types.zeros_of(equation.outvars[0].aval)]
         return [_product(equation, *operands)]
     if name.startswith("scatter"):
+        array, _, updates = operands  # Empty indices still write: `.at[:]` has those.
+        if not (np.size(array) and np.size(updates)):
+            return [array]
         write = _window_updated if _has_one_window(equation) else _scattered
         return [write(equation, *map(jnp.asarray, operands))]
     return jaxprs.bind(equation, operands)
