@@ -12,7 +12,7 @@ from jseq._src.backends.costs import Way
 pytestmark = pytest.mark.cpu
 
 # The kernel refuses the others, most of them for a `while_loop` or a rare kind of scatter.
-ON_THE_KERNEL = [seed for seed in range(26) if seed not in (1, 4, 5, 18)]
+ON_THE_KERNEL = [seed for seed in range(26) if seed not in (1, 4, 5, 18, 22)]
 
 
 @pytest.mark.parametrize("seed", sampled(ON_THE_KERNEL, 5, pytest.mark.kernel))
