@@ -1,15 +1,17 @@
 """The nodes of a row graph."""
 
 import dataclasses
-from collections.abc import Container, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from jseq._src.rowir.operations import FLOAT, Op
 
+Item = TypeVar("Item")
 
-@dataclasses.dataclass(eq=False, slots=True)
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Node:
     """A vector that each row has."""
 
@@ -26,6 +28,10 @@ class Node:
     @property
     def whole(self) -> "Ref":
         return Ref(self, 0, self.width)
+
+    @property
+    def reads(self) -> list["Node"]:
+        return [ref.node for ref in self.operands]
 
     @property
     def number(self) -> float | None:
@@ -58,11 +64,22 @@ class Matrix(NamedTuple):
     along: int
 
 
+def operands_first(roots: Iterable[Item], needs: Callable[[Item], Sequence[Item]]) -> list[Item]:
+    """The roots in their order, each after whatever it needs that has not yet come.
+
+    `graphlib` goes breadth first, which would keep many more values alive at once.
+    """
+    done: dict[Item, None] = {}
+    waiting = list(roots)[::-1]
+    while waiting:
+        if missing := [item for item in needs(waiting[-1]) if item not in done]:
+            waiting += missing[::-1]
+        else:
+            done[waiting.pop()] = None
+    return list(done)
+
+
 def ancestors(refs: Iterable[Ref], known: Container[Node] = ()) -> list[Node]:
     """The nodes of `refs` and all that they are made of, short of those `known`, operands first."""
-    found, waiting = set(), [ref.node for ref in refs]
-    while waiting:
-        if (node := waiting.pop()) not in found and node not in known:
-            found.add(node)
-            waiting += [ref.node for ref in node.operands]
-    return sorted(found, key=lambda node: node.index)
+    found = operands_first((ref.node for ref in refs), lambda a: () if a in known else a.reads)
+    return sorted((node for node in found if node not in known), key=lambda node: node.index)

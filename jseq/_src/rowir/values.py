@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.dtypes import float0
 
-from jseq._src.rowir.nodes import Ref
+from jseq._src.rowir.nodes import Ref, operands_first
 from jseq._src.rowir.obstacles import Obstacle
 
 Axes = tuple[int, ...]
@@ -132,11 +132,4 @@ def computed(values: list[Outside], given: Mapping[Outside, Any]) -> list[Any]:
 
 
 def _operands_first(values: Iterable[Outside]) -> list[Outside]:
-    done: dict[Outside, None] = {}
-    waiting = list(values)
-    while waiting:
-        if missing := [operand for operand in waiting[-1].operands if operand not in done]:
-            waiting += missing
-        else:
-            done[waiting.pop()] = None
-    return list(done)
+    return operands_first(list(values)[::-1], lambda value: value.operands[::-1])

@@ -8,7 +8,7 @@ from harness import FUSED_KINDS, assert_close, kernels_called, problem, sequence
 
 from jseq._src.backends.cpu.backend import FORWARD, FORWARD_INT8
 from jseq._src.backends.cpu.compiler.call import TARGET
-from jseq._src.backends.cpu.compiler.schedule import FIRST_STREAM, STEP
+from jseq._src.backends.cpu.compiler.program import FIRST_STREAM, STEP
 
 pytestmark = pytest.mark.cpu
 T, B, INPUTS, H = 5, 3, 4, 6

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jseq._src.backends.cpu.compiler import rewrite
+from jseq._src.backends.cpu.compiler.program import Program, in_order
 from jseq._src.rowir.nodes import Node
 from jseq._src.rowir.operations import PAIRS, Op
 
@@ -16,6 +17,7 @@ FUNCTIONS = {
     "tanh": np.tanh,
     "logistic": lambda a: 1 / (1 + np.exp(-a)),
 }
+ONE = Node(Op.number, 4, detail=np.ones(4), uniform=True)
 SLOPES = {Op.tanh_slope: lambda y: 1 - y * y, Op.logistic_slope: lambda y: y * (1 - y)}
 
 
@@ -46,18 +48,22 @@ def value_of(node):
     return operands[0]
 
 
-def rewritten(rule, roots, *arguments):
+def program_of(roots, is_small=False):
+    return Program(roots, [], [], [], {}, ONE, rows=1 if is_small else 1000, state_width=4)
+
+
+def rewritten(rule, roots, is_small=False):
     """The names of the instructions that are left."""
-    before = list(map(value_of, roots))
-    rule(roots, *arguments)
-    np.testing.assert_allclose(list(map(value_of, roots)), before, atol=1e-12)
-    return [node.op.name for node in rewrite.in_order(roots) if node.operands]
+    after = rule(program_of(roots, is_small)).roots
+    np.testing.assert_allclose(list(map(value_of, after)), list(map(value_of, roots)), atol=1e-12)
+    return [node.op.name for node in in_order(after) if node.operands]
 
 
 def test_a_sum_of_products_and_a_bias_needs_no_addition_and_takes_the_state_last():
     state = source(carried=True)
     root = made(Op.add, made(Op.add, product(state), source(Op.fixed)), product(source()))
     assert rewritten(rewrite.fold_sums_into_products, [root]) == ["product"] * 2
+    (root,) = rewrite.fold_sums_into_products(program_of([root])).roots
     assert root.operands[0].node is state
 
 
@@ -72,27 +78,27 @@ def test_a_product_that_is_read_twice_is_not_overwritten():
 @pytest.mark.parametrize("order", [1, -1])
 def test_any_two_of_add_sub_and_mul_are_one_instruction(first, second, order):
     root = made(second, *[made(first, source(), source()), source()][::order])
-    (name,) = rewritten(rewrite.fuse_pairs, [root], False)
+    (name,) = rewritten(rewrite.fuse_pairs, [root])
     assert name in PAIRS
 
 
 def test_a_value_that_is_read_twice_is_computed_once():
     shared = made(Op.mul, source(), source())
-    assert rewritten(rewrite.fuse_pairs, [made(Op.add, shared, shared)], False) == ["mul", "add"]
+    assert rewritten(rewrite.fuse_pairs, [made(Op.add, shared, shared)]) == ["mul", "add"]
 
 
-@pytest.mark.parametrize("apart, left", [(False, ["mul_add"]), (True, ["mul", "add"])])
-def test_work_that_needs_no_state_can_be_kept_out_of_the_steps(apart, left):
+@pytest.mark.parametrize("is_small, left", [(False, ["mul_add"]), (True, ["mul", "add"])])
+def test_work_that_needs_no_state_can_be_kept_out_of_the_steps(is_small, left):
     root = made(Op.add, made(Op.mul, source(), source()), source(carried=True))
-    assert rewritten(rewrite.fuse_pairs, [root], apart) == left
+    assert rewritten(rewrite.fuse_pairs, [root], is_small) == left
 
 
 def test_jaxs_derivatives_of_tanh_and_logistic_are_one_instruction_each():
-    one, value = Node(Op.number, 4, detail=np.ones(4), uniform=True), source()
-    rest = made(Op.sub, one, value)
+    value = source()
+    rest = made(Op.sub, ONE, value)
     part = made(Op.mul, made(Op.mul, source(), source()), rest)
     roots = [
         made(Op.add, part, made(Op.mul, part, value)),
         made(Op.mul, source(), made(Op.mul, value, rest)),
     ]
-    assert rewritten(rewrite.fuse_slopes, roots, one) == ["tanh_slope", "logistic_slope"]
+    assert rewritten(rewrite.fuse_slopes, roots) == ["tanh_slope", "logistic_slope"]

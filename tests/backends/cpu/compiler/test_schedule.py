@@ -3,15 +3,8 @@
 import numpy as np
 import pytest
 
-from jseq._src.backends.cpu.compiler.schedule import (
-    BAND,
-    FIRST_STREAM,
-    STEP,
-    Body,
-    Phase,
-    Place,
-    Schedule,
-)
+from jseq._src.backends.cpu.compiler.program import BAND, FIRST_STREAM, STEP, Phase, Place, Program
+from jseq._src.backends.cpu.compiler.schedule import scheduled, written
 from jseq._src.rowir.nodes import Node
 from jseq._src.rowir.operations import Op
 
@@ -35,8 +28,12 @@ class Step:
         return self.nodes[-1]
 
     def scheduled(self, y, new, rows):
-        carries = [(a.whole, b.whole) for a, b in zip(new, self.state, strict=True)]
-        return Schedule(Body([(y.whole, Y)], [], carries, [], []), WIDTH * len(new), ONE, rows)
+        store, pairs = written(Op.copy, y.whole), zip(new, self.state, strict=True)
+        updates = {written(Op.copy, a.whole): b.whole for a, b in pairs if a is not b}
+        homes = {store: Y, **updates}
+        return scheduled(
+            Program([store], [], list(updates), [], homes, ONE, rows, WIDTH * len(new))
+        )
 
 
 def computed(node, operands):

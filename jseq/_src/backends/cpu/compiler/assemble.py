@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jseq._src.backends.cpu.compiler.schedule import (
+from jseq._src.backends.cpu.compiler.program import (
     FIRST_STREAM,
     FIXED,
     STEP,
     TOTALS,
-    Body,
     Phase,
     Place,
-    Schedule,
+    Program,
     room_for,
 )
+from jseq._src.backends.cpu.compiler.schedule import scheduled, written
 from jseq._src.core.checks import Shape
 from jseq._src.core.packing import STRIP
 from jseq._src.rowir.nodes import Node, Ref, ancestors
@@ -39,7 +39,11 @@ class Assembler:
 
     def __init__(self, codes: Mapping[str, int], batch: Shape) -> None:
         self._codes, self._batch = codes, batch
-        self._body = Body([], [], [], [], [])
+        self._stores: dict[Node, Place] = {}
+        self._totals: dict[Node, Place] = {}
+        self._scatters: dict[Node, Place] = {}  # additions to the totals, at computed positions
+        self._updates: dict[Node, Ref] = {}
+        self._outers: list[Node] = []
         self._streams: list[list[Any]] = []
         self._fixed: list[Outside | np.ndarray] = []
         self._fixed_width = self._state_width = self.totals_width = 0
@@ -81,7 +85,7 @@ class Assembler:
 
     def copy(self, phase: Phase, source: Ref, target: Ref, op: Op = Op.copy) -> None:
         """Outside the steps."""
-        self._copies[phase].append((op, source, target.node.detail.plus(target.offset)))
+        self._copies[phase].append((op, source, _place(target)))
 
     def total(self, width: int) -> Ref:
         self.totals_width += room_for(width)
@@ -125,20 +129,18 @@ class Assembler:
         return ref._replace(node=self._own[ref.node])
 
     def store(self, pieces: Sequence[Ref], target: Ref) -> None:
-        self._body.stores.extend(
-            (a, b.node.detail.plus(b.offset)) for a, b in dealt(pieces, target)
-        )
+        self._stores |= {written(Op.copy, a): _place(b) for a, b in dealt(pieces, target)}
 
     def add_up(self, pieces: Sequence[Ref], total: Ref) -> None:
-        self._body.totals.extend((a, b.node.detail.plus(b.offset)) for a, b in dealt(pieces, total))
+        self._totals |= {written(Op.total, a): _place(b) for a, b in dealt(pieces, total)}
 
     def add_at(self, updates: Ref, positions: Ref, total: Ref) -> None:
         operands = _spread(updates), _spread(positions)
         node = Node(Op.put_total, total.width, operands, index=updates.node.index, linear=True)
-        self._body.scatters.append((node, total.node.detail))
+        self._scatters[node] = total.node.detail
 
     def carry(self, pieces: Sequence[Ref], state: Ref) -> None:
-        self._body.carries.extend(dealt(pieces, state))
+        self._updates |= {written(Op.copy, a): b for a, b in dealt(pieces, state) if a != b}
 
     def carry_sum(self, pieces: Sequence[Ref], state: Ref) -> None:
         sums = [
@@ -150,33 +152,44 @@ class Assembler:
     def add_outer_products(self, left: Sequence[Ref], right: Ref, total: Outside) -> None:
         right, offset = _spread(right), 0
         for factor in left:
-            node = Node(Op.outer, 1, (_spread(factor), right), Block(total, offset), linear=True)
-            node.index = right.node.index
-            self._body.outers.append(node)
+            operands, block = (_spread(factor), right), Block(total, offset)
+            self._outers.append(
+                Node(Op.outer, 1, operands, block, index=right.node.index, linear=True)
+            )
             offset += factor.width * right.width
 
     def words(self, totals: Outside | None) -> list[Any]:
         """`totals` is the array for them, if there are any."""
-        schedule = Schedule(self._body, self._state_width, self._number(1), math.prod(self._batch))
+        program = Program(
+            list(self._stores),
+            [*self._totals, *self._scatters],
+            list(self._updates),
+            self._outers,
+            {**self._stores, **self._totals, **self._scatters, **self._updates},
+            self._number(1),
+            math.prod(self._batch),
+            self._state_width,
+        )
+        program = scheduled(program)
         pool = Block(self._pool())
-        words = [*schedule.widths, self._fixed_width, self.totals_width, pool]
+        words = [*program.widths, self._fixed_width, self.totals_width, pool]
         words += [*([Block(totals)] if totals else []), len(self._streams), *_flat(self._streams)]
-        for phase, stages in schedule.stages.items():
-            written = [self._stage(stage, schedule.place_of) for stage in stages]
+        for phase, stages in program.stages.items():
+            parts = [self._stage(stage, program.place_of) for stage in stages]
             if copies := self._copies[phase]:
                 lines = [
-                    [self._codes[op.name], a.width, *place, False, *_operand(a, schedule.place_of)]
+                    [self._codes[op.name], a.width, *place, False, *_operand(a, program.place_of)]
                     for op, a, place in copies
                 ]
-                written.append([False, len(lines), *_flat(lines)])
-            words += [len(written), *_flat(written)]
+                parts.append([False, len(lines), *_flat(lines)])
+            words += [len(parts), *_flat(parts)]
         outers = [
             [
                 *(a.width for a in node.operands),
-                *_flat(_operand(a, schedule.place_of) for a in node.operands),
+                *_flat(_operand(a, program.place_of) for a in node.operands),
                 node.detail,
             ]
-            for node in self._body.outers
+            for node in program.outers
         ]
         return [*words, len(outers), *_flat(outers)]
 
@@ -227,6 +240,10 @@ def _spread(ref: Ref) -> Ref:
 
 def _at(place: Place, width: int, carried: bool = False) -> Ref:
     return Node(Op.place, width, detail=place, carried=carried, index=-1).whole
+
+
+def _place(ref: Ref) -> Place:
+    return ref.node.detail.plus(ref.offset)
 
 
 def dealt(pieces: Sequence[Ref], target: Ref) -> list[tuple[Ref, Ref]]:

@@ -10,7 +10,7 @@ from jax import Array
 
 from jseq._src.backends.cpu.compiler.assemble import Block, dealt
 from jseq._src.backends.cpu.compiler.call import TAPE, Call, Direction
-from jseq._src.backends.cpu.compiler.schedule import Phase
+from jseq._src.backends.cpu.compiler.program import Phase
 from jseq._src.backends.ensemble import spread
 from jseq._src.backends.interface import Job
 from jseq._src.core.operands import Outputs, StepLayer
@@ -101,7 +101,9 @@ def backward(job: Job, layer: StepLayer, tape: Any, cotangents: Outputs) -> Step
         results(job.wanted.state, layer.state),
         results(job.wanted.keep, layer.keep),
     )
-    directions = [_Unwinding(call, d, call.operand(one), shared) for d, one in enumerate(tape)]
+    directions = [_Unwinding(call, d, step.training) for d, step in enumerate(job.spec.steps)]
+    for one, its_tape in zip(directions, tape, strict=True):
+        one.add_program(call.operand(its_tape), shared)
     call.run()
     dx = zip(*([a and call.arrays[a] for a in one.dx] for one in directions), strict=True)
     d_fresh = zip(*(one.reset_gradients() for one in directions), strict=True)
@@ -128,12 +130,11 @@ def _wanted_gradients(job: Job, direction: int) -> Arguments:
 
 
 class _Unwinding(Direction):
-    """One direction of a backward pass. Making it adds its program to the call."""
+    """One direction of a backward pass."""
 
-    def __init__(self, call: Call, number: int, tape: Outside, shared: _Shared) -> None:
-        reading = call.job.spec.steps[number].training
-        super().__init__(call, number, reading)
-        self._gradients = gradients = _wanted_gradients(call.job, number)
+    def add_program(self, tape: Outside, shared: _Shared) -> None:
+        reading = self.call.job.spec.steps[self.number].training
+        self._gradients = gradients = _wanted_gradients(self.call.job, self.number)
         if reading.tape:
             for ref, source in dealt(reading.tape, self.stream(Block(tape), tape.shape[-1])):
                 self.supply(ref, source)
@@ -153,7 +154,7 @@ class _Unwinding(Direction):
                 self._sum_for_each_row(pieces, self.rows_of(result, "written"))
         totals = [a for a in given_in(filter(None, gradients.fixed)) if a.total]
         self._sums = {value: self._sum(value) for value in totals}
-        self._totals = self.finish()
+        self._small_totals = self.finish()
 
     def _state(self, n: int, ref: Ref, shared: _Shared) -> Ref:
         last, first, wants = shared.d_final[n], shared.d_first[n], self.call.job.wanted.reset_state
@@ -201,9 +202,9 @@ class _Unwinding(Direction):
 
     def _array(self, made: Outside | Ref, rank: int) -> Array:
         if isinstance(made, Ref):
-            assert self._totals
+            assert self._small_totals
             start = made.node.detail.offset
-            return self.call.arrays[self._totals][..., start : start + made.width]
+            return self.call.arrays[self._small_totals][..., start : start + made.width]
         # The rows that `vmap` has added share the parameters.
         added = tuple(self.call.rank + axis for axis in range(len(made.shape) - rank))
         return self.call.arrays[made].sum(added) if added else self.call.arrays[made]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jseq._src.backends import library
-from jseq._src.backends.cpu.compiler.schedule import FIRST_STREAM, TOTALS, Phase
+from jseq._src.backends.cpu.compiler.program import FIRST_STREAM, TOTALS, Phase
 from jseq._src.rowir.operations import Form, Op
 from jseq._src.rowir.printer import nest_text
 from jseq._src.rowir.strides import Loop
