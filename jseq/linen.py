@@ -17,7 +17,7 @@ from jseq._src.core.params import CELL_NAME
 __all__ = ["GRU", "LSTM", "RNN"]
 
 
-class _Layer(flax_options.Recurrent, linen.Module, kw_only=True):
+class _LinenLayer(flax_options.Recurrent, linen.Module, kw_only=True):
     """Stores each cell as one variable, so that the "params" collection is the functional tree."""
 
     hidden_size: int = dataclasses.field(kw_only=False)
@@ -82,7 +82,7 @@ class _Layer(flax_options.Recurrent, linen.Module, kw_only=True):
             raise flax_options.no_key_error('`apply` was given no rngs={"dropout": ...}') from error
 
 
-class LSTM(flax_options.LSTM, _Layer, kw_only=True):
+class LSTM(flax_options.LSTM, _LinenLayer, kw_only=True):
     """`jseq.lstm` as a module, which infers its input width. Calling it returns `y, (h, c)`.
 
     `x` is `[T, *batch, I]` and `y` is `[T, *batch, D*H]`, or time comes after the batch axes with
@@ -108,7 +108,7 @@ class LSTM(flax_options.LSTM, _Layer, kw_only=True):
     """
 
 
-class GRU(flax_options.GRU, _Layer, kw_only=True):
+class GRU(flax_options.GRU, _LinenLayer, kw_only=True):
     """`jseq.gru` as a module, which infers its input width. Calling it returns `y, h`.
 
     `x` is `[T, *batch, I]` and `y` is `[T, *batch, D*H]`, or time comes after the batch axes with
@@ -125,7 +125,7 @@ class GRU(flax_options.GRU, _Layer, kw_only=True):
     """
 
 
-class RNN(flax_options.RNN, _Layer, kw_only=True):
+class RNN(flax_options.RNN, _LinenLayer, kw_only=True):
     """`jseq.rnn` as a module, which infers its input width. Calling it returns `y, h`.
 
     `x` is `[T, *batch, I]` and `y` is `[T, *batch, D*H]`, or time comes after the batch axes with

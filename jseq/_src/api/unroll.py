@@ -107,7 +107,7 @@ def _split_params(params: Mapping[str, Any]) -> tuple[list[Any], tuple[Any, tupl
     return arrays, (structure, tuple(static))
 
 
-class _Cell(NamedTuple):
+class _SplitCell(NamedTuple):
     """A cell's leaves, each in one of two lists, with None in the other."""
 
     structure: Any
@@ -119,12 +119,14 @@ class _Cell(NamedTuple):
         return self.structure.unflatten(a if b is None else b for a, b in leaves)
 
 
-def _cells_by_name(settings: tuple[Any, tuple[Any, ...]], arrays: list[Any]) -> dict[str, _Cell]:
+def _cells_by_name(
+    settings: tuple[Any, tuple[Any, ...]], arrays: list[Any]
+) -> dict[str, _SplitCell]:
     structure, static = settings
     cells = {}
     for name, numbered in structure.unflatten(range(len(static))).items():
         numbers, own = jax.tree.flatten(numbered)
-        cells[name] = _Cell(own, [static[n] for n in numbers], [arrays[n] for n in numbers])
+        cells[name] = _SplitCell(own, [static[n] for n in numbers], [arrays[n] for n in numbers])
     return cells
 
 
@@ -228,7 +230,7 @@ def _unroll(
     params = _cells_by_name(settings, arrays)
 
     def run_layer(
-        _: int, cells: tuple[_Cell, ...], x: Tree, state: Tree, flags: Flags, fresh: Tree
+        _: int, cells: tuple[_SplitCell, ...], x: Tree, state: Tree, flags: Flags, fresh: Tree
     ) -> Any:
         def checked_step(direction: int, arrays: list[Any], _: Any, x_t: Tree, state: Tree) -> Any:
             def run(x_t: Tree, state: Tree) -> tuple[Tree, Tree]:

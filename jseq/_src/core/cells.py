@@ -43,7 +43,7 @@ class Sums(NamedTuple):
     from_state: Any  # h U and the candidate's bias; None where the cell only adds the two
 
 
-class Kind(NamedTuple):
+class CellKind(NamedTuple):
     """A row of `KINDS`."""
 
     name: str
@@ -61,7 +61,7 @@ class Kind(NamedTuple):
 class Equations(NamedTuple):
     """A kind of cell with the options that its parameters do not record."""
 
-    kind: Kind
+    kind: CellKind
     activation: Activation = jnp.tanh
     gate_activation: Activation = jax.nn.sigmoid
     reset_after: bool = True
@@ -240,7 +240,7 @@ def _rnn(
 
 # backends/kinds.h is the kernels' copy of the rows that have a tape.
 KINDS = {
-    "lstm": Kind("lstm", 4, ("h", "c"), True, _lstm, _lstm_pull_back),
-    "gru": Kind("gru", 3, ("h",), False, _gru, _gru_pull_back),
-    "rnn": Kind("rnn", 1, ("h",), True, _rnn),
+    "lstm": CellKind("lstm", 4, ("h", "c"), True, _lstm, _lstm_pull_back),
+    "gru": CellKind("gru", 3, ("h",), False, _gru, _gru_pull_back),
+    "rnn": CellKind("rnn", 1, ("h",), True, _rnn),
 }

@@ -40,7 +40,7 @@ from jseq._src.core.operands import Operands
 from jseq._src.dispatch import choose, mapped_steps, notes
 from jseq._src.dispatch.notes import AS_ASKED, Note
 from jseq._src.dispatch.sharding import partition
-from jseq._src.dispatch.sharding.split import Pass, explicit_shardings, weights_in
+from jseq._src.dispatch.sharding.split import FlatJob, explicit_shardings, weights_in
 from jseq._src.jax_utils import jaxprs, sharded_types, trace_cache
 
 
@@ -112,7 +112,7 @@ class _Operation:
         platforms, reason, is_one_device = notes.Target.of(context)
         layer = call.operands.unflatten(avals)[0]
         job = Job(call.spec, layer, call.members, call.wanted, platforms)
-        work = Pass(job, self._results, call.operands, avals, context.avals_out)
+        work = FlatJob(job, self._results, call.operands, avals, context.avals_out)
         if not (reason or is_one_device or self is _tangent):
             with sharded_types.no_explicit_mesh():
                 backend = choose.pick(job)  # If it is the scan, XLA partitions that by itself.

@@ -21,7 +21,7 @@ from jseq._src.loops.flatten import flattened
 from jseq._src.loops.loop import Loop
 from jseq._src.loops.memory import Needs
 from jseq._src.loops.route import Route
-from jseq._src.loops.rows import Layout
+from jseq._src.loops.rows import RowLayout
 from jseq._src.rowir.obstacles import Obstacle, Unsupported
 from jseq._src.rowir.traced_step import TracedStep
 from jseq._src.rowir.values import Refused
@@ -46,7 +46,7 @@ class OnKernel(Route):
                 reasons.append(reason)
         raise reasons[0]
 
-    def _read_core(self, layout: Layout) -> None:
+    def _read_core(self, layout: RowLayout) -> None:
         self.layout, self.stages, core = layout, layout.stages, layout.stages.core
         if not core.body.outvars:
             raise Unsupported("nothing in the loop depends on a state")

@@ -22,7 +22,7 @@ from jseq._src.rowir.obstacles import Obstacle, Unsupported
 _WIDE_ROW, _NARROW_ROW = 256, 16
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     """A loop in stages, whose core is for the kernel."""
 
     stages: Stages
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
     rows: dict[Any, tuple[int, ...]]  # where they are in the core's operands and results
 
 
-def layouts_of(loop: Loop) -> Iterator[Layout | Unsupported]:
+def layouts_of(loop: Loop) -> Iterator[RowLayout | Unsupported]:
     """With the most promising rows, and then as a single row."""
     roles = Roles.of(loop)
     dependent = [one for one in loop.body.eqns if not roles.dependent.isdisjoint(one.outvars)]
@@ -123,7 +123,7 @@ class _Finder:
                     copied += atom.aval.size
         return matrices, mixed, copied
 
-    def layout(self, batch: Sequence[axes.Axis]) -> Layout:
+    def layout(self, batch: Sequence[axes.Axis]) -> RowLayout:
         loop, roles, sizes = self.loop, self.roles, tuple(map(_size, batch))
         rows: dict[Any, Any] = {
             var: tuple(self.dimensions.axis_in(var, one) for one in batch)
@@ -175,7 +175,7 @@ class _Finder:
             for v in (*staged.core.carry, *staged.core.xs, *staged.core.ys)
         ):
             raise Unsupported("a part of the state, or of what it takes in, has no rows")
-        return Layout(staged, sizes, rows)
+        return RowLayout(staged, sizes, rows)
 
     def _with_rows(
         self,

@@ -1,4 +1,4 @@
-"""The scan of a built-in cell, with its products placed as a `Plan` says."""
+"""The scan of a built-in cell, with its products placed as a `ScanPlan` says."""
 
 import functools
 from collections.abc import Callable
@@ -13,19 +13,19 @@ from jseq._src.core.cells import Equations, Planes, State, Weights, plus_bias
 from jseq._src.core.operands import Flags
 from jseq._src.jax_utils import jaxprs, sharded_types, trace_cache
 from jseq._src.reference.directed import directed_scan
-from jseq._src.reference.plan import Plan
+from jseq._src.reference.plan import ScanPlan
 
 Named = dict[str, Array]
 
 
-class Loop(NamedTuple):
+class CellScan(NamedTuple):
     equations: Equations
-    plan: Plan
+    plan: ScanPlan
     reverse: bool
 
 
 def scan_cell(
-    loop: Loop,
+    loop: CellScan,
     cell: Weights,
     x: Array,
     state: State,
@@ -41,7 +41,7 @@ def scan_cell(
     return scan(loop, cell, x, state, flags, keep, reset_state)
 
 
-def _with_frozen_activations(loop: Loop, x: Array, state: State, flags: Flags) -> Loop:
+def _with_frozen_activations(loop: CellScan, x: Array, state: State, flags: Flags) -> CellScan:
     """A custom derivative runs at some later time, and cannot see the arrays that they read."""
     units = state[-1] + _zeros_sharded_like_rows(x, state, flags).sum(0)
     (first, reads), (second, more) = (jaxprs.traced(f, units) for f in loop.equations[1:3])
@@ -53,7 +53,7 @@ def _with_frozen_activations(loop: Loop, x: Array, state: State, flags: Flags) -
 
 
 def recording_scan(
-    loop: Loop,
+    loop: CellScan,
     record: Callable[[Planes], Any],
     cell: Weights,
     x: Array,
@@ -90,12 +90,12 @@ def recording_scan(
     return _run(loop, step, steps, state, flags, reset_state)
 
 
-def _plain_scan(loop: Loop, *operands: Any) -> tuple[Array, State]:
+def _plain_scan(loop: CellScan, *operands: Any) -> tuple[Array, State]:
     (y, _), state = recording_scan(loop, lambda _: None, *operands)
     return y, state
 
 
-def _run(loop: Loop, step: Any, x: Any, state: State, flags: Flags, reset_state: Any) -> Any:
+def _run(loop: CellScan, step: Any, x: Any, state: State, flags: Flags, reset_state: Any) -> Any:
     # No other activation is known to be finite on padding.
     guarded = loop.equations[1:3] != (jnp.tanh, jax.nn.sigmoid)
     options = {"reverse": loop.reverse, "unroll": loop.plan.unroll, "reset_state": reset_state}
@@ -107,7 +107,7 @@ _scan_with_hoisted_gradient = jax.custom_jvp(_plain_scan, nondiff_argnums=(0,))
 
 
 @_scan_with_hoisted_gradient.defjvp
-def _hoisted_jvp(loop: Loop, primals: Any, tangents: Any) -> Any:
+def _hoisted_jvp(loop: CellScan, primals: Any, tangents: Any) -> Any:
     """The tangent of each step's `a @ M` has a term `a @ dM`. Here it enters from outside the loop.
 
     Transposed, that makes the gradient of M one large product instead of a sum over the steps.

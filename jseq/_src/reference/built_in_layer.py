@@ -12,11 +12,11 @@ from jseq._src.core.dtypes import arithmetic_dtype, cast
 from jseq._src.core.operands import Layer
 from jseq._src.jax_utils import onnx_tracing
 from jseq._src.reference import plan as plans
-from jseq._src.reference.built_in_cell import Loop, scan_cell
+from jseq._src.reference.built_in_cell import CellScan, scan_cell
 from jseq._src.reference.directed import of_direction, run_directions, without_padding
-from jseq._src.reference.plan import Plan, Sizes
+from jseq._src.reference.plan import ScanPlan, Sizes
 
-Planner = Callable[[Sizes], Plan]
+Planner = Callable[[Sizes], ScanPlan]
 
 
 def scan_layer(
@@ -31,12 +31,12 @@ def scan_layer(
 
 
 def plan_loops(
-    plan: Plan, equations: Equations, reversed: tuple[bool, ...], layer: Layer
-) -> list[Loop]:
+    plan: ScanPlan, equations: Equations, reversed: tuple[bool, ...], layer: Layer
+) -> list[CellScan]:
     """The loop of each direction."""
     if plan.half_operands and arithmetic_dtype(layer.x, layer.state) == jnp.float32:
         equations = equations.in_half(layer.x.dtype)
-    return [Loop(equations, plan, reverse) for reverse in reversed]
+    return [CellScan(equations, plan, reverse) for reverse in reversed]
 
 
 def with_state(equations: Equations, layer: Layer) -> Layer:

@@ -16,7 +16,7 @@ from jseq._src.core.dtypes import cast_like
 from jseq._src.core.operands import Flags
 from jseq._src.jax_utils import onnx_tracing, sharded_types, trace_cache
 from jseq._src.reference import padding
-from jseq._src.reference.plan import Plan
+from jseq._src.reference.plan import ScanPlan
 
 Tree = Any
 Step = Callable[[Tree, Tree], tuple[Tree, Tree]]
@@ -111,7 +111,7 @@ def transposed_scan(
     flags: Flags,
     *,
     reverse: bool,
-    plan: Plan,
+    plan: ScanPlan,
 ) -> tuple[Tree, tuple[Tree, Tree]]:
     """Takes the final state's cotangent back through `directed_scan`, to the first state's.
 

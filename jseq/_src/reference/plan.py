@@ -28,7 +28,7 @@ class Sizes(NamedTuple):
     taped: bool | None = None  # None where JAX may yet differentiate the loop itself
 
 
-class Plan(NamedTuple):
+class ScanPlan(NamedTuple):
     # The input's product is made for all steps before the loop, or in it, or as one product with
     # the recurrent one, where the cell only adds the two.
     input_product: Literal["before", "inside", "joined"] = "before"
@@ -43,23 +43,25 @@ class Plan(NamedTuple):
     read_ahead: bool = False
 
 
-def accelerator_plan(sizes: Sizes) -> Plan:
+def accelerator_plan(sizes: Sizes) -> ScanPlan:
     """Leaves in the loop only what depends on the step before."""
-    return Plan(unroll=1 if is_symbolic([sizes.steps]) else ACCELERATOR_UNROLL, half_operands=True)
+    return ScanPlan(
+        unroll=1 if is_symbolic([sizes.steps]) else ACCELERATOR_UNROLL, half_operands=True
+    )
 
 
-def cpu_plan(sizes: Sizes) -> Plan:
+def cpu_plan(sizes: Sizes) -> ScanPlan:
     if is_symbolic(sizes):
-        return Plan(read_ahead=True)
+        return ScanPlan(read_ahead=True)
     if sizes.steps == 0:
-        return Plan()
+        return ScanPlan()
     if sizes.steps == 1:  # Joining the weights would copy them for a single use.
-        return Plan("inside", hoist_gradient=False)
+        return ScanPlan("inside", hoist_gradient=False)
     _, rows, inputs, hidden, taped = sizes
     hoist_gradient = rows < _MANY_ROWS
     if taped is None:
         hoist_gradient &= rows <= max(2 * _FEW_ROWS, hidden // _UNITS_FOR_A_ROW)
-    plan = Plan("inside", hoist_gradient, read_ahead=True)
+    plan = ScanPlan("inside", hoist_gradient, read_ahead=True)
     if (inputs + hidden) * hidden <= _SMALL_CELL:
         # Joined weights are slow to differentiate.
         is_only_run = taped is False or (taped is None and hoist_gradient)

@@ -66,7 +66,7 @@ class Reader:
         self.batch, self.linear_rules = batch, linear_rules
         self._axes = tuple(axis for axis, size in enumerate(batch) if size > 1)
         self._rows = tuple(batch[axis] for axis in self._axes)
-        self._products = dot_general.Products(self.graph)
+        self._products = dot_general.ProductReader(self.graph)
 
     def as_array(self, ref: Ref) -> Rowwise:
         return Rowwise(ids_of(ref).reshape(*(1 for _ in self.batch), ref.width), self._axes)

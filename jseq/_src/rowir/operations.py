@@ -26,7 +26,7 @@ class Form(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Row:
+class Definition:
     # A letter for each operand and then the result: f for float, i for integer, * for either.
     types: str
     function: Callable[..., Any] | None = None  # the same in JAX
@@ -40,16 +40,18 @@ class Row:
     instruction: str | None = None  # the kernel's, if it does not have this name
 
 
-def _as_in_jax(name: str, types: str = "f>f", **more: Any) -> Row:
-    return Row(types, getattr(lax, name), name, **more)
+def _as_in_jax(name: str, types: str = "f>f", **more: Any) -> Definition:
+    return Definition(types, getattr(lax, name), name, **more)
 
 
-def _along(function: Callable[..., Any], types: str = "f>f", **more: Any) -> Row:
-    return Row(types, functools.partial(function, axis=-1, keepdims=True), None, Form.ALONG, **more)
+def _along(function: Callable[..., Any], types: str = "f>f", **more: Any) -> Definition:
+    return Definition(
+        types, functools.partial(function, axis=-1, keepdims=True), None, Form.ALONG, **more
+    )
 
 
-def _strided(types: str, function: Callable[..., Any], **more: Any) -> Row:
-    return Row(types, function, None, Form.STRIDED, **more)
+def _strided(types: str, function: Callable[..., Any], **more: Any) -> Definition:
+    return Definition(types, function, None, Form.STRIDED, **more)
 
 
 def _put(add: bool, base: Any, positions: Any, updates: Any) -> Any:
@@ -60,18 +62,22 @@ def _put(add: bool, base: Any, positions: Any, updates: Any) -> Any:
     return jnp.vectorize(one_row, signature="(n),(k),(k)->(n)")(base, positions, updates)
 
 
-_pair = functools.partial(Row, is_pair=True)
+_pair = functools.partial(Definition, is_pair=True)
 _SERIES, _LIBM = 6, 60  # the costs of a function that is vectorised, and of one that is not
 
 
 class Op(enum.Enum):
-    input = Row(">*", form=Form.SOURCE, zero_if="all")  # an argument of the step
-    number = Row(">*", form=Form.SOURCE, zero_if="all")
-    vector = Row(">*", form=Form.SOURCE)  # the same for all rows and steps
-    table = Row(">*", form=Form.SOURCE)  # a vector for each row, the same at all steps
+    input = Definition(">*", form=Form.SOURCE, zero_if="all")  # an argument of the step
+    number = Definition(">*", form=Form.SOURCE, zero_if="all")
+    vector = Definition(">*", form=Form.SOURCE)  # the same for all rows and steps
+    table = Definition(">*", form=Form.SOURCE)  # a vector for each row, the same at all steps
 
-    join = Row("*>*", lambda *parts: jnp.concatenate(parts, -1), form=Form.OTHER, zero_if="all")
-    product = Row("f>f", form=Form.OTHER, zero_if="all", cost=0)  # by a matrix that rows share
+    join = Definition(
+        "*>*", lambda *parts: jnp.concatenate(parts, -1), form=Form.OTHER, zero_if="all"
+    )
+    product = Definition(
+        "f>f", form=Form.OTHER, zero_if="all", cost=0
+    )  # by a matrix that rows share
 
     abs = _as_in_jax("abs")
     sqrt = _as_in_jax("sqrt", cost=3)
@@ -79,7 +85,7 @@ class Op(enum.Enum):
     exp2 = _as_in_jax("exp2", cost=_SERIES)
     expm1 = _as_in_jax("expm1", cost=_SERIES)
     log = _as_in_jax("log", cost=_SERIES)
-    log2 = Row("f>f", jnp.log2, "log2", cost=_SERIES)
+    log2 = Definition("f>f", jnp.log2, "log2", cost=_SERIES)
     log1p = _as_in_jax("log1p", cost=2 * _SERIES)
     tanh = _as_in_jax("tanh", cost=_SERIES)
     logistic = _as_in_jax("logistic", cost=_SERIES)
@@ -97,10 +103,10 @@ class Op(enum.Enum):
     acosh = _as_in_jax("acosh", cost=_LIBM)
     atanh = _as_in_jax("atanh", cost=_LIBM)
     cbrt = _as_in_jax("cbrt", cost=_LIBM)
-    round = Row("f>f", jnp.round)
-    round_away = Row("f>f", lax.round, cost=_LIBM)
-    bfloat16 = Row("f>f", lambda a: lax.reduce_precision(a, 8, 7), zero_if="all", cost=2)
-    float16 = Row("f>f", lambda a: a.astype(np.float16), zero_if="all", cost=3)
+    round = Definition("f>f", jnp.round)
+    round_away = Definition("f>f", lax.round, cost=_LIBM)
+    bfloat16 = Definition("f>f", lambda a: lax.reduce_precision(a, 8, 7), zero_if="all", cost=2)
+    float16 = Definition("f>f", lambda a: a.astype(np.float16), zero_if="all", cost=3)
     add = _as_in_jax("add", "ff>f", zero_if="all", identity=0)
     sub = _as_in_jax("sub", "ff>f", zero_if="all")
     mul = _as_in_jax("mul", "ff>f", zero_if="any", identity=1)
@@ -114,12 +120,12 @@ class Op(enum.Enum):
     le = _as_in_jax("le", "ff>f")
     eq = _as_in_jax("eq", "ff>f")
     ne = _as_in_jax("ne", "ff>f")
-    select = Row("f**>*", lambda which, a, b: jnp.where(which != 0, b, a), zero_if="cases")
+    select = Definition("f**>*", lambda which, a, b: jnp.where(which != 0, b, a), zero_if="cases")
 
-    to_int = Row("f>i", lambda a: a.astype(INT), cost=2)
-    to_float = Row("i>f", lambda a: a.astype(FLOAT))
-    as_int = Row("f>i", lambda a: a.view(INT), instruction="copy")
-    as_float = Row("i>f", lambda a: a.view(FLOAT), instruction="copy")
+    to_int = Definition("f>i", lambda a: a.astype(INT), cost=2)
+    to_float = Definition("i>f", lambda a: a.astype(FLOAT))
+    as_int = Definition("f>i", lambda a: a.view(INT), instruction="copy")
+    as_float = Definition("i>f", lambda a: a.view(FLOAT), instruction="copy")
     int_add = _as_in_jax("add", "ii>i", identity=0)
     int_sub = _as_in_jax("sub", "ii>i")
     int_mul = _as_in_jax("mul", "ii>i", identity=1)
@@ -131,9 +137,9 @@ class Op(enum.Enum):
     int_le = _as_in_jax("le", "ii>f")
     int_eq = _as_in_jax("eq", "ii>f")
     int_ne = _as_in_jax("ne", "ii>f")
-    int_and = Row("ii>i", lax.bitwise_and, "and")
-    int_or = Row("ii>i", lax.bitwise_or, "or")
-    int_xor = Row("ii>i", lax.bitwise_xor, "xor")
+    int_and = Definition("ii>i", lax.bitwise_and, "and")
+    int_or = Definition("ii>i", lax.bitwise_or, "or")
+    int_xor = Definition("ii>i", lax.bitwise_xor, "xor")
     shift_left = _as_in_jax("shift_left", "ii>i")
     shift_right = _as_in_jax("shift_right_arithmetic", "ii>i")
 
@@ -148,20 +154,20 @@ class Op(enum.Enum):
     fold_max = _strided("f>f", lambda a: a.max(-1), cost=3)
     fold_argmax = _strided("f>i", lambda a: a.argmax(-1), cost=3)
 
-    take = Row(
+    take = Definition(
         "*i>*", functools.partial(jnp.take_along_axis, axis=-1), None, Form.INDEXED, "first", cost=8
     )
     # The first operand, with the third put at the positions. One that is out of range is dropped.
-    put = Row("*i*>*", functools.partial(_put, False), None, Form.INDEXED, cost=4)
-    put_add = Row("fif>f", functools.partial(_put, True), None, Form.INDEXED, cost=4)
+    put = Definition("*i*>*", functools.partial(_put, False), None, Form.INDEXED, cost=4)
+    put_add = Definition("fif>f", functools.partial(_put, True), None, Form.INDEXED, cost=4)
 
     # The rest are made by the compiler for the CPU, and are in no graph that is read from a jaxpr.
-    place = Row(">*", form=Form.SOURCE)
-    fixed = Row(">*", form=Form.SOURCE)
-    copy = Row("*>*")
-    outer = Row("ff>f", form=Form.OTHER)
-    total = Row("f>f")
-    put_total = Row("fi>f", form=Form.INDEXED)
+    place = Definition(">*", form=Form.SOURCE)
+    fixed = Definition(">*", form=Form.SOURCE)
+    copy = Definition("*>*")
+    outer = Definition("ff>f", form=Form.OTHER)
+    total = Definition("f>f")
+    put_total = Definition("fi>f", form=Form.INDEXED)
     # `a_b` is b(a(first, second), third), and `from` subtracts in reverse.
     mul_total = _pair("ff>f")
     add_add = _pair("fff>f")
@@ -184,8 +190,8 @@ class Op(enum.Enum):
     mul_sum = _pair("ff>f", form=Form.ALONG)
     contract_add = _pair("fff>f", form=Form.STRIDED)
     # first * second * the derivative of the function where its value is third
-    tanh_slope = Row("fff>f")
-    logistic_slope = Row("fff>f")
+    tanh_slope = Definition("fff>f")
+    logistic_slope = Definition("fff>f")
 
     @property
     def form(self) -> Form:

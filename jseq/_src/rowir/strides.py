@@ -13,12 +13,12 @@ import numpy as np
 RESULT_LOOPS = 3
 
 
-class Loop(NamedTuple):
+class Level(NamedTuple):
     size: int = 1
     strides: tuple[int, ...] = (0, 0)
 
 
-Nest = tuple[Loop, ...]
+Nest = tuple[Level, ...]
 
 
 def nest_for(operands: Sequence[np.ndarray]) -> Nest | None:
@@ -29,7 +29,7 @@ def nest_for(operands: Sequence[np.ndarray]) -> Nest | None:
         return None
     if inner and not any(inner[0].strides):
         return None
-    nest = (*[Loop()] * (RESULT_LOOPS - len(outer)), *outer, *(inner or [Loop()]))
+    nest = (*[Level()] * (RESULT_LOOPS - len(outer)), *outer, *(inner or [Level()]))
     fits = all((visited(nest, n) == own).all() for n, own in enumerate(positions))
     return nest if fits else None
 
@@ -48,15 +48,15 @@ def results_of(nest: Nest) -> int:
     return math.prod(loop.size for loop in nest[:-1])
 
 
-def _loops(positions: np.ndarray) -> list[Loop] | None:
+def _loops(positions: np.ndarray) -> list[Level] | None:
     """Candidates for `[operands, n]`, outermost first. Each is as long as its strides hold."""
-    loops: list[Loop] = []
+    loops: list[Level] = []
     while (count := positions.shape[1]) > 1:
         steps = np.diff(positions)
         breaks = np.flatnonzero((steps != steps[:, :1]).any(0))
         size = int(breaks[0]) + 1 if breaks.size else count
         if count % size or (steps[:, 0] < 0).any():
             return None
-        loops.insert(0, Loop(size, (*steps[:, 0].tolist(), 0)[:2]))
+        loops.insert(0, Level(size, (*steps[:, 0].tolist(), 0)[:2]))
         positions = positions[:, ::size]
     return loops

@@ -17,7 +17,7 @@ from jseq._src.backends.cuda.kernel import Kernel, first_that_fits
 from jseq._src.backends.cuda.plan import Limits, Plan, Task, ranked
 from jseq._src.backends.interface import Backend, Job
 from jseq._src.core import dtypes
-from jseq._src.core.cells import Kind
+from jseq._src.core.cells import CellKind
 from jseq._src.core.operands import Layer, Outputs
 
 
@@ -73,7 +73,7 @@ def _terms(precision: Any, dtype: np.dtype) -> int:
 
 
 @functools.lru_cache(maxsize=64)  # `refuses` builds the kernel that the pass then launches.
-def _build(backend: Cuda, task: Task, kind: Kind, *settings: Any) -> passes.Compiled:
+def _build(backend: Cuda, task: Task, kind: CellKind, *settings: Any) -> passes.Compiled:
     """Plans, compiles and checks a kernel. `settings` are the fields of `Kernel` after its plan."""
     device = backend.find_gpu()
     if not (plans := backend.planner(task, device.limits)):

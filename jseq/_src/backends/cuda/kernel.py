@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jseq._src.backends.cuda.plan import Plan
-from jseq._src.core.cells import Kind
+from jseq._src.core.cells import CellKind
 
 SOURCES = Path(__file__).with_name("csrc")
 _SHARED = ("../../kinds.h", "common.cuh", "cells.cuh", "mail.cuh", "products.cuh")
@@ -23,7 +23,7 @@ class Cubin(NamedTuple):
 class Kernel(NamedTuple):
     """All that is fixed when a pass is compiled. T, B and the ensemble's size are not."""
 
-    kind: Kind
+    kind: CellKind
     plan: Plan
     directions: int
     dtype: np.dtype  # of the products that XLA makes and takes, and of y

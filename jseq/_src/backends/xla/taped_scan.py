@@ -17,7 +17,7 @@ from jseq._src.core.cells import GATE_PLANES, State, Sums, Weights, plus_bias
 from jseq._src.core.dtypes import cast
 from jseq._src.core.operands import Layer, Outputs, Tape
 from jseq._src.reference import plan as plans
-from jseq._src.reference.built_in_cell import Loop, recording_scan
+from jseq._src.reference.built_in_cell import CellScan, recording_scan
 from jseq._src.reference.built_in_layer import plan_loops, widened
 from jseq._src.reference.directed import (
     carried_steps,
@@ -58,7 +58,7 @@ class Scan(Backend):
 SCAN = Scan()
 
 
-def _loops(job: Job) -> list[Loop]:
+def _loops(job: Job) -> list[CellScan]:
     planner = plans.cpu_plan if job.platforms == ("cpu",) else plans.accelerator_plan
     sizes = plans.Sizes(job.steps, job.rows, job.layer.x.shape[-1], job.hidden, job.is_taped)
     return plan_loops(planner(sizes), job.spec.equations, job.spec.reversed, job.layer)
@@ -125,7 +125,7 @@ def _walk_back(
     kind, d_final = job.spec.equations.kind, _or_zeros(job, cotangents.state)
     dys = [None] * len(tape) if cotangents.y is None else jnp.split(cotangents.y, len(tape), -1)
 
-    def run(direction: int, loop: Loop) -> tuple[Any, Any, dict[str, Any]]:
+    def run(direction: int, loop: CellScan) -> tuple[Any, Any, dict[str, Any]]:
         equations, plan, reverse = loop
         recurrent = equations.operands(cast(layer.cells[direction].recurrent_kernel, np.float32))
         transposed = recurrent.T  # A copy, which does not pay for a single row.

@@ -25,7 +25,7 @@ from jax.sharding import AxisType, NamedSharding
 
 from jseq._src.backends.interface import Job
 from jseq._src.dispatch.sharding.meshes import nearest_mesh
-from jseq._src.dispatch.sharding.split import Pass, Split, spec_of, split_like
+from jseq._src.dispatch.sharding.split import FlatJob, Split, spec_of, split_like
 from jseq._src.jax_utils import sharded_types
 
 
@@ -61,7 +61,7 @@ def lower_whole(context: Any, function: Callable[..., Any], *leaves: Any) -> Any
         return mlir.lower_fun(function)(context.replace(avals_in=avals), *leaves)
 
 
-def lower_shards(context: Any, work: Pass, *leaves: Any) -> Any:
+def lower_shards(context: Any, work: FlatJob, *leaves: Any) -> Any:
     if mesh := _explicit_mesh(context):
         specs = [a.sharding.spec for a in context.avals_in]
         split = split_like(specs, work.operand_places, len(work.sizes))
@@ -91,7 +91,7 @@ def _stand_in_devices(context: Any) -> tuple[Any, ...]:
     return ()
 
 
-def _under_shard_map(work: Pass, mesh: Any, split: Split) -> Callable[..., Any]:
+def _under_shard_map(work: FlatJob, mesh: Any, split: Split) -> Callable[..., Any]:
     names = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
     mesh = mesh.update_axis_types(dict.fromkeys(names, AxisType.Auto))
 
@@ -108,7 +108,7 @@ def _under_shard_map(work: Pass, mesh: Any, split: Split) -> Callable[..., Any]:
     return run
 
 
-def _partitioned(work: Pass, devices: Sequence[Any]) -> Callable[..., Any]:
+def _partitioned(work: FlatJob, devices: Sequence[Any]) -> Callable[..., Any]:
     operand_places, result_places = work.operand_places, work.result_places
     x64 = jax.enable_x64.value  # XLA calls `partition` later, and outside the caller's settings.
 

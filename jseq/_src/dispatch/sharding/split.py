@@ -92,7 +92,7 @@ def explicit_shardings(
     return list(map(sharding, models, places_of([wanted], shapes, members, batch)))
 
 
-class Pass(NamedTuple):
+class FlatJob(NamedTuple):
     """A job as a function from a list of arrays to a list of arrays."""
 
     job: Job

@@ -57,7 +57,7 @@ def result_axes(sides: tuple[Side, Side], n: int, axes: Axes) -> Axes:
     return tuple(map(kept.index, axes))
 
 
-class Products:
+class ProductReader:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         # Where `[x, h]` has cut a matrix: its array, a stride, and the first element after the cut.

@@ -10,7 +10,7 @@ from jseq._src.backends import library
 from jseq._src.backends.cpu.compiler.program import FIRST_STREAM, TOTALS, Phase
 from jseq._src.rowir.operations import Form, Op
 from jseq._src.rowir.printer import nest_text
-from jseq._src.rowir.strides import Loop
+from jseq._src.rowir.strides import Level
 
 _SPACES = "band", "step", "slot", "fixed", "totals"
 
@@ -68,7 +68,7 @@ class _Disassembler:
         op, result, detail = Op[self._names[code]], self._place(), ""
         if op.form is Form.STRIDED:
             loops = (self._take(3) for _ in range(4))
-            detail = " " + nest_text(tuple(Loop(size, (a, b)) for size, a, b in loops))
+            detail = " " + nest_text(tuple(Level(size, (a, b)) for size, a, b in loops))
         elif op.form is Form.INDEXED:
             self._take(2)
         operands = ", ".join(self._place() for _ in op.value.types.partition(">")[0])
