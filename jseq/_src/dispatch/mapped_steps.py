@@ -21,42 +21,21 @@ def has_shared_rule(spec: StepSpec, layer: StepLayer, mapped: StepLayer) -> bool
 
     The kernel would run it for each element, which differs unless the rule is linear.
     """
-    for direction, step in enumerate(spec.steps):
+    for step, cell, cell_axes in zip(spec.steps, layer.cells, mapped.cells, strict=True):
         jaxpr = step.program.jaxpr
-        rules = [
-            one
-            for one in jaxpr.eqns
-            if jaxprs.has_primitive(jaxpr.replace(eqns=[one]), "custom_vjp_call")
-        ]
-        given = [
-            _axes(*pair)
-            for pair in (
-                (layer.cells[direction], mapped.cells[direction]),
-                *((getattr(layer, name), getattr(mapped, name)) for name in Arguments._fields[1:]),
-            )
-        ]
-        sources = {
-            var
-            for var, axis in zip(jaxpr.invars, (a for part in given for a in part), strict=True)
-            if axis is not None
-        }
-        count = len(step.types.state)
-        olds, news = (
-            jaxpr.invars[len(jaxpr.invars) - count :],
-            jaxpr.outvars[len(jaxpr.outvars) - count :],
+        axes = _axes(
+            (cell, layer.keep, layer.x, layer.state),
+            (cell_axes, mapped.keep, mapped.x, mapped.state),
         )
+        sources = {var for var, axis in zip(jaxpr.invars, axes, strict=True) if axis is not None}
+        state = jaxpr.invars[len(jaxpr.invars) - len(step.types.state) :]
+        updates = dict(zip(state, jaxpr.outvars[len(step.y_types) :], strict=True))
         if jax.tree.leaves((mapped.flags, mapped.reset_state)):
-            sources.update(olds)
-        # A part of the state is mapped once its update is, which may take a step for each part.
-        for _ in range(count + 1 if rules else 0):
-            reached = jaxprs.computed_from(jaxpr, sources)
-            sources.update(
-                old
-                for old, new in zip(olds, news, strict=True)
-                if jaxprs.variables_in([new]) & reached
-            )
-        if any(reached.isdisjoint(rule.outvars) for rule in rules):
-            return True
+            sources.update(state)
+        for one in jaxpr.eqns:
+            is_rule = jaxprs.has_primitive(jaxpr.replace(eqns=[one]), "custom_vjp_call")
+            if is_rule and not sources & jaxprs.needed_over_steps(jaxpr, one.outvars, updates):
+                return True
     return False
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Protocol, Self
 
+from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import DebugInfo, Primitive
+from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, Primitive
 
 Parameters = dict[str, Any]  # of an equation
 
@@ -14,6 +15,12 @@ class Atom(Protocol):
 
     @property
     def aval(self) -> ShapedArray: ...
+
+
+class Constant(Atom, Protocol):
+    """A literal."""
+
+    val: Array
 
 
 class Equation(Protocol):
@@ -36,3 +43,6 @@ class Body(Protocol):
     debug_info: DebugInfo
 
     def replace(self, **fields: object) -> Self: ...
+
+
+OpenOrClosed = Body | Jaxpr | ClosedJaxpr

@@ -3,12 +3,15 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.extend import core, source_info_util
+
+from jseq._src.jax_utils.jaxpr_types import Atom, Body, Constant, Equation, OpenOrClosed, Parameters
 
 # Calls that mean no more than their body, and calls that add a rule for some transform.
 PLAIN_CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr")
@@ -26,14 +29,15 @@ _HIJAX_CALLS = {
 }
 
 # (equation, the values of its operands) -> the values of its results
-Apply = Callable[[Any, list[Any]], Sequence[Any]]
+Apply = Callable[[Equation, list[Array]], Sequence[Array]]
+Item = TypeVar("Item")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Traced:
     """A function of the arrays that it read, and of its own arguments."""
 
-    jaxpr: Any
+    jaxpr: Body
     results: Any  # their structure
 
     def __call__(self, captured: Sequence[Any], *arguments: Any, apply: Apply | None = None) -> Any:
@@ -41,7 +45,7 @@ class Traced:
         return self.results.unflatten(evaluated(self.jaxpr, leaves, apply or bind))
 
 
-def traced(function: Callable[..., Any], *arguments: Any) -> tuple[Traced, list[Any]]:
+def traced(function: Callable[..., Any], *arguments: Any) -> tuple[Traced, list[Array]]:
     """`function` as it is now, for arguments of these types, and the arrays that it reads."""
     # JAX caches traces by the function's identity, hence a new function.
     closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arguments)
@@ -51,7 +55,7 @@ def traced(function: Callable[..., Any], *arguments: Any) -> tuple[Traced, list[
     return Traced(jaxpr, jax.tree.structure(shapes)), list(closed.consts)
 
 
-def traced_flat(function: Callable[..., Any], *arguments: Any) -> tuple[Traced, list[Any]]:
+def traced_flat(function: Callable[..., Any], *arguments: Any) -> tuple[Traced, list[Array]]:
     """`traced`, with the bodies of `jit` calls in their place."""
     program, captured = traced(function, *arguments)
     if not any(equation.primitive.name in PLAIN_CALLS for equation in program.jaxpr.eqns):
@@ -59,12 +63,13 @@ def traced_flat(function: Callable[..., Any], *arguments: Any) -> tuple[Traced, 
     return traced(lambda *a: program(captured, *a, apply=inlining(bind)), *arguments)
 
 
-def assembled(like: Any, invars: Any, equations: Any, outvars: Any, effects: Any = ()) -> Any:
+def assembled(like: Any, invars: Any, equations: Any, outvars: Any, effects: Any = ()) -> Body:
     info = like.debug_info.with_unknown_names()
-    return core.Jaxpr((), list(invars), list(outvars), list(equations), frozenset(effects), info)
+    parts = list(invars), list(outvars), list(equations)
+    return opened(core.Jaxpr((), *parts, frozenset(effects), info))
 
 
-def bind(equation: Any, operands: list[Any]) -> Sequence[Any]:
+def bind(equation: Equation, operands: list[Array]) -> Sequence[Array]:
     primitive = equation.primitive
     results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return results if primitive.multiple_results else [results]
@@ -73,7 +78,7 @@ def bind(equation: Any, operands: list[Any]) -> Sequence[Any]:
 def inlining(apply: Apply) -> Apply:
     """`apply`, for the equations inside `jit` calls too."""
 
-    def inline(equation: Any, operands: list[Any]) -> Sequence[Any]:
+    def inline(equation: Equation, operands: list[Array]) -> Sequence[Array]:
         if equation.primitive.name in PLAIN_CALLS:
             return evaluated(body_of(equation), operands, inline)
         return apply(equation, operands)
@@ -81,12 +86,12 @@ def inlining(apply: Apply) -> Apply:
     return inline
 
 
-def evaluated(jaxpr: Any, arguments: Sequence[Any], apply: Apply = bind) -> list[Any]:
+def evaluated(jaxpr: Any, arguments: Sequence[Array], apply: Apply = bind) -> list[Array]:
     """The results of a jaxpr, open or closed. New equations keep the old ones' source lines."""
     constants, jaxpr = getattr(jaxpr, "consts", ()), opened(jaxpr)
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
 
-    def read(atom: Any) -> Any:
+    def read(atom: Atom) -> Array:
         return atom.val if is_literal(atom) else values[atom]
 
     outer = source_info_util.current()
@@ -105,7 +110,7 @@ def evaluated(jaxpr: Any, arguments: Sequence[Any], apply: Apply = bind) -> list
     return list(map(read, jaxpr.outvars))
 
 
-def opened(jaxpr: Any) -> Any:
+def opened(jaxpr: Any) -> Body:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
@@ -134,7 +139,7 @@ def mark_on(jaxpr: Any) -> Any:
     return getattr(opened(jaxpr).debug_info.traced_for, "mark", None)
 
 
-def name_of(equation: Any) -> str:
+def name_of(equation: Equation) -> str:
     """The name of its primitive, or of the call that it stands for."""
     name = equation.primitive.name
     if name != "call_hi_primitive":
@@ -147,11 +152,11 @@ def name_of(equation: Any) -> str:
     return _HIJAX_CALLS.get(kind.__name__, name) if is_jaxs else name
 
 
-def is_hijax_call(equation: Any) -> bool:
+def is_hijax_call(equation: Equation) -> bool:
     return name_of(equation) != equation.primitive.name
 
 
-def body_of(equation: Any) -> Any:
+def body_of(equation: Equation) -> Any:
     """The jaxpr inside a call or a scan."""
     if is_hijax_call(equation):
         expand = jax.make_jaxpr(lambda *a: equation.primitive.to_lojax(*a, **equation.params))
@@ -159,14 +164,14 @@ def body_of(equation: Any) -> Any:
     return next(equation.params[k] for k in ("jaxpr", "call_jaxpr", "call") if k in equation.params)
 
 
-def bodies_of(equation: Any) -> list[Any]:
+def bodies_of(equation: Equation) -> list[Body]:
     """All the jaxprs inside an equation, opened."""
     if is_hijax_call(equation):
         return [opened(body_of(equation))]
-    return list(core.jaxprs_in_params(equation.params))
+    return list(map(opened, core.jaxprs_in_params(equation.params)))
 
 
-def branch_for(platform: str, equation: Any) -> Any:
+def branch_for(platform: str, equation: Equation) -> Any:
     """The branch that it takes in a `lax.platform_dependent`, or None for any other equation."""
     platforms = equation.params.get("branches_platforms") or ()
     # A branch that names no platform comes last.
@@ -174,7 +179,7 @@ def branch_for(platform: str, equation: Any) -> Any:
     return next((equation.params["branches"][n] for n in chosen), None)
 
 
-def scan_counts(equation_params: dict[str, Any]) -> tuple[int, int]:
+def scan_counts(equation_params: Parameters) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are its carry."""
     if "num_carry" in equation_params:
         return equation_params["num_consts"], equation_params["num_carry"]
@@ -182,12 +187,12 @@ def scan_counts(equation_params: dict[str, Any]) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
-def other_settings(equation_params: dict[str, Any]) -> Hashable:
+def other_settings(equation_params: Parameters) -> Hashable:
     """A scan's parameters but its body."""
     return tuple(sorted(item for item in equation_params.items() if item[0] != "jaxpr"))
 
 
-def is_literal(atom: Any) -> bool:
+def is_literal(atom: object) -> TypeGuard[Constant]:
     return isinstance(atom, core.Literal)
 
 
@@ -196,11 +201,11 @@ def is_differentiable(value: Any) -> bool:
     return hasattr(value, "dtype") and bool(jnp.issubdtype(value.dtype, jnp.inexact))
 
 
-def variables_in(atoms: Iterable[Any]) -> set[Any]:
+def variables_in(atoms: Iterable[Atom]) -> set[Atom]:
     return {atom for atom in atoms if not is_literal(atom)}
 
 
-def equations_in(jaxpr: Any) -> Iterator[Any]:
+def equations_in(jaxpr: OpenOrClosed) -> Iterator[Equation]:
     """At any depth."""
     for equation in opened(jaxpr).eqns:
         yield equation
@@ -208,7 +213,7 @@ def equations_in(jaxpr: Any) -> Iterator[Any]:
             yield from equations_in(inner)
 
 
-def equations_with_rules(jaxpr: Any) -> Iterator[Any]:
+def equations_with_rules(jaxpr: OpenOrClosed) -> Iterator[Equation]:
     """`equations_in`, and those that its `custom_jvp` rules add to a derivative."""
     for equation in equations_in(jaxpr):
         yield equation
@@ -218,11 +223,16 @@ def equations_with_rules(jaxpr: Any) -> Iterator[Any]:
                 yield from equations_in(_pushed_forward(equation))
 
 
-def _pushed_forward(equation: Any) -> Any:
-    def rule(*operands: Any) -> Any:
-        moving = list(map(is_differentiable, operands))
-        floats = list(itertools.compress(operands, moving))
-        return jax.jvp(lambda *a: bind(equation, merged(moving, a, operands)), floats, floats)[1]
+def jvp_of(equation: Equation, operands: Sequence[Array], tangents: Sequence[Array]) -> Any:
+    """Its results and their tangents. Only the operands that are floats have `tangents`."""
+    moving = [is_differentiable(jax.typeof(a)) for a in operands]
+    floats = list(itertools.compress(operands, moving))
+    return jax.jvp(lambda *a: bind(equation, merged(moving, a, operands)), floats, list(tangents))
+
+
+def _pushed_forward(equation: Equation) -> OpenOrClosed:
+    def rule(*operands: Array) -> list[Array]:
+        return jvp_of(equation, operands, list(filter(is_differentiable, operands)))[1]
 
     return jax.make_jaxpr(rule)(*(atom.aval for atom in equation.invars))
 
@@ -234,11 +244,11 @@ def holds_arrays(jaxpr: Any) -> bool:
     return any(isinstance(body, core.ClosedJaxpr) and body.consts for body in bodies)
 
 
-def has_primitive(jaxpr: Any, *names: str) -> bool:
+def has_primitive(jaxpr: OpenOrClosed, *names: str) -> bool:
     return any(name_of(equation) in names for equation in equations_in(jaxpr))
 
 
-def needed_for(jaxpr: Any, results: Iterable[Any]) -> set[Any]:
+def needed_for(jaxpr: Body, results: Iterable[Atom]) -> set[Atom]:
     """These variables, and all that they are computed from."""
     needed = variables_in(results)
     for equation in reversed(jaxpr.eqns):
@@ -247,7 +257,17 @@ def needed_for(jaxpr: Any, results: Iterable[Any]) -> set[Any]:
     return needed
 
 
-def computed_from(jaxpr: Any, sources: Iterable[Any]) -> set[Any]:
+def needed_over_steps(
+    body: Body, results: Iterable[Atom], updates: Mapping[Atom, Atom]
+) -> set[Atom]:
+    """`needed_for`, in a loop that has `updates` as the next values of its carry."""
+    needed = needed_for(body, results)
+    while more := variables_in(updates[var] for var in needed & updates.keys()) - needed:
+        needed |= needed_for(body, more)
+    return needed
+
+
+def computed_from(jaxpr: Body, sources: Iterable[Atom]) -> set[Atom]:
     """These variables, and all that are computed from any of them."""
     found = set(sources)
     for equation in jaxpr.eqns:
@@ -262,7 +282,7 @@ def merged(flags: Iterable[bool], some: Iterable[Any], others: Iterable[Any]) ->
     return [next(given) if flag else other for flag, other in zip(flags, others, strict=True)]
 
 
-def cut(items: Iterable[Any], *sizes: int) -> list[list[Any]]:
+def cut(items: Iterable[Item], *sizes: int) -> list[list[Item]]:
     """Consecutive parts of these sizes, and the rest."""
     items = iter(items)
     return [*(list(itertools.islice(items, size)) for size in sizes), list(items)]

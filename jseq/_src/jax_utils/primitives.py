@@ -8,9 +8,8 @@ import enum
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn
-
 from jseq._src.jax_utils import jaxprs
+from jseq._src.jax_utils.jaxpr_types import Equation
 
 
 class Kind(enum.Enum):
@@ -222,12 +221,12 @@ def names_of(*kinds: Kind) -> frozenset[str]:
     return frozenset(name for name, facts in _TABLE.items() if facts.kind in kinds)
 
 
-def facts_of(equation: JaxprEqn) -> Facts:
+def facts_of(equation: Equation) -> Facts:
     """Nothing is assumed of an equation that is not `is_listed`."""
     return _TABLE[jaxprs.name_of(equation)] if is_listed(equation) else _UNKNOWN
 
 
-def is_listed(equation: JaxprEqn) -> bool:
+def is_listed(equation: Equation) -> bool:
     """Whether the table has its primitive, and every parameter that is not None."""
     facts = _TABLE.get(jaxprs.name_of(equation))
     return facts is not None and all(
@@ -236,7 +235,7 @@ def is_listed(equation: JaxprEqn) -> bool:
     )
 
 
-def unread_parameter(equation: JaxprEqn) -> str | None:
+def unread_parameter(equation: Equation) -> str | None:
     """A parameter of a known primitive that a back end would ignore."""
     return unread_in(jaxprs.name_of(equation), equation.params)
 

@@ -104,14 +104,7 @@ def _with_closed_rule(known: dict[int, Any], equation: Any, operands: list[Any])
     if equation.primitive.name != "custom_jvp_call":
         return jaxprs.bind(equation, operands)
     moving = [n for n, a in enumerate(operands) if jaxprs.is_differentiable(jax.typeof(a))]
-
-    def with_tangents(primals: list[Any], tangents: list[Any]) -> Any:
-        def call(*some: Any) -> Any:
-            given = dict(zip(moving, some, strict=True))
-            return jaxprs.bind(equation, [given.get(n, a) for n, a in enumerate(primals)])
-
-        return jax.jvp(call, [primals[n] for n in moving], tangents)
-
+    with_tangents = functools.partial(jaxprs.jvp_of, equation)
     try:
         rule, reads = jaxprs.traced(with_tangents, operands, [operands[n] for n in moving])
     except Exception:  # A rule may raise anything. It will again if it is needed.

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from jseq._src.loops.loop import Loop
 
 # (the loop's operands, a number of steps) -> its results
 Run = Callable[[Sequence[Array], int], list[Array]]
+# The carry, and the ys that inference writes in place.
+_State = tuple[list[Array], list[Array]]
 
 
 class Chunks(NamedTuple):
@@ -38,7 +40,7 @@ def in_chunks(
     # The gradient of a slice is as large as the whole, so such xs are cut up in advance.
     is_cut = loop.cut(moving)[2] if moving else [False] * len(xs)
 
-    def chunk(length: int, carry: list[Array], start: Array, cut: list[Array]) -> list[Any]:
+    def chunk(length: int, carry: list[Array], start: Array, cut: list[Array]) -> list[list[Array]]:
         parts = [
             None if flag else lax.dynamic_slice_in_dim(a, start, length)
             for a, flag in zip(xs, is_cut, strict=True)
@@ -46,16 +48,15 @@ def in_chunks(
         results = run([*constants, *carry, *jaxprs.merged(is_cut, cut, parts)], length)
         return jaxprs.cut(results, loop.carry_count)
 
-    def some_chunks(first: int, count: int, size: int, state: Any) -> Any:
+    def some_chunks(first: int, count: int, size: int, state: _State) -> tuple[_State, list[Array]]:
         """Inference writes ys in place. A gradient would copy them whole for each chunk."""
-        one: Any = functools.partial(chunk, size)
+        one: Callable[..., list[list[Array]]] = functools.partial(chunk, size)
         one = jax.checkpoint(one, prevent_cse=False) if chunks.replays else one
 
-        def step(state: Any, given: Any) -> Any:
-            carry, ys = one(state[0], *given)
-            update = functools.partial(
-                lax.dynamic_update_slice_in_dim, start_index=given[0], axis=0
-            )
+        def step(state: _State, given: tuple[Array, list[Array]]) -> tuple[_State, list[Array]]:
+            start, cut = given
+            carry, ys = one(state[0], start, cut)
+            update = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
             return (carry, list(map(update, state[1], ys))), ys if moving else []
 
         cut = [

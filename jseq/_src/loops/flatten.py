@@ -3,13 +3,14 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jseq._src.jax_utils import jaxprs, primitives, sharded_types
+from jseq._src.jax_utils.jaxpr_types import Body, Equation, OpenOrClosed, Parameters
 from jseq._src.jax_utils.primitives import Kind
 from jseq._src.loops.loop import Loop
 from jseq._src.reference import padding
@@ -22,7 +23,7 @@ _MULTILINEAR = primitives.names_of(Kind.PRODUCT) | {
 }
 
 
-def flattened(settings: dict[str, Any], control_flow: bool) -> tuple[Loop, list[Any]]:
+def flattened(settings: Parameters, control_flow: bool) -> tuple[Loop, list[Array]]:
     """The loop of a scan with these parameters, and the arrays that go before its operands.
 
     `jit` calls are always written out. With `control_flow`, so are checkpoints, short inner loops,
@@ -30,7 +31,7 @@ def flattened(settings: dict[str, Any], control_flow: bool) -> tuple[Loop, list[
     """
     body, (constants, carried) = settings["jaxpr"], jaxprs.scan_counts(settings)
 
-    def step(*arguments: Any) -> list[Any]:
+    def step(*arguments: Array) -> list[Array]:
         if control_flow:
             return _Writer(arguments[constants:]).inlined(body, *arguments)
         return jaxprs.evaluated(body, arguments, jaxprs.inlining(jaxprs.bind))
@@ -39,21 +40,20 @@ def flattened(settings: dict[str, Any], control_flow: bool) -> tuple[Loop, list[
     jaxpr = program.jaxpr
     needed = jaxprs.needed_for(jaxpr, jaxpr.outvars)
     jaxpr = jaxpr.replace(eqns=[one for one in jaxpr.eqns if not needed.isdisjoint(one.outvars)])
-    return Loop(
-        jaxpr, len(captured) + constants, carried, settings["length"], settings["reverse"]
-    ), captured
+    count = len(captured) + constants
+    return Loop(jaxpr, count, carried, settings["length"], settings["reverse"]), captured
 
 
 class _Writer:
     """Evaluates jaxprs, and keeps track of the tracers that differ from step to step."""
 
-    def __init__(self, varying: Sequence[Any]) -> None:
+    def __init__(self, varying: Sequence[Array]) -> None:
         self._varying = {id(a): a for a in varying}
 
-    def inlined(self, jaxpr: Any, *arguments: Any) -> list[Any]:
+    def inlined(self, jaxpr: OpenOrClosed, *arguments: Array) -> list[Array]:
         return jaxprs.evaluated(jaxpr, arguments, jaxprs.inlining(self._apply))
 
-    def _apply(self, equation: Any, operands: list[Any]) -> Sequence[Any]:
+    def _apply(self, equation: Equation, operands: list[Array]) -> Sequence[Array]:
         varies = any(id(a) in self._varying for a in operands)
         results = None if primitives.unread_parameter(equation) else self._parts(equation, operands)
         if results is None:
@@ -61,7 +61,7 @@ class _Writer:
             self._varying.update((id(a), a) for a in results if varies)
         return results
 
-    def _parts(self, equation: Any, operands: list[Any]) -> list[Any] | None:
+    def _parts(self, equation: Equation, operands: list[Array]) -> list[Array] | None:
         """Its results by way of simpler equations, if there are such."""
         name, settings = jaxprs.name_of(equation), equation.params
         has_slope = any(jaxprs.is_differentiable(var.aval) for var in equation.outvars)
@@ -76,7 +76,9 @@ class _Writer:
             return self._traced(_step_by_step, settings, operands)
         return self._selected(settings["branches"], *operands) if name == "cond" else None
 
-    def _selected(self, branches: Sequence[Any], index: Any, *operands: Any) -> list[Any] | None:
+    def _selected(
+        self, branches: Sequence[OpenOrClosed], index: Array, *operands: Array
+    ) -> list[Array] | None:
         """Runs all the branches of a `cond`, if those that are not taken can have no effect."""
         sides = []
         for branch in branches:
@@ -90,12 +92,12 @@ class _Writer:
             sides.append(_Side(program, reads, guarded))
         return self._traced(_one_of, sides, index)
 
-    def _traced(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    def _traced(self, function: Callable[..., list[Array]], *arguments: object) -> list[Array]:
         program, captured = jaxprs.traced(lambda: function(*arguments))
         return self.inlined(program.jaxpr, *captured)
 
 
-def _without_empty_arrays(equation: Any, operands: list[Any]) -> list[Any] | None:
+def _without_empty_arrays(equation: Equation, operands: list[Array]) -> list[Array] | None:
     """Its results, if it needs no empty array for them. Models pass those for inputs they lack."""
     name, results = equation.primitive.name, [var.aval for var in equation.outvars]
     full = [a for a, atom in zip(operands, equation.invars, strict=True) if atom.aval.size]
@@ -107,31 +109,30 @@ def _without_empty_arrays(equation: Any, operands: list[Any]) -> list[Any] | Non
     return None
 
 
-def _is_short(settings: dict[str, Any]) -> bool:
+def _is_short(settings: Parameters) -> bool:
     equations = sum(1 for _ in jaxprs.equations_in(settings["jaxpr"]))
     return 0 < settings["length"] <= min(MOST_STEPS, _MOST_EQUATIONS // max(equations, 1))
 
 
-def _step_by_step(settings: dict[str, Any], operands: list[Any]) -> list[Any]:
+def _step_by_step(settings: Parameters, operands: list[Array]) -> list[Array]:
     count, carried = jaxprs.scan_counts(settings)
     constants, carry, xs = jaxprs.cut(operands, count, carried)
     order, ys = -1 if settings["reverse"] else 1, []
     for time in range(settings["length"])[::order]:
         now = [lax.index_in_dim(x, time, keepdims=False) for x in xs]
-        carry, y = jaxprs.cut(
-            jaxprs.evaluated(settings["jaxpr"], [*constants, *carry, *now]), carried
-        )
+        results = jaxprs.evaluated(settings["jaxpr"], [*constants, *carry, *now])
+        carry, y = jaxprs.cut(results, carried)
         ys.append([lax.expand_dims(jnp.asarray(a), [0]) for a in y])
     return [*carry, *(lax.concatenate(parts[::order], 0) for parts in zip(*ys, strict=True))]
 
 
-def _vary_alike(index: Any, operands: Iterable[Any]) -> bool:
+def _vary_alike(index: Array, operands: Iterable[Array]) -> bool:
     """Under `shard_map`, guarding a branch's operands must not change their types."""
     own, *found = (sharded_types.varying_axes(jax.typeof(a)) for a in (index, *operands))
     return len(set(found)) < 2 and all(own <= axes for axes in found)
 
 
-def _to_guard(branch: Any, varies: list[bool]) -> list[bool]:
+def _to_guard(branch: Body, varies: list[bool]) -> list[bool]:
     """Which operands of a branch must be selected away at the steps that do not take it.
 
     A parameter need not be, and can stay the same at all steps, if no slope on the way to it is
@@ -139,7 +140,7 @@ def _to_guard(branch: Any, varies: list[bool]) -> list[bool]:
     """
     varying = jaxprs.computed_from(branch, itertools.compress(branch.invars, varies))
 
-    def is_safe(equation: Any) -> bool:
+    def is_safe(equation: Equation) -> bool:
         facts = primitives.facts_of(equation)
         return (
             facts.is_linear
@@ -160,10 +161,10 @@ class _Side(NamedTuple):
     """A branch of a `cond`, written out."""
 
     program: jaxprs.Traced
-    reads: list[Any]
+    reads: list[Array]
     guarded: list[bool]
 
-    def __call__(self, is_taken: Any) -> list[Any]:
+    def __call__(self, is_taken: Array) -> list[Array]:
         """When it is not taken, it is kept out of the gradients, as a masked step is."""
         return padding.in_real_rows(
             lambda own: self.program(jaxprs.merged(self.guarded, own, self.reads)),
@@ -172,7 +173,7 @@ class _Side(NamedTuple):
         )
 
 
-def _one_of(sides: Sequence[_Side], index: Any) -> list[Any]:
+def _one_of(sides: Sequence[_Side], index: Array) -> list[Array]:
     results = [side(jnp.asarray(index) == number) for number, side in enumerate(sides)]
     return [
         lax.select_n(*sharded_types.vary_together((index, *cases)))

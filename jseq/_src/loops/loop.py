@@ -4,49 +4,52 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import jax
-from jax import lax
+from jax import Array, lax
+from jax.core import ShapedArray
 from jax.extend import core
 
 from jseq._src.backends import costs
 from jseq._src.jax_utils import jaxprs, primitives
+from jseq._src.jax_utils.jaxpr_types import Atom, Body, Equation
+from jseq._src.jax_utils.jaxprs import Item
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Loop:
     """It takes the constants, the first carry and xs, and gives the last carry and ys."""
 
-    body: Any  # an open jaxpr
+    body: Body
     constant_count: int
     carry_count: int
     length: int
     reverse: bool
 
     @property
-    def constants(self) -> list[Any]:
+    def constants(self) -> list[Atom]:
         return self.body.invars[: self.constant_count]
 
     @property
-    def carry(self) -> list[Any]:
+    def carry(self) -> list[Atom]:
         return self.body.invars[self.constant_count :][: self.carry_count]
 
     @property
-    def xs(self) -> list[Any]:
+    def xs(self) -> list[Atom]:
         return self.body.invars[self.constant_count + self.carry_count :]
 
     @property
-    def updates(self) -> dict[Any, Any]:
+    def updates(self) -> dict[Atom, Atom]:
         """For each variable of the carry, its next value."""
         return dict(zip(self.carry, self.body.outvars, strict=False))
 
     @property
-    def ys(self) -> list[Any]:
+    def ys(self) -> list[Atom]:
         return self.body.outvars[self.carry_count :]
 
     @functools.cached_property
-    def varying(self) -> set[Any]:
+    def varying(self) -> set[Atom]:
         """The variables that may differ from step to step."""
         return jaxprs.computed_from(self.body, self.body.invars[self.constant_count :])
 
@@ -54,42 +57,34 @@ class Loop:
     def work(self) -> costs.XlaWork:
         return costs.work_in(self.body, self.body.invars[self.constant_count :])
 
-    def cone_of(self, carry: Sequence[Any]) -> set[Any]:
+    def cone_of(self, carry: Sequence[Atom]) -> set[Atom]:
         """The variables that this part of the carry depends on, over any number of steps."""
-        needed, updates = set(carry), self.updates
-        while True:
-            more = jaxprs.needed_for(
-                self.body, [*needed, *(updates[v] for v in needed & updates.keys())]
-            )
-            if more == needed:
-                return needed
-            needed = more
+        return jaxprs.needed_over_steps(self.body, carry, self.updates)
 
-    def cut(self, operands: Sequence[Any]) -> list[list[Any]]:
+    def cut(self, operands: Sequence[Item]) -> list[list[Item]]:
         return jaxprs.cut(operands, self.constant_count, self.carry_count)
 
     @property
-    def operand_types(self) -> list[Any]:
+    def operand_types(self) -> list[ShapedArray]:
         fixed = [var.aval for var in (*self.constants, *self.carry)]
         return fixed + [self.stacked(var.aval) for var in self.xs]
 
-    def stacked(self, aval: Any) -> Any:
+    def stacked(self, aval: ShapedArray) -> ShapedArray:
         """The type of a value at all the steps."""
-        return core.unmapped_aval(self.length, 0, aval)
+        return cast(ShapedArray, core.unmapped_aval(self.length, 0, aval))
 
-    def scanned(self, operands: Sequence[Any]) -> list[Any]:
+    def scanned(self, operands: Sequence[Array]) -> list[Array]:
         constants, first, xs = self.cut(operands)
 
-        def step(carry: list[Any], x: list[Any]) -> Any:
-            return jaxprs.cut(
-                jaxprs.evaluated(self.body, [*constants, *carry, *x]), self.carry_count
-            )
+        def step(carry: list[Array], x: list[Array]) -> tuple[list[Array], list[Array]]:
+            results = jaxprs.evaluated(self.body, [*constants, *carry, *x])
+            return results[: self.carry_count], results[self.carry_count :]
 
         length = len(xs[0]) if xs else self.length
         last, ys = lax.scan(step, first, xs, length=length, reverse=self.reverse)
         return [*last, *ys]
 
-    def mapped(self, operands: Sequence[Any]) -> list[Any]:
+    def mapped(self, operands: Sequence[Array]) -> list[Array]:
         """All steps at once, for a loop with no carry."""
         constants, _, xs = self.cut(operands)
         # XLA would take seconds to work out all the draws of constant keys while it compiles.
@@ -98,7 +93,7 @@ class Loop:
         return jax.vmap(lambda x: step([*constants, *x]), axis_size=self.length)(xs)
 
 
-def _drawing_flat(equation: Any, operands: list[Any]) -> Sequence[Any]:
+def _drawing_flat(equation: Equation, operands: list[Array]) -> Sequence[Array]:
     """Bits depend only on their count. With short axes, XLA's code for them is long and slow."""
     is_plain = primitives.is_listed(equation) and equation.params.get("out_sharding") is None
     if equation.primitive.name != "random_bits" or not is_plain:

@@ -3,12 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+from jax import Array
 
 from jseq._src.core.checks import Shape
 from jseq._src.jax_utils import jaxprs
+from jseq._src.jax_utils.jaxpr_types import Atom
 from jseq._src.loops.chunks import Chunks
 from jseq._src.loops.loop import Loop
 from jseq._src.loops.stages import Stages
@@ -92,7 +94,7 @@ def _stacked(stages: Stages, needs: Needs) -> int:
     return needs.copied + _bytes(handed - jaxprs.variables_in(stages.whole.ys)) + inner
 
 
-def _made_in(loop: Loop) -> Iterator[Any]:
+def _made_in(loop: Loop) -> Iterator[Atom]:
     """The values of each step, with those inside its calls and loops."""
     yield from loop.varying.difference(loop.xs)
     for equation in loop.body.eqns:
@@ -103,15 +105,15 @@ def _made_in(loop: Loop) -> Iterator[Any]:
 def _residual_bytes(loop: Loop, moving: Sequence[bool]) -> int:
     """What the scan's gradient keeps, beyond its operands."""
 
-    def forward(*operands: Any) -> Any:
-        def scan(*some: Any) -> list[Any]:
+    def forward(*operands: Array) -> object:
+        def scan(*some: Array) -> list[Array]:
             return loop.scanned(jaxprs.merged(moving, some, operands))
 
         return jax.vjp(scan, *itertools.compress(operands, moving))[1]
 
-    jaxpr = jax.make_jaxpr(forward)(*loop.operand_types).jaxpr
+    jaxpr = jaxprs.opened(jax.make_jaxpr(forward)(*loop.operand_types))
     return _bytes(jaxprs.variables_in(jaxpr.outvars).difference(jaxpr.invars))
 
 
-def _bytes(variables: Iterable[Any]) -> int:
+def _bytes(variables: Iterable[Atom]) -> int:
     return sum(var.aval.size * var.aval.dtype.itemsize for var in variables)

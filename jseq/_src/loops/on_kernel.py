@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jseq._src.backends import costs, library
 from jseq._src.backends.specs import StepSpec
@@ -15,7 +15,7 @@ from jseq._src.core.requests import Way
 from jseq._src.dispatch import choose
 from jseq._src.dispatch.user_step import ReadLayer, read_layer
 from jseq._src.jax_utils import jaxprs, sharded_types
-from jseq._src.jax_utils.jaxpr_types import Parameters
+from jseq._src.jax_utils.jaxpr_types import Atom, Equation, Parameters
 from jseq._src.loops import rows
 from jseq._src.loops.flatten import flattened
 from jseq._src.loops.loop import Loop
@@ -58,10 +58,9 @@ class OnKernel(Route):
         spec = StepSpec((), (core.reverse,), choose.BACKENDS, is_chosen=True)
         found: list[ReadLayer] = []
 
-        def read(*operands: Any) -> None:
-            found.append(
-                read_layer(spec, self._step, self._layer(core, operands), len(layout.batch))
-            )
+        def read(*operands: Array) -> None:
+            layer = self._layer(core, operands)
+            found.append(read_layer(spec, self._step, layer, len(layout.batch)))
 
         try:
             jax.make_jaxpr(read)(*types)
@@ -108,48 +107,41 @@ class OnKernel(Route):
         )
         return 4 * (sum(copied) + (0 if core.xs else math.prod(self.layout.batch)))
 
-    def run_core(self, core: Loop, operands: Sequence[Any]) -> list[Any]:
+    def run_core(self, core: Loop, operands: Sequence[Array]) -> list[Array]:
         ys, last = self._read(self._layer(core, operands))
         return [
             *(self._rows_back(a[0], var) for a, var in zip(last, core.carry, strict=True)),
             *(self._rows_back(a, var, 1) for a, var in zip(ys, core.ys, strict=True)),
         ]
 
-    def _layer(self, core: Loop, operands: Sequence[Any]) -> StepLayer:
+    def _layer(self, core: Loop, operands: Sequence[Array]) -> StepLayer:
         constants, first, xs = core.cut(list(map(jnp.asarray, operands)))
         xs = [self._rows_first(a, var, 1) for a, var in zip(xs, core.xs, strict=True)]
         first = [self._rows_first(a, var)[None] for a, var in zip(first, core.carry, strict=True)]
         # The kernel reads the number of steps and of rows off an x.
-        return StepLayer(
-            (tuple(constants),),
-            xs or [jnp.zeros((core.length, *self.layout.batch), np.float32)],
-            first,
-        )
+        xs = xs or [jnp.zeros((core.length, *self.layout.batch), np.float32)]
+        return StepLayer((tuple(constants),), xs, first)
 
     def _step(
-        self, _: int, constants: list[Any], keep: Any, xs: list[Any], carry: list[Any]
-    ) -> Any:
+        self, _: int, constants: list[Array], keep: object, xs: list[Array], carry: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
         core = self.stages.core
         moved = map(self._rows_back, (*carry, *xs), (*core.carry, *core.xs))
-        new, ys = jaxprs.cut(
-            jaxprs.evaluated(core.body, [*constants, *moved], _on_any_shard), core.carry_count
-        )
-        return list(map(self._rows_first, ys, core.ys)), list(
-            map(self._rows_first, new, core.carry)
-        )
+        results = jaxprs.evaluated(core.body, [*constants, *moved], _on_any_shard)
+        results = list(map(self._rows_first, results, (*core.carry, *core.ys)))
+        return results[core.carry_count :], results[: core.carry_count]
 
-    def _rows_first(self, array: Any, var: Any, skipped: int = 0) -> Any:
+    def _rows_first(self, array: Array, var: Atom, skipped: int = 0) -> Array:
         rows = [skipped + axis for axis in self.layout.rows.get(var, ())]
-        return jnp.moveaxis(
-            jnp.asarray(array, var.aval.dtype), rows, range(skipped, skipped + len(rows))
-        )
+        array = jnp.asarray(array, var.aval.dtype)
+        return jnp.moveaxis(array, rows, range(skipped, skipped + len(rows)))
 
-    def _rows_back(self, array: Any, var: Any, skipped: int = 0) -> Any:
+    def _rows_back(self, array: Array, var: Atom, skipped: int = 0) -> Array:
         rows = [skipped + axis for axis in self.layout.rows.get(var, ())]
         return jnp.moveaxis(array, range(skipped, skipped + len(rows)), rows)
 
 
-def _on_any_shard(equation: Any, operands: list[Any]) -> Sequence[Any]:
+def _on_any_shard(equation: Equation, operands: list[Array]) -> Sequence[Array]:
     """The body was traced with the types of a mesh, and the kernel's step is traced without."""
     if equation.primitive.name in ("pvary", "reshard", "sharding_constraint"):
         return operands

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend import core
 
 from jseq._src.jax_utils import axes, jaxprs, primitives
+from jseq._src.jax_utils.jaxpr_types import Atom, Equation
 from jseq._src.jax_utils.primitives import Kind
 from jseq._src.loops import stages
 from jseq._src.loops.loop import Loop
@@ -20,6 +21,8 @@ from jseq._src.rowir.obstacles import Obstacle, Unsupported
 
 # What a row must keep after a second axis of rows, and after a first in a step with no product.
 _WIDE_ROW, _NARROW_ROW = 256, 16
+# For each axis of the batch, where an array has it, if it does.
+Rows = tuple[int | None, ...]
 
 
 class RowLayout(NamedTuple):
@@ -27,7 +30,7 @@ class RowLayout(NamedTuple):
 
     stages: Stages
     batch: tuple[int, ...]
-    rows: dict[Any, tuple[int, ...]]  # where they are in the core's operands and results
+    rows: dict[Atom, tuple[int, ...]]  # where they are in the core's operands and results
 
 
 def layouts_of(loop: Loop) -> Iterator[RowLayout | Unsupported]:
@@ -58,7 +61,7 @@ class _Finder:
     loop: Loop
     roles: Roles
     dimensions: axes.Dimensions
-    dependent: list[Any]  # the equations that depend on the state
+    dependent: list[Equation]  # the equations that depend on the state
 
     def best_batch(self) -> tuple[axes.Axis, ...]:
         recurrent = [
@@ -68,35 +71,29 @@ class _Finder:
         if not state:
             return ()
         largest = max(state, key=lambda var: var.aval.size)
+        long = (n for n, size in enumerate(largest.aval.shape) if size > 1)
         candidates = [
             one
-            for one in (
-                self.dimensions.of(largest, n)
-                for n, size in enumerate(largest.aval.shape)
-                if size > 1
-            )
+            for one in (self.dimensions.of(largest, n) for n in long)
             if all(self._link(equation, one) for equation in recurrent)
             and all(self._has(v, one) for v in state)
         ]
         flaws = {one: self._flaws(one) for one in candidates}
         batch: list[axes.Axis] = []
         width = largest.aval.size
-        least = (
-            1 if any(one.primitive.name == "dot_general" for one in self.dependent) else _NARROW_ROW
-        )
+        has_product = any(one.primitive.name == "dot_general" for one in self.dependent)
         for one in sorted(candidates, key=flaws.__getitem__):
-            if width // _size(one) >= (_WIDE_ROW if batch else least) and not (
-                batch and any(flaws[one])
-            ):
+            least = _WIDE_ROW if batch else 1 if has_product else _NARROW_ROW
+            if width // _size(one) >= least and not (batch and any(flaws[one])):
                 batch.append(one)
                 width //= _size(one)
         return tuple(sorted(batch, key=candidates.index))
 
-    def _has(self, atom: Any, dimension: axes.Axis) -> bool:
+    def _has(self, atom: Atom, dimension: axes.Axis) -> bool:
         own = [self.dimensions.of(atom, n) for n in range(atom.aval.ndim)]
         return own.count(dimension) == 1
 
-    def _link(self, equation: Any, dimension: axes.Axis) -> axes.Link | None:
+    def _link(self, equation: Equation, dimension: axes.Axis) -> axes.Link | None:
         """How the equation keeps the dimension's slices apart, if it does."""
         atoms = (*equation.invars, *equation.outvars)
         own = [
@@ -125,33 +122,30 @@ class _Finder:
 
     def layout(self, batch: Sequence[axes.Axis]) -> RowLayout:
         loop, roles, sizes = self.loop, self.roles, tuple(map(_size, batch))
-        rows: dict[Any, Any] = {
+        rows: dict[Atom, Rows] = {
             var: tuple(self.dimensions.axis_in(var, one) for one in batch)
             for var in roles.dependent
         }
         drawn = _drawn(loop)
         equations, early, late = [], [], []
-        needed_early: set[Any] = set()
-        links: Any
+        needed_early: set[Atom] = set()
         for equation in reversed(loop.body.eqns):
             made = set(equation.outvars)
             equations.append(equation)
             if made.isdisjoint(loop.varying):
                 continue
             if made & roles.dependent:
-                links = [self._link(equation, one) for one in batch]
-                if not (all(links) and _is_supported(equation)) and made.isdisjoint(
-                    roles.recurrent
-                ):
+                links = [link for one in batch if (link := self._link(equation, one))]
+                can_stay = len(links) == len(batch) and _is_supported(equation)
+                if not can_stay and made.isdisjoint(roles.recurrent):
                     late.append(equation)
                     continue
             else:
-                links = _links_to(equation, [rows.get(var) for var in equation.outvars], len(batch))
-                is_shared = any(
-                    None in at for a, at in _varying_operands(loop, equation, links or [])
-                )
+                found = _links_to(equation, [rows.get(var) for var in equation.outvars], len(batch))
+                links = found or []
+                is_shared = any(None in at for _, _, at in _varying_operands(loop, equation, links))
                 if (
-                    links is None
+                    found is None
                     or (is_shared and not _broadcasts(equation))
                     or made & (needed_early | drawn)
                     or not _is_supported(equation)
@@ -170,49 +164,36 @@ class _Finder:
         for var, update in staged.core.updates.items():
             if jaxprs.variables_in([update]) & loop.varying:
                 rows.setdefault(update, rows[var])
-        if any(
-            None in rows.get(v, (None,) * len(batch))
-            for v in (*staged.core.carry, *staged.core.xs, *staged.core.ys)
-        ):
+        known = {var: tuple(n for n in at if n is not None) for var, at in rows.items()}
+        ends = *staged.core.carry, *staged.core.xs, *staged.core.ys
+        if any(len(known.get(var, ())) < len(batch) for var in ends):
             raise Unsupported("a part of the state, or of what it takes in, has no rows")
-        return RowLayout(staged, sizes, rows)
+        return RowLayout(staged, sizes, known)
 
     def _with_rows(
         self,
-        equation: Any,
-        links: Any,
-        rows: dict[Any, Any],
-        early: list[Any],
-        needed_early: set[Any],
-    ) -> list[Any]:
+        equation: Equation,
+        links: Sequence[axes.Link],
+        rows: dict[Atom, Rows],
+        early: list[Equation],
+        needed_early: set[Atom],
+    ) -> list[Equation]:
         """Notes where its operands have rows. One that lacks them is first broadcast."""
         added, operands = [], list(equation.invars)
         own = tuple(link[-1] for link in links)
-        for n, (atom, at) in enumerate(
-            zip(equation.invars, _transposed(links, len(operands)), strict=True)
-        ):
-            if jaxprs.is_literal(atom) or atom not in self.loop.varying:
-                continue
+        for n, atom, at in _varying_operands(self.loop, equation, links):
             if None not in at:
                 if rows.setdefault(atom, at) != at:
-                    raise Unsupported(
-                        Obstacle.at(equation, "reads the rows of its operand along another axis")
-                    )
+                    problem = "reads the rows of its operand along another axis"
+                    raise Unsupported(Obstacle.at(equation, problem))
                 continue
             if not _broadcasts(equation):
-                raise Unsupported(
-                    Obstacle.at(
-                        equation, "has an operand that changes with time, and that all rows share"
-                    )
-                )
+                problem = "has an operand that changes with time, and that all rows share"
+                raise Unsupported(Obstacle.at(equation, problem))
             result = equation.outvars[0].aval
             kept = equation.params.get("broadcast_dimensions", range(atom.aval.ndim))
-            shape = [
-                result.shape[k]
-                if k in own
-                else dict(zip(kept, atom.aval.shape, strict=True)).get(k, 1)
-                for k in range(result.ndim)
-            ]
+            sizes = dict(zip(kept, atom.aval.shape, strict=True))
+            shape = [result.shape[k] if k in own else sizes.get(k, 1) for k in range(result.ndim)]
             added.append(_broadcast(atom, shape, kept))
             early.append(added[-1])
             rows[added[-1].outvars[0]] = own
@@ -221,13 +202,12 @@ class _Finder:
             operands[n] = added[-1].outvars[0]
             needed_early.add(atom)
         if added and equation.primitive.name == "broadcast_in_dim":
-            equation = equation.replace(
-                params=equation.params | {"broadcast_dimensions": tuple(range(result.ndim))}
-            )
+            in_place = {"broadcast_dimensions": tuple(range(result.ndim))}
+            equation = equation.replace(params=equation.params | in_place)
         return [*added, equation.replace(invars=operands)]
 
 
-def _broadcast(variable: Any, shape: Sequence[int], kept: Sequence[int]) -> Any:
+def _broadcast(variable: Atom, shape: Sequence[int], kept: Sequence[int]) -> Any:
     """A new equation."""
     settings = {"shape": tuple(shape), "broadcast_dimensions": tuple(kept), "sharding": None}
     primitive = core.primitives.broadcast_in_dim_p
@@ -239,24 +219,21 @@ def _size(dimension: axes.Axis) -> int:
     return dimension[0].aval.shape[dimension[1]]
 
 
-def _transposed(links: Sequence[axes.Link], count: int) -> list[tuple[int | None, ...]]:
-    """For each of the first `count` arrays, its axis in each link."""
-    return [tuple(link[n] for link in links) for n in range(count)]
+def _varying_operands(
+    loop: Loop, equation: Equation, links: Sequence[axes.Link]
+) -> Iterator[tuple[int, Atom, Rows]]:
+    """Each with its number, and its axis in each link."""
+    for n, atom in enumerate(equation.invars):
+        if not jaxprs.is_literal(atom) and atom in loop.varying:
+            yield n, atom, tuple(link[n] for link in links)
 
 
-def _varying_operands(loop: Loop, equation: Any, links: Sequence[axes.Link]) -> list[Any]:
-    pairs = zip(equation.invars, _transposed(links, len(equation.invars)), strict=True)
-    return [
-        (atom, at) for atom, at in pairs if not jaxprs.is_literal(atom) and atom in loop.varying
-    ]
-
-
-def _links_to(equation: Any, results: Sequence[Any], rank: int) -> list[axes.Link] | None:
+def _links_to(
+    equation: Equation, results: Sequence[Rows | None], rank: int
+) -> list[axes.Link] | None:
     """The equation's links that end in the rows of its results, if the core uses any of them."""
-    count, shapes = (
-        len(equation.invars),
-        [a.aval.shape for a in (*equation.invars, *equation.outvars)],
-    )
+    count = len(equation.invars)
+    shapes = [a.aval.shape for a in (*equation.invars, *equation.outvars)]
     used = [(count + n, rows) for n, rows in enumerate(results) if rows is not None]
     whole = [
         link
@@ -270,15 +247,14 @@ def _links_to(equation: Any, results: Sequence[Any], rank: int) -> list[axes.Lin
     return [link for link in found if link] if used and all(found) else None
 
 
-def _broadcasts(equation: Any) -> bool:
+def _broadcasts(equation: Equation) -> bool:
     """Whether an operand of size 1 along an axis stands for any size."""
     kind = primitives.facts_of(equation).kind
-    return (
-        kind in (Kind.ELEMENTWISE, Kind.IDENTITY) or equation.primitive.name == "broadcast_in_dim"
-    )
+    is_broadcast = equation.primitive.name == "broadcast_in_dim"
+    return is_broadcast or kind in (Kind.ELEMENTWISE, Kind.IDENTITY)
 
 
-def _is_supported(equation: Any) -> bool:
+def _is_supported(equation: Equation) -> bool:
     """Whether the row compiler knows all its primitives and dtypes. It knows uint32 in part."""
     name = jaxprs.name_of(equation)
     if name == "custom_vmap_call" or any(
@@ -292,9 +268,9 @@ def _is_supported(equation: Any) -> bool:
     return name == "iota" or not from_jaxpr.obstacle_in(equation)
 
 
-def _drawn(loop: Loop) -> set[Any]:
+def _drawn(loop: Loop) -> set[Atom]:
     """What is made of random bits and constants alone. XLA computes it, so the draws stay exact."""
-    drawn: set[Any] = set()
+    drawn: set[Atom] = set()
     for equation in loop.body.eqns:
         varying = jaxprs.variables_in(equation.invars) & loop.varying
         if equation.primitive.name == "random_bits" or (varying and varying <= drawn):

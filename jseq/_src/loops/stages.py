@@ -8,25 +8,27 @@ Each stage is a loop of its own, and hands its values on stacked over time.
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import Array
 
 from jseq._src.core import checks, dtypes
 from jseq._src.jax_utils import jaxprs, primitives
+from jseq._src.jax_utils.jaxpr_types import Atom, Equation
 from jseq._src.loops.loop import Loop
 from jseq._src.rowir.obstacles import Obstacle, Unsupported
 
-Runner = Callable[[Loop, Sequence[Any]], Sequence[Any]]
+Runner = Callable[[Loop, Sequence[Array]], Sequence[Array]]
 
 
 class Roles(NamedTuple):
     """A loop's variables, by what they depend on and what depends on them."""
 
-    counters: list[Any]  # the parts of the carry that go on whatever the state does
-    state: list[Any]  # the rest of it
-    dependent: set[Any]  # on the state
-    recurrent: set[Any]  # what the largest part of the state depends on
+    counters: list[Atom]  # the parts of the carry that go on whatever the state does
+    state: list[Atom]  # the rest of it
+    dependent: set[Atom]  # on the state
+    recurrent: set[Atom]  # what the largest part of the state depends on
 
     @classmethod
     def of(cls, loop: Loop) -> "Roles":
@@ -56,20 +58,17 @@ class Stages(NamedTuple):
     def others(self) -> list[Loop]:
         return self.before + self.after
 
-    def run(self, operands: Sequence[Any], length: int, core: Runner, scan: Runner) -> list[Any]:
+    def run(
+        self, operands: Sequence[Array], length: int, core: Runner, scan: Runner
+    ) -> list[Array]:
         """The whole loop's results over `length` steps. `scan` runs the other loops among them."""
         whole = self.whole
         values = dict(zip(whole.body.invars, operands, strict=True))
         stacks = {var: values[var] for var in whole.xs}
-        last: dict[Any, Any] = {}
+        last: dict[Atom, Array] = {}
         for loop in (*self.before, self.core, *self.after):
-            runner = (
-                core
-                if loop is self.core
-                else scan
-                if loop.carry or not _can_map(loop)
-                else Loop.mapped
-            )
+            others: Runner = scan if loop.carry or not _can_map(loop) else Loop.mapped
+            runner = core if loop is self.core else others
             arrays = [
                 *(values[var] for var in (*loop.constants, *loop.carry)),
                 *(stacks[var] for var in loop.xs),
@@ -78,17 +77,15 @@ class Stages(NamedTuple):
             last.update(zip(loop.carry, results, strict=False))
             stacks.update(zip(loop.ys, results[loop.carry_count :], strict=True))
 
-        def stacked(atom: Any) -> Any:
-            return (
-                jnp.full(length, atom.val, atom.aval.dtype)
-                if jaxprs.is_literal(atom)
-                else stacks[atom]
-            )
+        def stacked(atom: Atom) -> Array:
+            if jaxprs.is_literal(atom):
+                return jnp.full(length, atom.val, atom.aval.dtype)
+            return stacks[atom]
 
         return [*(last[var] for var in whole.carry), *map(stacked, whole.ys)]
 
 
-def split(loop: Loop, roles: Roles, early: Iterable[Any], late: Iterable[Any]) -> Stages:
+def split(loop: Loop, roles: Roles, early: Iterable[Equation], late: Iterable[Equation]) -> Stages:
     """Moves out of the core `early` equations and what they need, `late` ones and their users.
 
     The first must not depend on the state, and the others must not be recurrent.
@@ -97,21 +94,21 @@ def split(loop: Loop, roles: Roles, early: Iterable[Any], late: Iterable[Any]) -
     counted = loop.cone_of(roles.counters)
     before = jaxprs.needed_for(body, (var for one in early for var in one.outvars)) | counted
     after = jaxprs.computed_from(body, (var for one in late for var in one.outvars))
-    totals: list[Any] = []
+    totals: list[Atom] = []
     while more := [
         v for v in roles.state if v not in totals and jaxprs.variables_in([updates[v]]) & after
     ]:
         totals += more
         after = jaxprs.computed_from(body, [*after, *totals])
     totalled = jaxprs.computed_from(body, totals)
-    groups: list[list[Any]] = [[], [], [], [], []]
+    groups: list[list[Equation]] = [[], [], [], [], []]
     for equation in body.eqns:
         made = set(equation.outvars)
         if made & loop.varying:
             early_ones = 0 if made & counted else 1 if made & before else 2
             groups[4 if made & totalled else 3 if made & after else early_ones].append(equation)
     state = [var for var in roles.state if var not in totals]
-    carries: list[list[Any]] = [roles.counters, [], state, [], totals]
+    carries: list[list[Atom]] = [roles.counters, [], state, [], totals]
     wanted = dict.fromkeys(y for y in loop.ys if not jaxprs.is_literal(y))
     loops = []
     for number in reversed(range(5)):
@@ -128,23 +125,18 @@ def split(loop: Loop, roles: Roles, early: Iterable[Any], late: Iterable[Any]) -
         [one for one in after_core[::-1] if one.body.outvars],
     )
     for equation in body.eqns if stages.others else ():
-        if jaxprs.name_of(equation) == "custom_vjp_call" and loop.varying.isdisjoint(
-            equation.outvars
-        ):
-            raise Unsupported(
-                Obstacle.at(equation, "must see the sum of all that a step gives its result")
-            )
+        is_fixed = loop.varying.isdisjoint(equation.outvars)
+        if is_fixed and jaxprs.name_of(equation) == "custom_vjp_call":
+            problem = "must see the sum of all that a step gives its result"
+            raise Unsupported(Obstacle.at(equation, problem))
     return stages
 
 
-def _part(loop: Loop, equations: list[Any], carry: list[Any], ys: list[Any]) -> Loop:
+def _part(loop: Loop, equations: list[Equation], carry: list[Atom], ys: list[Atom]) -> Loop:
     """With its own copy of what it needs of the work that is the same at every step."""
     results = [*(loop.updates[var] for var in carry), *ys]
-    read = [
-        a
-        for a in (*(a for one in equations for a in one.invars), *results)
-        if not jaxprs.is_literal(a)
-    ]
+    atoms = *(a for one in equations for a in one.invars), *results
+    read = [atom for atom in atoms if not jaxprs.is_literal(atom)]
     fixed = jaxprs.needed_for(loop.body, (var for var in read if var not in loop.varying))
     own = {*carry, *(var for one in equations for var in one.outvars)}
     xs = dict.fromkeys(var for var in read if var in loop.varying and var not in own)
