@@ -86,8 +86,9 @@ def _reshape(settings: Any, old: Any, new: Any) -> list[Link]:
     def starts(shape: Any) -> dict[Any, int]:
         return {math.prod(shape[:n]): n for n, size in enumerate(shape) if size != 1}
 
-    before, after = starts(old), starts(new)
-    return [] if settings["dimensions"] else [(before[k], after[k]) for k in before if k in after]
+    order = settings["dimensions"] or range(len(old))
+    before, after = starts([old[n] for n in order]), starts(new)
+    return [(order[before[k]], after[k]) for k in before if k in after]
 
 
 def _dot_general(settings: Any, left: Any, right: Any, _: Any) -> list[Link]:

@@ -1,12 +1,12 @@
 """JAX's primitives that only move elements, applied to their ids and to views of parameters."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jseq._src.core.checks import Shape
+from jseq._src.jax_utils.axes import links_of
 from jseq._src.rowir.graph import Ids
 from jseq._src.rowir.obstacles import MIXES_ROWS, Unsupported
 from jseq._src.rowir.values import Axes, Outside, Rowwise, View, dense_strides
@@ -43,14 +43,13 @@ def _broadcast(equation: Any, axes: Axes, ids: Ids) -> list[Rowwise]:
 def _reshape(equation: Any, axes: Axes, ids: Ids) -> list[Rowwise]:
     old, new = equation.invars[0].aval.shape, equation.outvars[0].aval.shape
     if equation.primitive.name == "reshape" and (order := equation.params["dimensions"]):
-        ids, axes = ids.transpose(order), tuple(map(tuple(order).index, axes))
-        old = tuple(old[axis] for axis in order)
-    # An axis survives if it has as many elements before it as it had, and its size.
-    places = {(math.prod(new[:axis]), size): axis for axis, size in enumerate(new)}
-    found = [places.get((math.prod(old[:axis]), old[axis])) for axis in axes]
-    axes = tuple(axis for axis in found if axis is not None)
-    if len(axes) < len(found):
+        ids = ids.transpose(order)
+    kept = {
+        a: b for a, b in links_of(equation) if a is not None and b is not None and old[a] == new[b]
+    }
+    if not kept.keys() >= set(axes):
         raise Unsupported(MIXES_ROWS)
+    axes = tuple(kept[axis] for axis in axes)
     return [Rowwise(ids.reshape(_result_shape(equation, axes)), axes)]
 
 
