@@ -6,9 +6,9 @@ import re
 import tempfile
 from pathlib import Path
 
+from jseq._src.core.checks import warn
 from jseq.convert.array_files import find_in_arrays, find_in_npy, find_in_npz, read_safetensors
 from jseq.convert.common import archives
-from jseq.convert.common.draft import warn
 from jseq.convert.common.found import Found, add_layer
 from jseq.convert.common.guards import Budget, Damaged, check_depth
 from jseq.convert.flax.msgpack_file import read_msgpack

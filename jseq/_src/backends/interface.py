@@ -110,9 +110,9 @@ class Backend(abc.ABC):
         """The back end that runs traced steps on the same platform, if there is one."""
         return None
 
-    @abc.abstractmethod
     def refuses(self, job: Job) -> str | None:
         """Why it cannot do the job or, unless it is named, would be slower than the scan."""
+        return None
 
     @abc.abstractmethod
     def forward(self, job: Job, layer: Any) -> Outputs: ...

@@ -2,12 +2,10 @@
 
 import numbers
 import operator
-import os
 import sys
 import typing
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,14 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jseq._src.jax_utils.source_lines import PASSED_OVER
+
 Shape = tuple[int, ...]
-_LIBRARIES = (str(Path(__file__).parents[2]) + os.sep, jax.__path__[0] + os.sep)
+_Precision = lax.Precision | lax.DotAlgorithm | lax.DotAlgorithmPreset
 
 
 def warn(message: str) -> None:
     """Warns at the line of the user's code that called jseq, or had JAX compile a call."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame.f_back and frame.f_code.co_filename.startswith(PASSED_OVER):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 
@@ -106,9 +106,7 @@ def precision(value: Any) -> lax.PrecisionLike:
             return lax.Precision(value)
         if isinstance(value, tuple) and len(value) == 2:
             return lax.Precision(value[0]), lax.Precision(value[1])
-        if isinstance(
-            value, str | lax.Precision | lax.DotAlgorithm | lax.DotAlgorithmPreset | None
-        ):
+        if isinstance(value, str | _Precision | None):
             return value
     except (TypeError, ValueError):
         pass

@@ -64,9 +64,6 @@ def _run_variant(spec: CellSpec, layer: Layer) -> tuple[Array, State]:
         with Note(obstacles=reason.obstacles).scope():
             y, final = scan()
     else:
-        y, final = (
-            on_cpu_only(steps, operands, functools.partial(on_kernel, operands), scan)
-            if on_kernel
-            else scan()
-        )
+        run = on_kernel and functools.partial(on_kernel, operands)
+        y, final = on_cpu_only(steps, operands, run, scan) if run else scan()
     return cast(y, layer.x.dtype), final

@@ -55,9 +55,7 @@ def with_more_rows(spec: StepSpec, layer: StepLayer, mapped: StepLayer) -> StepS
         leaves, axes = jax.tree.leaves(cell), _axes(cell, cell_axes)
         if not (sizes := [a.shape[n] for a, n in zip(leaves, axes, strict=True) if n is not None]):
             return None
-        batch = list(layer.first_x.shape[:-1])
-        if (axis := mapped.x[0]) is not None:
-            batch = [size for n, size in enumerate(layer.first_x.shape) if n != axis][:-1]
+        batch = [size for n, size in enumerate(layer.first_x.shape) if n != mapped.x[0]][:-1]
         try:
             steps.append(_mapped(step, [n is not None for n in axes], (sizes[0], *batch[1:])))
         except Unsupported:

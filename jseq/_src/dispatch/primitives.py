@@ -51,9 +51,8 @@ def run_layer(spec: Spec, layer: Operands) -> tuple[Any, State]:
         is_wide = any(a.dtype == np.float64 for a in jax.tree.leaves(layer))
         with Note("the kernel has no float64" if is_wide else AS_ASKED).scope():
             return spec.on_scan(layer)
-    wanted = jax.tree.map(
-        lambda _: Wanted(), spec.output_types(layer, (), False)._replace(tape=None)
-    )
+    types = spec.output_types(layer, (), False)._replace(tape=None)
+    wanted = jax.tree.map(lambda _: Wanted(), types)
     return _forward(spec, (), wanted, sharded_types.vary_together(layer))[:2]
 
 
@@ -156,18 +155,14 @@ class _Operation:
 
     def _batch(self, leaves: Sequence[Array], axes: Sequence[Any], *, call: _Call) -> Any:
         """The mapped axis joins the batch if it only adds rows, and the ensemble otherwise."""
-        model, at = next(pair for pair in zip(leaves, axes, strict=True) if pair[1] is not None)
-        size = model.shape[at]
+        size = next(a.shape[n] for a, n in zip(leaves, axes, strict=True) if n is not None)
         numbered = call.operands.unflatten(range(len(leaves)))
         weights = set(weights_in(numbered))
         # A tape that is not mapped would have to be copied, and so would wanted weights be summed.
         only_rows = all(axes[n] is None for n in weights) and not weights_in([call.wanted])
         if only_rows and all(axes[n] is not None for n in jax.tree.leaves(numbered[1:2])):
             position = len(call.members) + 1  # after the axis of time, or of directions
-            mapped = [
-                a if n in weights else _among_rows(position, a, axis, jax.typeof(model), at)
-                for n, (a, axis) in enumerate(zip(leaves, axes, strict=True))
-            ]
+            mapped = _with_more_rows(position, leaves, axes, weights)
         else:
             position = 0
             mapped = [
@@ -197,13 +192,19 @@ def _compiled(primitive: Primitive, call: Any) -> Any:
     return jax.jit(functools.partial(primitive.bind, call=call))
 
 
-def _among_rows(position: int, array: Array, axis: int | None, model: Any, at: int) -> Array:
-    """An array that is not mapped is repeated, and sharded, like the axis `at` of `model`."""
-    if axis is None:
-        spec = jax.P(model.sharding.spec[at], *jax.typeof(array).sharding.spec)
-        sharding = model.sharding.update(spec=spec) if spec[0] else None
-        array, axis = jax.lax.broadcast(array, (model.shape[at],), out_sharding=sharding), 0
-    return jnp.moveaxis(array, axis, position)
+def _with_more_rows(
+    position: int, leaves: Sequence[Array], axes: Sequence[Any], weights: set[int]
+) -> list[Array]:
+    """The mapped axis at `position`, or first in a weight. Rows that lack it are repeated."""
+    model, at = next((jax.typeof(a), n) for a, n in zip(leaves, axes, strict=True) if n is not None)
+    moved = []
+    for n, (a, axis) in enumerate(zip(leaves, axes, strict=True)):
+        if axis is None and n not in weights:  # It is sharded as the others' mapped axis is.
+            spec = jax.P(model.sharding.spec[at], *jax.typeof(a).sharding.spec)
+            sharding = model.sharding.update(spec=spec) if spec[0] else None
+            a, axis = jax.lax.broadcast(a, (model.shape[at],), out_sharding=sharding), 0
+        moved.append(a if axis is None else jnp.moveaxis(a, axis, 0 if n in weights else position))
+    return moved
 
 
 def _drop_unused_results(used: list[bool], *context: Any) -> Any:
@@ -231,24 +232,15 @@ class _Forward(_Operation):
                 )
 
             def definition(*leaves: Array) -> list[Array]:
-                return _leaves(
-                    call.wanted, autodiff.outputs(call, *call.operands.unflatten(leaves))
-                )
+                outputs = autodiff.outputs(call, *call.operands.unflatten(leaves))
+                return _leaves(call.wanted, outputs)
 
             results = jax.vmap(definition, tuple(axes))(*leaves)
             return results, [0] * len(results)
         if call.members or not (wider := mapped_steps.with_more_rows(spec, layer, mapped)):
             return super()._batch(leaves, axes, call=call)
-        model, at = next(pair for pair in zip(leaves, axes, strict=True) if pair[1] is not None)
         weights = set(weights_in(call.operands.unflatten(range(len(leaves)))))
-        moved = [
-            _among_rows(1, a, axis, jax.typeof(model), at)
-            if n not in weights
-            else a
-            if axis is None
-            else jnp.moveaxis(a, axis, 0)
-            for n, (a, axis) in enumerate(zip(leaves, axes, strict=True))
-        ]
+        moved = _with_more_rows(1, leaves, axes, weights)
         results = self.primitive.bind(*moved, call=call._replace(spec=wider))
         return results, [1] * len(results)
 

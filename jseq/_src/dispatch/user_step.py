@@ -74,11 +74,8 @@ class _Flat(NamedTuple):
 
         def flat(a: Array, features: Shape) -> Array:
             a = a.reshape(*a.shape[: a.ndim - len(features)], math.prod(features))
-            return (
-                a
-                if a.dtype == held_as(a.dtype) or (also is not None and a.dtype == also)
-                else a.astype(held_as(a.dtype))
-            )
+            stays = a.dtype == held_as(a.dtype) or (also is not None and a.dtype == also)
+            return a if stays else a.astype(held_as(a.dtype))
 
         leaves = self.structure.flatten_up_to(tree)
         return tuple(
@@ -171,15 +168,8 @@ def _flattened(spec: StepSpec, layer: StepLayer, forms: list[_Flat]) -> StepLaye
         fresh = state.flattened(state.structure.unflatten(zeros))
     # The built-in scan reads the precision of its products off the dtype of x.
     xs = x.flattened(layer.x, layer.x.dtype if spec.equations else None)
-    flat = StepLayer(
-        layer.cells,
-        xs,
-        state.flattened(layer.state),
-        layer.flags,
-        keep.flattened(layer.keep),
-        fresh,
-    )
-    return sharded_types.vary_together(flat)
+    flat = layer._replace(x=xs, state=state.flattened(layer.state), reset_state=fresh)
+    return sharded_types.vary_together(flat._replace(keep=keep.flattened(layer.keep)))
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import jax
 
 OWN_FILES = str(Path(__file__).parents[2]) + os.sep
 _JAXS_FILES = jax.__path__[0] + os.sep
-_PASSED_OVER = (OWN_FILES, _JAXS_FILES, contextlib.__file__)
+PASSED_OVER = (OWN_FILES, _JAXS_FILES, contextlib.__file__)
 _CONTROL_FLOW = os.path.join("lax", "control_flow")
 _NOTEBOOK_CELL = re.compile(r".*ipykernel_\d+.\d+\.py")  # Jupyter's name for one tells nothing.
 _INSTALLED = (sysconfig.get_path("purelib") + os.sep, sysconfig.get_path("stdlib") + os.sep)
@@ -22,7 +22,7 @@ _INSTALLED = (sysconfig.get_path("purelib") + os.sep, sysconfig.get_path("stdlib
 def callers_of(equation: Any) -> list[str]:
     """Each frame outside JAX and jseq as `file:line`, innermost first."""
     frames = getattr(equation.source_info.traceback, "frames", ())
-    others = (frame for frame in frames if not frame.file_name.startswith(_PASSED_OVER))
+    others = (frame for frame in frames if not frame.file_name.startswith(PASSED_OVER))
     return [f"{_NOTEBOOK_CELL.sub('<cell>', one.file_name)}:{one.line_num}" for one in others]
 
 

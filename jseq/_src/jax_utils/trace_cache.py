@@ -4,12 +4,11 @@ What such a function reads cannot be known without running it. So it is traced o
 program is reused when the trace is the same. The arrays that it reads become arguments.
 """
 
-import contextlib
 import contextvars
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -46,8 +45,11 @@ def jit_on_options(function: Callable[..., Any]) -> Callable[..., Any]:
         fresh = inlined(functools.partial(function, options))
         if is_staging() or jit_is_disabled():
             return fresh(*arrays)
-        with tracing_to_share():
+        token = _is_for_sharing.set(True)
+        try:
             program, captured = jaxprs.traced(fresh, *arrays)
+        finally:
+            _is_for_sharing.reset(token)
         return compiled(program, captured, arrays)(captured, *arrays)
 
     return call
@@ -87,17 +89,8 @@ def is_staging() -> bool:
     return isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
 
 
-@contextlib.contextmanager
-def tracing_to_share() -> Iterator[None]:
-    """For a trace that goes to `compiled`, where other values of its constants are to reuse it."""
-    token = _is_for_sharing.set(True)
-    try:
-        yield
-    finally:
-        _is_for_sharing.reset(token)
-
-
 def constants_become_arguments() -> bool:
+    """Whether the trace goes to `compiled`, where other values of its constants are to reuse it."""
     return _is_for_sharing.get()
 
 

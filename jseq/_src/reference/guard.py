@@ -211,15 +211,10 @@ class Guard:
 
         def guarded(body: Any, results: list[Rows], varying: list[bool]) -> Callable[..., Any]:
             def run(*arguments: Any) -> list[Any]:
-                program, captured = jaxprs.traced_flat(
-                    functools.partial(jaxprs.evaluated, body), arguments
-                )
-                return self.run(
-                    program.jaxpr,
-                    [*captured, *arguments],
-                    results,
-                    [False] * len(captured) + varying,
-                )
+                function = functools.partial(jaxprs.evaluated, body)
+                program, captured = jaxprs.traced_flat(function, arguments)
+                flags = [False] * len(captured) + varying
+                return self.run(program.jaxpr, [*captured, *arguments], results, flags)
 
             return run
 
@@ -276,13 +271,10 @@ def with_masked_sums(
             def rows(atom: Any) -> Rows:
                 return tuple(dimensions.axis_in(atom, one) for one in batch) or (None,)
 
-            if equation.primitive.name in ("reduce_sum", "dot_general") and None in rows(
-                equation.outvars[0]
-            ):
-                values = [
-                    guard.select(a, rows(v), 0)
-                    for a, v in zip(values, equation.invars, strict=True)
-                ]
+            is_sum = equation.primitive.name in ("reduce_sum", "dot_general")
+            if is_sum and None in rows(equation.outvars[0]):
+                pairs = zip(values, equation.invars, strict=True)
+                values = [guard.select(a, rows(atom), 0) for a, atom in pairs]
             return jaxprs.bind(equation, values)
 
         gradients = program(captured, operands, cotangents, apply=apply)

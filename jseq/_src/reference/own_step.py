@@ -56,7 +56,7 @@ def _becomes_a_key(jaxpr: Any, words: set[Any]) -> bool:
     """Whether the variables in `words`, or other words made of them, are read as a key."""
 
     def is_word(atom: Any) -> bool:
-        return not isinstance(atom, core.Literal) and atom in words and atom.aval.dtype == np.uint32
+        return not jaxprs.is_literal(atom) and atom in words and atom.aval.dtype == np.uint32
 
     for equation in jaxpr.eqns:
         name, given = equation.primitive.name, list(map(is_word, equation.invars))

@@ -118,11 +118,8 @@ class Reader:
         kind, lacking = primitives.facts_of(equation).kind, obstacle_in(equation)
         own = [Refused((lacking,))] if lacking else []
         if name == "custom_vmap_call" and not fingerprints.is_jseqs_call(equation):
-            return [
-                Refused(
-                    (Obstacle.at(equation, "has a rule for vmap, which the kernel would lose"),)
-                )
-            ] * count
+            lost = Obstacle.at(equation, "has a rule for vmap, which the kernel would lose")
+            return [Refused((lost,))] * count
         if kind is Kind.CALL and not lacking:
             return self.call(jaxprs.body_of(equation), operands, of_rows)
         if branch := jaxprs.branch_for("cpu", equation):
@@ -219,12 +216,8 @@ class Reader:
         check_width(max(var.aval.size for var in equation.outvars) // math.prod(self.batch))
         if name == "dot_general":
             return [self._product(equation, operands, any(of_rows))]
-        if (
-            name == "reduce_sum"
-            and first.axes
-            and set(first.axes) <= set(equation.params["axes"])
-            and self._is_linear(first)
-        ):
+        sums_rows = name == "reduce_sum" and set(first.axes) <= set(equation.params["axes"])
+        if sums_rows and first.axes and self._is_linear(first):
             total = self._total(first, (), Obstacle.at(equation, MIXES_ROWS), by_row=False)
             return [total.then(lambda a: a.sum(equation.params["axes"]), aval.shape)]
         if name in reductions.NAMES:
@@ -277,16 +270,14 @@ class Reader:
         ids, written, index_ids = indexing.operands_of(equation, rows)
         part = of_one_row(aval.shape, places[-1]) if written is None else written.shape
         if is_static:
-            return Rowwise(
-                layouts.at_constant_starts(ids, part, [a.number for a in indices], written),
-                places[-1],
-            )
-        at = indexing.window(self.graph, equation, ids.shape, part, index_ids)
-        if written is None:
-            return Rowwise(
-                indexing.read(self.graph, equation, self.graph.joined(ids), at), places[-1]
-            )
-        return Rowwise(indexing.written(self.graph, equation, ids, at, written), places[-1])
+            result = layouts.at_constant_starts(ids, part, [a.number for a in indices], written)
+        else:
+            at = indexing.window(self.graph, equation, ids.shape, part, index_ids)
+            if written is None:
+                result = indexing.read(self.graph, equation, self.graph.joined(ids), at)
+            else:
+                result = indexing.written(self.graph, equation, ids, at, written)
+        return Rowwise(result, places[-1])
 
     def _product(self, equation: Any, operands: list[Any], of_rows: bool) -> Value:
         aval, sides = equation.outvars[0].aval, dot_general.sides_of(equation)
@@ -298,19 +289,19 @@ class Reader:
         def floats(n: int, axes: Axes) -> Ids:
             dtype = equation.invars[n].aval.dtype
             ids = self._ids(operands[n], axes, dtype)
-            return (
-                ids
-                if jnp.issubdtype(dtype, jnp.floating)
-                else elementwise.converted(self.graph, ids, dtype, aval.dtype)
-            )
+            if jnp.issubdtype(dtype, jnp.floating):
+                return ids
+            return elementwise.converted(self.graph, ids, dtype, aval.dtype)
+
+        def within_rows(partners: Axes) -> Ids:
+            factors = (floats(k, rows.axes if k == n else partners) for k in (0, 1))
+            return self._products.within_rows(sides, *factors)
 
         n = int(isinstance(operands[0], Outside))
         rows, other, own, others = operands[n], operands[1 - n], sides[n], sides[1 - n]
         if isinstance(other, Rowwise) and self._is_over_rows(sides, *operands, of_rows=of_rows):
-            factors, mixes = (
-                (floats(0, rows.axes), floats(1, other.axes)),
-                Obstacle.at(equation, MIXES_ROWS),
-            )
+            factors = floats(0, rows.axes), floats(1, other.axes)
+            mixes = Obstacle.at(equation, MIXES_ROWS)
             if dot_general.suits_outer_products(sides, *factors):
                 return self._products.over_rows(equation, *factors, tuple(range(aval.ndim)), mixes)
             each_row = self._products.within_rows(sides, *factors).reshape(aval.shape)
@@ -322,14 +313,9 @@ class Reader:
                     other = other.then(lambda a: dtypes.cast(a, aval.dtype), other.shape)
                 ids = self._products.by_matrix(sides, n, floats(n, rows.axes), other)
             else:
-                ids = self._products.within_rows(
-                    sides, *(floats(k, rows.axes if k == n else ()) for k in (0, 1))
-                )
+                ids = within_rows(())
         elif set(rows.axes) <= set(own.paired):
-            partners = tuple(others.paired[own.paired.index(axis)] for axis in rows.axes)
-            ids = self._products.within_rows(
-                sides, *(floats(k, rows.axes if k == n else partners) for k in (0, 1))
-            )
+            ids = within_rows(tuple(others.paired[own.paired.index(axis)] for axis in rows.axes))
         else:
             raise Unsupported(MIXES_ROWS)
         ids = ids.reshape(of_one_row(aval.shape, axes))

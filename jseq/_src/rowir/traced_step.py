@@ -167,10 +167,8 @@ def traced_step(program: Traced, types: Arguments) -> TracedStep:
     if fingerprints.has_users_rule(program.jaxpr):  # A rule is code that has not been run yet.
         pull_back = _pull_back(program, types)
         try:
-            key = (
-                key,
-                object() if isinstance(pull_back, Refused) else fingerprints.value_of(pull_back),
-            )
+            is_refused = isinstance(pull_back, Refused)
+            key = key, object() if is_refused else fingerprints.value_of(pull_back)
         except TypeError:
             raise Unsupported("a derivative rule in the step reads a traced array") from None
     known = _known(step := TracedStep(key, program, types, pull_back))

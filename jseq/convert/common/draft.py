@@ -1,8 +1,6 @@
 """How a layer as its source describes it becomes an `Imported`."""
 
 import dataclasses
-import sys
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jseq._src.core.checks import warn
 from jseq._src.core.params import read_layout
 from jseq.convert.common.activations import BY_NAME, Activation, describe
 from jseq.convert.common.arrays import GATE_ORDER, Cell
@@ -22,7 +21,6 @@ _SYNONYMS = {
     "recurrent_activation": "gate_activation",
     "go_backwards": "reverse",
 }
-_WITHIN = ("jseq.convert.", "contextlib")
 # The ends of notes that several frameworks need.
 UNMERGED = "is unsupported, since y holds both directions side by side"
 TIME_REVERSED = "returns time reversed, but y is in input order: flip it for the layers that follow"
@@ -126,12 +124,3 @@ class Draft:
                 f"got {value!r}"
             )
         return key, self.activations[value]
-
-
-def warn(message: str) -> None:
-    """Warns at the line that called into this package."""
-    frame: Any = sys._getframe()
-    level = 1
-    while frame and frame.f_globals.get("__name__", "").startswith(_WITHIN):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from jseq.convert.common.draft import Draft, warn
+from jseq._src.core.checks import warn
+from jseq.convert.common.draft import Draft
 from jseq.convert.imported import Imported
 
 # The layers of a model by name. Each is read on demand, so that one refusal spares the others.

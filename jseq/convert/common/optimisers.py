@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jseq.convert.common.draft import warn
+from jseq._src.core.checks import warn
 from jseq.convert.common.found import Found, refusal
 from jseq.convert.common.names import overlooked
 

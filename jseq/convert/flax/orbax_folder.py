@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jseq._src.core.checks import warn
 from jseq.convert.common.archives import children
 from jseq.convert.common.arrays import Stored
-from jseq.convert.common.draft import warn
 from jseq.convert.common.guards import Budget, Damaged, parsing, require
 
 _JOB = "Reading an Orbax checkpoint"

@@ -8,10 +8,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jseq._src.core.checks import warn
 from jseq._src.core.params import cell_name
 from jseq.convert.common.activations import Activation, describe, from_onnx_form
 from jseq.convert.common.arrays import GATE_ORDER, Cell, as_weight, make_cell, reorder
-from jseq.convert.common.draft import Draft, warn
+from jseq.convert.common.draft import Draft
 from jseq.convert.common.found import Found, add_layer, import_layers
 from jseq.convert.common.guards import Budget, Damaged, parsing, require
 from jseq.convert.imported import Imported

@@ -134,10 +134,8 @@ def _call(target: str, job: Job, layer: Layer, more: list[Any], results: list[An
         pairs = zip(layer.packed, cells, strict=True)
         cells = tuple(Weights(p[0].integers, p[1].integers, *c[2:]) for p, c in pairs)
         matrices = [matrix for p in layer.packed for matrix in p[:2]]
-        more, packed = (
-            [a for m in matrices for a in (m.columns, m.offsets, m.products, m.rows)],
-            True,
-        )
+        more = [a for m in matrices for a in (m.columns, m.offsets, m.products, m.rows)]
+        packed = True
     operands = [x, *layer.flags, *pair(layer.state), *_flat(cells)]
     operands += [*pair(layer.reset_state or ()), *more]
     return library.ffi_call(

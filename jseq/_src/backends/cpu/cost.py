@@ -63,10 +63,8 @@ def nanoseconds_of(job: Job) -> tuple[float, float]:
         on_kernel = costs.work_on_kernel(step, job.steps, job.rows)
     else:
         sizes = job.layer.x.shape[-1], job.hidden, job.spec.equations.kind.gates
-        (on_scan, on_kernel), traced_rows = (
-            costs.work_of_cell(job.steps, job.rows, *sizes),
-            job.rows,
-        )
+        on_scan, on_kernel = costs.work_of_cell(job.steps, job.rows, *sizes)
+        traced_rows = job.rows
     # XLA does all the members' work, and all that `vmap` has added, in the same operations.
     on_scan = costs.with_more_rows(on_scan, members * job.rows / max(traced_rows, 1), owners)
     on_kernel = on_kernel._replace(calls=on_kernel.calls / max(members, 1))

@@ -53,13 +53,11 @@ class Products(NamedTuple):
         self, wanted: Layer, layer: Layer, tape: Sequence[Tape], d_sums: Sequence[Sums]
     ) -> Layer:
         """The gradients of the weights and `x`, from the cotangents of each direction's sums."""
-        cells, dx = zip(
-            *(
-                self.of_cell(want, wanted.x, cell, layer.x, layer.flags.mask, rows, d)
-                for want, cell, rows, d in zip(wanted.cells, layer.cells, tape, d_sums, strict=True)
-            ),
-            strict=True,
+        parts = (
+            self.of_cell(want, wanted.x, cell, layer.x, layer.flags.mask, rows, d)
+            for want, cell, rows, d in zip(wanted.cells, layer.cells, tape, d_sums, strict=True)
         )
+        cells, dx = zip(*parts, strict=True)
         return Layer(cells, wanted.x and sum(dx[1:], dx[0]), ())
 
     def of_cell(

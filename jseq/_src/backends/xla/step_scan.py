@@ -25,16 +25,12 @@ class StepScan(Backend):
 
     platform = None
 
-    def refuses(self, job: Job) -> None:
-        return None
-
     def forward(self, job: Job, layer: StepLayer) -> Outputs:
         outputs = autodiff.outputs(job, layer)
         if not job.is_taped:
             return outputs._replace(tape=job.wanted.tape)
-        return outputs._replace(
-            tape=over_members(functools.partial(_tapes, job), job.members)(layer)
-        )
+        record = over_members(functools.partial(_tapes, job), job.members)
+        return outputs._replace(tape=record(layer))
 
     def backward(self, job: Job, layer: StepLayer, tape: Any, cotangents: Outputs) -> StepLayer:
         return autodiff.gradients(job, layer, cotangents)

@@ -33,9 +33,6 @@ class Scan(Backend):
     platform = None
     for_traced_steps = STEP_SCAN
 
-    def refuses(self, job: Job) -> None:
-        return None
-
     def forward(self, job: Job, layer: Layer) -> Outputs:
         return over_members(functools.partial(_forward, job), job.members)(layer)
 
@@ -193,14 +190,7 @@ def _tangent(job: Job, layer: Layer, tape: Any, tangents: Layer) -> Outputs:
             return d_state[0], d_state
 
         steps, d_reset = (tape[direction], d_sums), of_direction(tangents.reset_state, direction)
-        return directed_scan(
-            step,
-            steps,
-            d_state,
-            layer.flags,
-            reverse=reverse,
-            unroll=plan.unroll,
-            reset_state=d_reset,
-        )
+        options = {"reverse": reverse, "unroll": plan.unroll, "reset_state": d_reset}
+        return directed_scan(step, steps, d_state, layer.flags, **options)
 
     return Outputs(*run_directions(run, len(cells), _or_zeros(job, tangents.state)))

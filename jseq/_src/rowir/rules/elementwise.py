@@ -127,11 +127,8 @@ def applied(graph: Graph, equation: Any, operands: list[Ids]) -> Ids:
         raise Unsupported(f"computes in {given}")
     else:
         result = _by_rule(each, name, given, operands)
-    return (
-        result
-        if name in _EXACT or (name in ("abs", "neg") and held == FLOAT)
-        else rounded(graph, result, dtype)
-    )
+    is_exact = name in _EXACT or (name in ("abs", "neg") and held == FLOAT)
+    return result if is_exact else rounded(graph, result, dtype)
 
 
 def _by_rule(each: Each, name: str, dtype: np.dtype, operands: list[Ids]) -> Ids:

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import lax
 
 from jseq._src.core.checks import Shape
 from jseq._src.rowir.graph import Graph, Ids, ids_of
@@ -43,23 +42,12 @@ def window(graph: Graph, equation: Any, whole: Shape, part: Shape, indices: list
         for ids, atom in zip(indices, atoms, strict=True)
     ]
     if equation.primitive.name.startswith("dynamic"):
-        return _window(
-            graph,
-            whole,
-            part,
-            dict(enumerate(range(len(whole)))),
-            {},
-            dict(enumerate(indices)),
-            True,
-        )
+        spans = {axis: axis for axis in range(len(whole))}
+        return _window(graph, whole, part, spans, {}, dict(enumerate(indices)), clamps=True)
     numbers, mode = equation.params["dimension_numbers"], equation.params["mode"]
     # The two kinds of dimension numbers have the same fields, under other names.
     window_axes, collapsed, indexed, paired, partners = numbers
-    if mode not in (
-        lax.GatherScatterMode.CLIP,
-        lax.GatherScatterMode.FILL_OR_DROP,
-        lax.GatherScatterMode.PROMISE_IN_BOUNDS,
-    ):
+    if mode.name not in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"):
         raise Unsupported(f"has the mode {mode.name}")
     is_read = equation.primitive.name in READS
     clamps = mode.name == "CLIP" or (is_read and mode.name != "FILL_OR_DROP")
