@@ -8,7 +8,18 @@ import numpy as np
 import pytest
 from harness import assert_close, assert_same, compilations, normal
 from jax import lax
-from loops.small_loops import H, W, X, each_way, gradient_of, numpy_rnn, rnn, run_on, ways_in
+from loops.small_loops import (
+    FUZZED,
+    H,
+    W,
+    X,
+    each_way,
+    gradient_of,
+    numpy_rnn,
+    rnn,
+    run_on,
+    ways_in,
+)
 
 import jseq
 from jseq._src.backends.costs import Way
@@ -129,10 +140,15 @@ def test_work_that_is_done_in_chunks_joins_up(way):
     assert_unchanged(way, f, W, normal(RNG, 17, 6))
 
 
+@FUZZED
 def test_float64_stays_float64():
     with jax.enable_x64():
         args = jax.tree.map(np.float64, (W, X, H))
-        assert_close(jseq.fuse(rnn)(*args), numpy_rnn(*args), 1e-13)
+        got = run_on(Way.ONE_FUNCTION, jseq.fuse(rnn, implementation="native"), *args)
+        assert got.dtype == np.float64
+        assert_close(got, numpy_rnn(*args), 1e-13)
+        with pytest.raises(NotImplementedError, match="float64"):
+            jseq.fuse(rnn, implementation=Way.KERNEL)(*args)
 
 
 def test_effects_keep_their_order():

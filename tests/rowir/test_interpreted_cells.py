@@ -192,24 +192,31 @@ def test_a_step_that_the_kernel_runs(name):
     assert_as_on_the_scan(rnn_with(SUPPORTED[name]), args, **random_flags(args[1]))
 
 
-SQUARE = normal(RNG, B, B)
+# T, B, I and H at which the default takes the kernel for a step that can run on it.
+LARGE = 20, 32, 16, 64
+SQUARE = normal(RNG, 32, 32) / 6
 UNSUPPORTED = {
     "reduce_sum mixes the rows": lambda a, cell, h: a - a.mean(0),
     "reduce_max mixes the rows": lambda a, cell, h: a / jnp.abs(a).max(),
     "dot_general mixes the rows": lambda a, cell, h: SQUARE @ a,
     "rev mixes the rows": lambda a, cell, h: a[::-1],
     "slice mixes the rows": lambda a, cell, h: a + a[:1],
-    "reshape mixes the rows": lambda a, cell, h: a.reshape(H, B).T,
-    "add mixes the rows": lambda a, cell, h: jnp.tile(a[:, :B] + a[:, :B].T, 2),
+    "reshape mixes the rows": lambda a, cell, h: a.reshape(a.shape[::-1]).T,
+    "add mixes the rows": lambda a, cell, h: jnp.tile(a[:, :32] + a[:, :32].T, 2),
     "sort is not among": lambda a, cell, h: jnp.sort(a),
     "computes in uint32": lambda a, cell, h: a + (3 * a * a).astype(np.uint32),
     "side effect": lambda a, cell, h: (jax.debug.callback(lambda _: None, a), a)[1],
 }
 
 
+def test_the_default_takes_the_kernel_at_the_large_sizes():
+    run, args = unrolled(rnn_with(lambda a, cell, h: a), None), problem("rnn", *LARGE)
+    assert kernels_called(run, *args) == kernels_called(gradient_of(run), *args) == {"interpret"}
+
+
 @pytest.mark.parametrize("reason", UNSUPPORTED)
 def test_any_other_step_runs_on_the_scan(reason):
-    step, args = rnn_with(UNSUPPORTED[reason]), problem("rnn", T, B, INPUTS, H)
+    step, args = rnn_with(UNSUPPORTED[reason]), problem("rnn", *LARGE)
     with pytest.raises(NotImplementedError, match=reason):
         unrolled(step, "native")(*args)
     assert_close(*(jax.jit(unrolled(step, one))(*args) for one in (None, "xla")))
@@ -224,8 +231,9 @@ def test_any_other_step_runs_on_the_scan(reason):
     ],
 )
 def test_a_derivative_rule_that_mixes_rows_or_steps_runs_on_the_scan(function, reason):
-    step, args = rnn_with(function), problem("rnn", T, B, INPUTS, H)
-    assert kernels_called(unrolled(step, "native"), *args) == {"interpret"}
+    step, args = rnn_with(function), problem("rnn", *LARGE)
+    for implementation in ("native", None):
+        assert kernels_called(unrolled(step, implementation), *args) == {"interpret"}
     with pytest.raises(NotImplementedError, match=f"derivative, {reason}"):
         kernels_called(gradient_of(unrolled(step, "native")), *args)
     assert_as_on_the_scan(step, args, None)

@@ -20,12 +20,13 @@ import jseq
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 MOVES = "all-gather", "all-to-all", "collective-permute"
 STANDARD, TRACED = {"forward", "backward"}, {"interpret"}
+native = partial(partial, implementation="native")
 # Each kind of cell: the oracle's name for it, its structure, the call, and the kernels that run it.
 CELLS = {
     "lstm": ("lstm", {}, jseq.lstm, STANDARD),
     "gru": ("gru", {"bidirectional": True}, jseq.gru, STANDARD),
-    "variant": ("lstm", {"peepholes": True, "projection": 4}, jseq.lstm, TRACED),
-    "own": ("gru", {}, partial(jseq.unroll, jseq.gru_step), TRACED),
+    "variant": ("lstm", {"peepholes": True, "projection": 4}, native(jseq.lstm), TRACED),
+    "own": ("gru", {}, native(jseq.unroll, jseq.gru_step), TRACED),
 }
 
 

@@ -86,6 +86,7 @@ def traced_lstm(implementation):
 
 
 @pytest.mark.parametrize("implementation, check_vma", [(None, True), ("native", False)])
+@pytest.mark.usefixtures("kernel_is_fastest")
 def test_shard_map_keeps_a_traced_step_on_the_kernel(implementation, check_vma):
     args, expected = sharded_problem("lstm", bidirectional=True)
     mesh = mesh_of(AxisType.Explicit if check_vma else AxisType.Auto)
@@ -145,6 +146,7 @@ def test_pmap(kind):
 
 @pytest.mark.parametrize("how", ["automatic", "explicit", "shard_map"])
 @pytest.mark.quick(1)
+@pytest.mark.usefixtures("kernel_is_fastest")
 def test_padding_is_harmless_to_a_singular_cell_even_in_a_shard_with_no_real_step(how):
     params, x, state, mask = test_padding.filter_problem(np.array([0, 0, 5, 0, 2, 3, 1, 4]))
 
@@ -182,7 +184,7 @@ def test_an_activation_of_the_users_own(how):
     [
         ("explicit", jseq.gru),
         ("shard_map", jseq.gru),
-        ("shard_map", partial(jseq.unroll, jseq.gru_step)),
+        ("shard_map", partial(jseq.unroll, jseq.gru_step, implementation="native")),
     ],
 )
 def test_the_gradient_of_reset_state_is_summed_over_the_shards(how, run):
@@ -199,6 +201,7 @@ def test_the_gradient_of_reset_state_is_summed_over_the_shards(how, run):
         assert_rows_stay_put(training(function), place(args, mesh, specs), expected)
 
 
+@pytest.mark.usefixtures("kernel_is_fastest")
 def test_a_shard_with_no_real_step_runs_a_closure_on_ones():
     x, lengths = np.full((3, 4, 1), 4, "f4"), np.array([3, 0, 1, 0])
 

@@ -191,7 +191,7 @@ def test_parameters_that_are_stored_sharded(over, cell, axis_type):
         ("lstm", "xla", "data", -1),
         ("lstm", "xla", "model", 0),
         ("variant", None, "model", -1),
-        ("own", None, "model", 0),
+        ("own", "native", "model", 0),
     ],
 )
 def test_stored_shardings_that_no_product_could_take(cell, implementation, over, axis):
@@ -199,7 +199,9 @@ def test_stored_shardings_that_no_product_could_take(cell, implementation, over,
     args = problem(kind, 3, 8, hidden=8, layers=1 + (cell == "variant"), **structure)
     functions = partial(run, implementation=implementation), partial(oracle.run, kind)
     mesh, specs = mesh_of(EXPLICIT, data=2, model=2), (stored(args[0], over, axis), ROWS, ROWS)
-    assert_trains(*functions, args, mesh, specs, set() if implementation else kernels, MOVES)
+    assert_trains(
+        *functions, args, mesh, specs, set() if implementation == "xla" else kernels, MOVES
+    )
 
 
 def test_a_variants_state_may_be_sharded_over_its_units():
@@ -264,14 +266,16 @@ def test_shards_so_small_that_the_scan_would_be_faster(cell, axis_type):
     kind, structure, run, _ = CELLS[cell]
     args = problem(kind, 1, 4, **structure)
     placed = place(args, mesh_of(axis_type), (P(), ROWS, ROWS))
-    assert_close(jax.jit(run)(*placed), oracle.run(kind, *args))
+    assert_close(jax.jit(partial(run, implementation=None))(*placed), oracle.run(kind, *args))
 
 
 @pytest.mark.parametrize("cell, check_vma", [("lstm", True), ("gru", False), ("own", True)])
+@pytest.mark.usefixtures("kernel_is_fastest")
 def test_shard_map_over_some_axes_of_an_explicit_mesh(cell, check_vma):
     kind, structure, run, kernels = CELLS[cell]
     mesh, rows = mesh_of(EXPLICIT, data=2, more=2), P(None, ("data", "more"))
     specs = {"in_specs": (P(), ROWS, ROWS), "out_specs": ROWS}
+    run = partial(run, implementation=None)
     function = jax.shard_map(run, mesh=mesh, axis_names={"data"}, check_vma=check_vma, **specs)
     args, reference = problem(kind, 5, 8, **structure), partial(oracle.run, kind)
     # JAX itself gathers what enters such a `shard_map`, so only the kernel's operands can tell.

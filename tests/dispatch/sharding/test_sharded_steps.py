@@ -22,7 +22,7 @@ pytestmark = pytest.mark.cpu
 full = pytest.mark.full
 
 
-def step_problem(step, cell):
+def step_problem(step, cell, implementation="native"):
     """A step that NumPy can run too, as `unroll` and as its reference, and their arguments."""
     rng = np.random.default_rng(0)
 
@@ -35,7 +35,7 @@ def step_problem(step, cell):
 
     params = {"l0": {name: normal(rng, *shape) for name, shape in cell.items()}}
     args = params, normal(rng, 3, 8, 4), normal(rng, 1, 8, 4)
-    return partial(jseq.unroll, partial(step, jnp)), reference, args
+    return partial(jseq.unroll, partial(step, jnp), implementation=implementation), reference, args
 
 
 @both_meshes
@@ -76,11 +76,12 @@ def test_a_step_with_nothing_to_record(axis_type):
 
 
 @both_meshes
+@pytest.mark.usefixtures("kernel_is_fastest")
 def test_a_step_with_parameters_for_each_row_stays_on_the_scan(axis_type):
     def step(xp, cell, x, h):
         return (xp.tanh(h * cell["own"] + x),) * 2
 
-    run, reference, args = step_problem(step, {"own": (8, 4)})
+    run, reference, args = step_problem(step, {"own": (8, 4)}, None)
     mesh, specs = mesh_of(axis_type), (P("data"), ROWS, ROWS)
     assert_trains(run, reference, args, mesh, specs, set())
     with jax.set_mesh(mesh), pytest.raises(NotImplementedError, match="same for every row"):
@@ -89,6 +90,7 @@ def test_a_step_with_parameters_for_each_row_stays_on_the_scan(axis_type):
 
 @full
 @both_meshes
+@pytest.mark.usefixtures("kernel_is_fastest")
 def test_a_step_that_closes_over_its_parameters(axis_type):
     def function(params, x, state):
         return jseq.unroll(lambda _, x, h: jseq.gru_step(params["l0"], x, h), {"l0": {}}, x, state)
@@ -99,20 +101,22 @@ def test_a_step_that_closes_over_its_parameters(axis_type):
 
 
 @full
+@pytest.mark.usefixtures("kernel_is_fastest")
 def test_a_step_that_names_the_explicit_mesh():
     def step(xp, cell, x, h):
         x = x if xp is np else jax.sharding.reshard(x, P("data"))
         return (xp.tanh(h @ cell["w"] + x),) * 2
 
-    parts = step_problem(step, {"w": (4, 4)})
+    parts = step_problem(step, {"w": (4, 4)}, None)
     assert_trains(*parts, mesh_of(EXPLICIT), (P(), ROWS, ROWS), set())
 
 
+@pytest.mark.usefixtures("kernel_is_fastest")
 def test_a_reduced_parameter_is_left_to_the_scan():
     def step(xp, cell, x, h):
         return (xp.tanh((h + x) @ cell["w"]),) * 2
 
-    run, reference, args = step_problem(step, {"w": (4, 4)})
+    run, reference, args = step_problem(step, {"w": (4, 4)}, None)
     with jax.set_mesh(mesh := mesh_of(EXPLICIT)):
         placed = place(args, mesh, (P(reduced={"data"}), ROWS, ROWS))
         assert_close(jax.jit(run)(*placed), reference(*args))

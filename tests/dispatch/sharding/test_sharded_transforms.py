@@ -90,11 +90,13 @@ def test_half_precision_and_prepared_parameters(axis_type):
     "cell, axis_type",
     [("lstm", AUTO), ("lstm", EXPLICIT), pytest.param("own", EXPLICIT, marks=full)],
 )
+@pytest.mark.usefixtures("kernel_is_fastest")
 def test_an_exported_program_and_one_for_cuda_hold_no_kernel(cell, axis_type):
     kind, structure, run, _ = CELLS[cell]
     args = problem(kind, 5, 8, **structure)
     with jax.set_mesh(mesh := mesh_of(axis_type)):
-        placed, function = place(args, mesh, (P(), ROWS, ROWS)), jax.jit(training(run))
+        placed = place(args, mesh, (P(), ROWS, ROWS))
+        function = jax.jit(training(partial(run, implementation=None)))
         exported = jax.export.export(function)(*placed)
         for_cuda = function.trace(*placed).lower(lowering_platforms=("cuda",)).as_text()
         assert not re.search("@jseq_|CustomSPMD|manual_comp", exported.mlir_module() + for_cuda)
