@@ -301,3 +301,16 @@ def test_bad_arguments_are_named():
 def test_an_empty_loop(shape):
     args = W, np.zeros(shape, np.float32), np.zeros(shape[1:], np.float32)
     assert_close(gradient_of(jseq.fuse(rnn))(*args), gradient_of(rnn)(*args))
+
+
+def test_rows_are_followed_through_a_reshape_that_permutes():
+    def f(w, x):
+        def step(h, x):
+            parts = lax.reshape(x + h @ w, (2, 3, 4), dimensions=(1, 0))
+            return (jnp.tanh(lax.reshape(parts[::-1], (4, 6), dimensions=(2, 0, 1))),) * 2
+
+        return lax.scan(step, H, x)[1]
+
+    assert_unchanged(Way.KERNEL, f, W, X)
+    lowered = jax.jit(jseq.fuse(f, implementation=Way.KERNEL)).lower(W, X)
+    assert "rows = 4 : i64" in lowered.as_text()
