@@ -5,7 +5,7 @@ They are found by following axes through the body, and never by their sizes.
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from jax.extend import core
@@ -207,12 +207,13 @@ class _Finder:
         return [*added, equation.replace(invars=operands)]
 
 
-def _broadcast(variable: Atom, shape: Sequence[int], kept: Sequence[int]) -> Any:
+def _broadcast(variable: Atom, shape: Sequence[int], kept: Sequence[int]) -> Equation:
     """A new equation."""
     settings = {"shape": tuple(shape), "broadcast_dimensions": tuple(kept), "sharding": None}
     primitive = core.primitives.broadcast_in_dim_p
     result, effects = primitive.abstract_eval(variable.aval, **settings)
-    return core.new_jaxpr_eqn([variable], [core.Var(result)], primitive, settings, effects)
+    made = core.new_jaxpr_eqn([variable], [core.Var(result)], primitive, settings, effects)
+    return cast(Equation, made)
 
 
 def _size(dimension: axes.Axis) -> int:
