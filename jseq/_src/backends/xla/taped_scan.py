@@ -17,7 +17,7 @@ from jseq._src.core.cells import GATE_PLANES, State, Sums, Weights, plus_bias
 from jseq._src.core.dtypes import cast
 from jseq._src.core.operands import Layer, Outputs, Tape
 from jseq._src.reference import plan as plans
-from jseq._src.reference.built_in_cell import Loop, recording_scan
+from jseq._src.reference.built_in_cell import CellScan, recording_scan
 from jseq._src.reference.built_in_layer import plan_loops, widened
 from jseq._src.reference.directed import (
     carried_steps,
@@ -32,9 +32,6 @@ from jseq._src.reference.directed import (
 class Scan(Backend):
     platform = None
     for_traced_steps = STEP_SCAN
-
-    def refuses(self, job: Job) -> None:
-        return None
 
     def forward(self, job: Job, layer: Layer) -> Outputs:
         return over_members(functools.partial(_forward, job), job.members)(layer)
@@ -58,7 +55,7 @@ class Scan(Backend):
 SCAN = Scan()
 
 
-def _loops(job: Job) -> list[Loop]:
+def _loops(job: Job) -> list[CellScan]:
     planner = plans.cpu_plan if job.platforms == ("cpu",) else plans.accelerator_plan
     sizes = plans.Sizes(job.steps, job.rows, job.layer.x.shape[-1], job.hidden, job.is_taped)
     return plan_loops(planner(sizes), job.spec.equations, job.spec.reversed, job.layer)
@@ -125,7 +122,7 @@ def _walk_back(
     kind, d_final = job.spec.equations.kind, _or_zeros(job, cotangents.state)
     dys = [None] * len(tape) if cotangents.y is None else jnp.split(cotangents.y, len(tape), -1)
 
-    def run(direction: int, loop: Loop) -> tuple[Any, Any, dict[str, Any]]:
+    def run(direction: int, loop: CellScan) -> tuple[Any, Any, dict[str, Any]]:
         equations, plan, reverse = loop
         recurrent = equations.operands(cast(layer.cells[direction].recurrent_kernel, np.float32))
         transposed = recurrent.T  # A copy, which does not pay for a single row.
@@ -193,14 +190,7 @@ def _tangent(job: Job, layer: Layer, tape: Any, tangents: Layer) -> Outputs:
             return d_state[0], d_state
 
         steps, d_reset = (tape[direction], d_sums), of_direction(tangents.reset_state, direction)
-        return directed_scan(
-            step,
-            steps,
-            d_state,
-            layer.flags,
-            reverse=reverse,
-            unroll=plan.unroll,
-            reset_state=d_reset,
-        )
+        options = {"reverse": reverse, "unroll": plan.unroll, "reset_state": d_reset}
+        return directed_scan(step, steps, d_state, layer.flags, **options)
 
     return Outputs(*run_directions(run, len(cells), _or_zeros(job, tangents.state)))
