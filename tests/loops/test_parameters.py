@@ -9,8 +9,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.extend.core.primitives import sin_p
 from jax.interpreters import mlir
-from loops.small_loops import H, W, X, each_way, gradient_of, run_on, ways_in
-from loops.small_loops import FUZZED, H, W, X, each_way, run_on, ways_in
+from loops.small_loops import FUZZED, H, W, X, each_way, gradient_of, run_on, ways_in
 
 import jseq
 from jseq._src.backends.costs import Way
@@ -126,6 +125,8 @@ def test_a_product_by_a_matrix_of_integers(dtype, transposed):
     for transform in (lambda f: f), gradient_of:
         got = run_on(Way.KERNEL, transform(fused), H, X, matrix)
         assert_close(got, jax.jit(transform(f))(H, X, matrix.astype(np.float32)))
+
+
 @FUZZED
 @pytest.mark.parametrize("name", ["set", "add"])
 @pytest.mark.parametrize("is_mapped", [False, True])
