@@ -69,7 +69,7 @@ class _Call(NamedTuple):
 class _Operation:
     """A primitive from trees of arrays to a tree of results."""
 
-    def __init__(self, name: str, run: Callable[..., Any], definition: Any = None) -> None:
+    def __init__(self, name: str, run: Callable[..., Any], definition: Any) -> None:
         self.run, self.definition = run, definition
         self.primitive = primitive = Primitive(name)
         primitive.multiple_results = True
@@ -138,9 +138,9 @@ class _Operation:
         moving = [_unless_zero(tangent) for tangent in tangents]
 
         def results(*leaves: Array) -> list[Array]:
-            layer, _, given = call.operands.unflatten(leaves)
+            layer, *tape_and_given = call.operands.unflatten(leaves)
             with requests.plain():
-                return _leaves(call.wanted, self.definition(call, layer, given))
+                return _leaves(call.wanted, self.definition(call, layer, *tape_and_given[1:]))
 
         def function(part: list[Array | None]) -> list[Array]:
             leaves = overlaid(list(primals), part)
@@ -253,7 +253,11 @@ class _Forward(_Operation):
         return results, [1] * len(results)
 
 
-_forward = _Forward("jseq_forward", lambda job, *arrays: choose.pick(job).forward(job, *arrays))
+_forward = _Forward(
+    "jseq_forward",
+    lambda job, *arrays: choose.pick(job).forward(job, *arrays),
+    autodiff.outputs_by_rules,
+)
 _tangent = _Operation(
     "jseq_tangent",
     lambda job, *arrays: choose.scan_for(job).tangent(job, *arrays),
@@ -281,7 +285,15 @@ def _forward_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: _Ca
         lambda a: ad.Zero(jax.typeof(a).to_tangent_aval()), selected(wanted, outputs)
     )
     if jax.tree.leaves(smooth) and jax.tree.leaves(moving):
-        pushed = overlaid(pushed, _tangent(spec, members, smooth, layer, outputs.tape, moving))
+        steps = spec.steps if isinstance(spec, StepSpec) else ()
+        if jax.tree.leaves(wanted.tape) and any(step.pull_back is not None for step in steps):
+            # The first derivative has put each rule's code in place of its function.
+            _, found = _forward._jvp_of_definition(
+                primals, tangents, call=call._replace(wanted=smooth)
+            )
+            pushed = overlaid(pushed, _shaped_like(smooth, found))
+        else:
+            pushed = overlaid(pushed, _tangent(spec, members, smooth, layer, outputs.tape, moving))
     results: Any = jax.tree.structure(wanted)
     return _leaves(wanted, outputs), results.flatten_up_to(pushed)
 
@@ -306,5 +318,16 @@ def _tangent_transpose(cotangents: Sequence[Any], *leaves: Any, call: _Call) -> 
     ]
 
 
+def _backward_transpose(cotangents: Sequence[Any], *leaves: Any, call: _Call) -> Any:
+    linear = list(map(ad.is_undefined_primal, leaves))
+    _, pull_back = jax.vjp(
+        lambda *some: _backward.primitive.bind(*jaxprs.merged(linear, some, leaves), call=call),
+        *(sharded_types.zeros_of(a.aval) for a in itertools.compress(leaves, linear)),
+    )
+    found = pull_back(list(map(ad.instantiate_zeros, cotangents)))
+    return jaxprs.merged(linear, found, [None] * len(leaves))
+
+
 ad.primitive_jvps[_forward.primitive] = _forward_jvp
+ad.primitive_transposes[_backward.primitive] = _backward_transpose
 ad.primitive_transposes[_tangent.primitive] = _tangent_transpose

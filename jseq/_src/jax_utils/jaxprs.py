@@ -212,19 +212,26 @@ def equations_with_rules(jaxpr: Any) -> Iterator[Any]:
     """`equations_in`, and those that its `custom_jvp` rules add to a derivative."""
     for equation in equations_in(jaxpr):
         yield equation
-        if name_of(equation) == "custom_jvp_call":
-            # A rule may raise anything. It will again if a derivative is taken.
-            with contextlib.suppress(Exception):
-                yield from equations_in(_pushed_forward(equation))
+        for rule in _jvp_rule_of(equation):
+            yield from equations_in(rule)
 
 
-def _pushed_forward(equation: Any) -> Any:
+def has_rule_with_tracer(jaxpr: Any) -> bool:
+    """Whether a `custom_jvp` rule closes over one. JAX cannot then put it in a `cond` or `jit`."""
+    rules = (rule for one in equations_in(jaxpr) for rule in _jvp_rule_of(one))
+    return any(isinstance(a, jax.core.Tracer) for rule in rules for a in rule.consts)
+
+
+def _jvp_rule_of(equation: Any) -> Iterator[Any]:
     def rule(*operands: Any) -> Any:
         moving = list(map(is_differentiable, operands))
         floats = list(itertools.compress(operands, moving))
         return jax.jvp(lambda *a: bind(equation, merged(moving, a, operands)), floats, floats)[1]
 
-    return jax.make_jaxpr(rule)(*(atom.aval for atom in equation.invars))
+    if name_of(equation) == "custom_jvp_call":
+        # A rule may raise anything. It will again if a derivative is taken.
+        with contextlib.suppress(Exception):
+            yield jax.make_jaxpr(rule)(*(atom.aval for atom in equation.invars))
 
 
 def holds_arrays(jaxpr: Any) -> bool:

@@ -113,8 +113,8 @@ def compiled(program: Traced, captured: Sequence[Any], arguments: Any) -> Callab
             both_ways = functools.partial(_pulled_back, program)
             pull_back, reads = jaxprs.traced(both_ways, captured, *arguments)
             key += fingerprint(pull_back.jaxpr), value_of(reads)
-        except (TypeError, ValueError, NotImplementedError):
-            return program  # It has no reverse derivative, or a rule reads a tracer.
+        except Exception:  # A rule reads a tracer or raises, or there is no reverse derivative.
+            return program
     return _compiled(_Keyed(key, program))
 
 

@@ -153,16 +153,27 @@ def _split_for_checkpoint(
     _: object, unknown: Sequence[bool], is_kept: Sequence[bool], equation: core.JaxprEqn
 ) -> tuple[Any, ...]:
     """The forward pass runs the scan for its values, and the backward pass all of this again."""
-    scan, count = dict(equation.params["primal"]), len(equation.outvars)
-    values, forward = 0, None
+    values, count, forward = 0, len(equation.outvars), None
     if _only_tangents(unknown, equation.params):
-        takes, values = len(scan["jaxpr"].in_avals), len(scan["jaxpr"].out_avals)
-        forward = equation.replace(equation.invars[:takes], equation.outvars[:values], scan_p, scan)
+        forward = _for_values(equation)
+        values = len(forward.outvars)
     elif not any(unknown):
         values, forward = count, equation
     given = zip(equation.invars, is_kept, strict=True)
     to_keep = [atom for atom, flag in given if not (flag or jaxprs.is_literal(atom))]
     return forward, equation, [n >= values for n in range(count)], [True] * count, to_keep
+
+
+def _for_values(equation: core.JaxprEqn) -> core.JaxprEqn:
+    """The JVP's scan without its tangents. In it, each rule's code stands for its function."""
+    body, jvp = dict(equation.params["primal"])["jaxpr"], jaxprs.opened(equation.params["jaxpr"])
+    values = equation.outvars[: len(body.out_avals)]
+    program, is_used = pe.dce_jaxpr(jvp, [n < len(values) for n in range(len(jvp.outvars))])
+    given = dict(zip(program.invars, itertools.compress(equation.invars, is_used), strict=True))
+    (scan,) = program.eqns
+    marked = requests.marked(scan.params["jaxpr"], jaxprs.mark_on(body))
+    operands = [given[var] for var in scan.invars]
+    return equation.replace(operands, values, scan_p, scan.params | {"jaxpr": marked})
 
 
 _jvp_p.to_lojax = _as_forward_mode  # type: ignore[method-assign]

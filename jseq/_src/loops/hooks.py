@@ -27,6 +27,7 @@ from jseq._src.jax_utils.jaxpr_types import Parameters
 from jseq._src.loops import derivative
 from jseq._src.loops.analysis import analysis_of
 from jseq._src.loops.decision import decide, encloses_fused_loops
+from jseq._src.loops.derivative import Function
 
 NO_WHILE = "a while_loop has no other back end"
 BODIES = {scan_p: "jaxpr", while_p: "body_jaxpr"}
@@ -68,7 +69,7 @@ def why_plain() -> str | None:
 
 def _bind(
     name: str,
-    jaxs_own: Callable[..., list[Array]],
+    jaxs_own: Function,
     trace: traces.Trace,
     operands: Sequence[Array],
     avals: Sequence[object],
@@ -85,8 +86,9 @@ def _bind(
     if name == "jaxpr" and request not in (Way.SCAN, Ask.AS_IT_IS):
         moving = derivative.moving_in(trace, operands)
         with core.set_current_trace(trace):
-            if (any(moving) or not mark) and _can_compile_apart(trace, body):
-                return _compiled(settings, operands)(*operands)
+            is_apart = (any(moving) or not mark) and _can_compile_apart(trace, body)
+            if is_apart and (program := _compiled(settings, operands)):
+                return program(*operands)
             if any(moving):
                 return derivative.differentiated(trace, operands, settings, request, moving)
     return jaxs_own(trace, operands, avals, settings)
@@ -107,11 +109,11 @@ def _can_compile_apart(trace: traces.Trace, body: core.Jaxpr) -> bool:
     return traces.is_eager(trace) and not (body.effects or finds_nans)
 
 
-_programs: weakref.WeakKeyDictionary[core.Jaxpr, dict[Hashable, Callable[..., list[Array]]]]
+_programs: weakref.WeakKeyDictionary[core.Jaxpr, dict[Hashable, Function]]
 _programs = weakref.WeakKeyDictionary()
 
 
-def _compiled(settings: Parameters, operands: Sequence[Array]) -> Callable[..., list[Array]]:
+def _compiled(settings: Parameters, operands: Sequence[Array]) -> Function | None:
     """An eager loop, under a `jit` that equal loops share. Flax, for one, traces each anew."""
     known = _programs.setdefault(settings["jaxpr"], {})
     is_traced = any(isinstance(a, jax.core.Tracer) for a in operands)
@@ -120,9 +122,12 @@ def _compiled(settings: Parameters, operands: Sequence[Array]) -> Callable[..., 
         own = settings | {"jaxpr": jaxprs.replaced(settings["jaxpr"])}  # so that the key can die
         program, _ = jaxprs.traced(lambda *a: scan_p.bind(*a, **own), *key[2])
         shared = trace_cache.compiled(program, [], operands)
-        known[key] = functools.partial(
-            jax.jit(program.__call__) if shared is program else shared, []
-        )
+        if shared is not program:
+            known[key] = functools.partial(shared, [])
+        elif is_traced and jaxprs.has_rule_with_tracer(program.jaxpr):
+            return None
+        else:
+            known[key] = functools.partial(jax.jit(program.__call__), [])
     return known[key]
 
 

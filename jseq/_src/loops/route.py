@@ -19,7 +19,7 @@ from jseq._src.loops import memory
 from jseq._src.loops.chunks import Chunks, in_chunks
 from jseq._src.loops.loop import Loop
 from jseq._src.loops.stages import Stages
-from jseq._src.rowir.obstacles import Obstacle
+from jseq._src.rowir.obstacles import RULE_READS_A_TRACER, Obstacle, Unsupported
 
 # Whether each operand of a scan is differentiated. None is inference.
 Moving = tuple[bool, ...] | None
@@ -65,8 +65,12 @@ class Route(abc.ABC):
         return core + costs.in_stages(self.staged_work, training)
 
     def obstacles(self, moving: Moving) -> tuple[Obstacle, ...]:
+        if moving is None:
+            return ()
         with self._as_when_made():
-            return () if moving is None else self.gradient_obstacles(self._with_captured(moving))
+            if not self.is_the_whole_loop and jaxprs.has_rule_with_tracer(self._body):
+                return Unsupported(RULE_READS_A_TRACER).obstacles
+            return self.gradient_obstacles(self._with_captured(moving))
 
     def chunks(self, moving: Moving) -> tuple[Chunks, bool]:
         """And whether they keep within the bound on memory."""

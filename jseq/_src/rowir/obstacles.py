@@ -6,6 +6,7 @@ from jseq._src.jax_utils.jaxprs import name_of
 from jseq._src.jax_utils.primitives import unread_parameter
 from jseq._src.jax_utils.source_lines import callers_of
 
+RULE_READS_A_TRACER = "a derivative rule in the step reads a traced array"
 MIXES_ROWS = "mixes the rows of the batch"
 UNKNOWN = "is not among the kernel's operations"
 

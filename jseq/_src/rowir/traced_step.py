@@ -14,7 +14,7 @@ from jseq._src.jax_utils.jaxprs import Traced, is_differentiable
 from jseq._src.rowir import tape as tapes
 from jseq._src.rowir.from_jaxpr import Reader
 from jseq._src.rowir.nodes import Node, Ref, ancestors
-from jseq._src.rowir.obstacles import Obstacle, Unsupported
+from jseq._src.rowir.obstacles import RULE_READS_A_TRACER, Obstacle, Unsupported
 from jseq._src.rowir.operations import Op, held_as
 from jseq._src.rowir.printer import graph_text
 from jseq._src.rowir.values import Outside, Refused, Total, given_in
@@ -172,7 +172,7 @@ def traced_step(program: Traced, types: Arguments) -> TracedStep:
                 object() if isinstance(pull_back, Refused) else fingerprints.value_of(pull_back),
             )
         except TypeError:
-            raise Unsupported("a derivative rule in the step reads a traced array") from None
+            raise Unsupported(RULE_READS_A_TRACER) from None
     known = _known(step := TracedStep(key, program, types, pull_back))
     return step if known.inference.obstacles else known  # whose lines are another function's
 

@@ -25,6 +25,11 @@ def outputs(asked: Asked, layer: Operands) -> Outputs:
     return Outputs(*over_members(asked.spec.on_scan, asked.members)(layer))
 
 
+def outputs_by_rules(asked: Asked, layer: Operands) -> Outputs:
+    """As a derivative computes them: by a `custom_vjp`'s forward rule, say, not its function."""
+    return jax.vjp(lambda layer: outputs(asked, layer), layer)[0]
+
+
 def tangent(asked: Asked, layer: Operands, tangents: Operands) -> Outputs:
     def function(part: Operands) -> Outputs:
         return outputs(asked, overlaid(layer, part))
