@@ -15,6 +15,7 @@ from jax.experimental import checkify
 from loops.small_loops import H, W, X, each_way, gradient_of, numpy_rnn, rnn, run_on, ways_in
 
 import jseq
+from jseq._src.backends import costs
 from jseq._src.backends.costs import Way
 from jseq._src.loops import analysis
 
@@ -225,3 +226,64 @@ def test_a_loop_over_epochs_is_not_analysed(monkeypatch, enabled):
 
     monkeypatch.setattr(analysis, "_ROUTES", {})
     assert not kernels_in(text_of(train, WIDE[0], normal(_RNG, 50, 64, 96)))
+
+
+def with_slope(kind, slope):
+    """A loop whose activation has a rule that gives `slope()`, and does not call the function."""
+    activation = kind(lambda a: jnp.tanh(a))
+    if kind is jax.custom_jvp:
+        activation.defjvp(lambda a, d: (jnp.tanh(*a), d[0] * slope()))
+    else:
+        activation.defvjp(lambda a: (jnp.tanh(a), None), lambda _, d: (d * slope(),))
+    return lambda w, x: lax.scan(lambda h, x: (activation(x + h @ w),) * 2, H, x)[1]
+
+
+def transposed_gradient(f):
+    return lambda w, x: jax.linear_transpose(jax.vjp(f, w, x)[1], x)((w, x))
+
+
+TWICE = {
+    "grad of grad": lambda f: gradient_of(lambda *a: gradient_of(f)(*a)[0]),
+    "jvp of grad": lambda f: lambda *a: jax.jvp(gradient_of(f), a, a),
+    "through a checkpoint": lambda f: TWICE["grad of grad"](jax.checkpoint(f)),
+    "a transposed gradient": transposed_gradient,
+}
+
+
+@pytest.mark.parametrize("kind", [jax.custom_jvp, jax.custom_vjp], ids=["jvp", "vjp"])
+@pytest.mark.parametrize("twice", TWICE)
+def test_a_second_derivative_is_that_of_a_rules_own_code(kind, twice):
+    f = with_slope(kind, lambda: 0.5)
+    fused = jseq.fuse(f, implementation=Way.KERNEL)
+    assert_close(jax.jit(TWICE[twice](fused))(W, X), TWICE[twice](f)(W, X), 1e-4)
+
+
+@pytest.mark.parametrize("jit", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_a_rule_may_close_over_a_tracer(jit, monkeypatch):
+    def gradient(slope):
+        return gradient_of(with_slope(jax.custom_jvp, lambda: slope))(W, X)
+
+    monkeypatch.setattr(costs, "may_pay", lambda *_: True)
+    monkeypatch.setattr(costs, "pays", lambda *_: True)
+    plain, fused = (jit(jax.vmap(f))(np.float32([1, 2])) for f in (gradient, jseq.fuse(gradient)))
+    assert_close(fused, plain)
+
+
+def test_a_rule_that_is_not_needed_may_raise():
+    def refuse():
+        raise RuntimeError("no derivative")
+
+    fused = jax.vmap(jseq.fuse(with_slope(jax.custom_jvp, refuse)), (None, 0))
+    assert_close(fused(W, X[None])[0], numpy_rnn(W, X))
+
+
+def test_explain_says_that_forward_mode_is_on_the_scan(enabled):
+    (row,) = jseq.explain(lambda *a: jax.jvp(rnn, a, a), *WIDE)
+    assert not ways_in(jax.jit(lambda *a: jax.jvp(rnn, a, a)).lower(*WIDE))
+    assert row.forward.runs_on == "scan" and "forward-mode" in row.forward.reason
+
+
+def test_explain_finds_a_while_loop_that_is_called_under_a_name():
+    named = jax.named_call(lax.while_loop, name="as diffrax does")
+    (row,) = jseq.explain(lambda h: named(lambda h: h.max() > 1, lambda h: h @ W, h), H)
+    assert row.sizes == "while, state f32[4,6]"

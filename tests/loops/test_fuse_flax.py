@@ -119,6 +119,13 @@ def test_explain_leaves_a_fused_module_as_it_was():
     assert_same(state_of(model), before)
 
 
+def test_an_nnx_module_may_hold_a_fused_one():
+    model = nnx.Module()
+    model.rnn = jseq.fuse(rnn := nnx.RNN(nnx.GRUCell(4, 6, rngs=nnx.Rngs(0))))
+    assert_same(*(jax.tree.leaves(nnx.state(one, nnx.Param)) for one in (model, rnn)))
+    assert_close(nnx.jit(lambda model: model.rnn(X))(model), rnn(X))
+
+
 def test_ctc_loss():
     labels, padding = np.array([[1, 2], [3, 3], [2, 1]]), np.arange(5) >= LENGTHS[:, None] + 1
 

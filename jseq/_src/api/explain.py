@@ -28,6 +28,7 @@ from jseq._src.loops.analysis import analysis_of
 from jseq._src.loops.decision import Decision, decide
 
 _NOT_FUSED = "it is made outside jseq.fuse and without jseq.enable"
+_FORWARD_MODE = "forward-mode derivatives have no kernel"
 _LAYERS = "jseq_forward", "jseq_tangent", "jseq_backward"
 _WHILE_STEPS = 100  # a guess, for an outermost while_loop
 _OWN_SHARE = 0.25  # A loop only encloses others if it has less than this of the work in its body.
@@ -134,6 +135,8 @@ def _sightings(jaxpr: Any, outer: _Scope) -> Iterator[_Sighting]:
             if equation.params.get("branches_platforms"):
                 platform = [*scope.targets.values(), scope.targets[None]][0].platforms[0]
                 bodies = [jaxprs.branch_for(platform, equation)]
+            elif name == jaxprs.SCAN_JVP:  # No gradient has split it.
+                scope = scope._replace(notes=(Note(_FORWARD_MODE),))
             elif name in jaxprs.PLAIN_CALLS and not scope.decided:
                 scope = scope._replace(path=(*scope.path, id(equation)))
             for body in bodies:
@@ -263,7 +266,7 @@ def _of_layer(equation: Any, scope: _Scope) -> Iterator[_Sighting]:
 
     forward, backward = pass_of(job), pass_of(back)
     if equation.primitive.name == "jseq_tangent":
-        backward = Pass("scan", "forward-mode derivatives have no kernel")
+        backward = Pass("scan", _FORWARD_MODE)
     sizes = [
         f"T={job.steps}",
         f"B={job.rows}",

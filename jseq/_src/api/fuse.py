@@ -1,6 +1,7 @@
 """`enable`, `fuse` and `scan`: run the loops of existing code on their fastest back ends."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -71,6 +72,8 @@ def fuse(
         choose.backends_named(implementation)
     fused = _Fused(f, given if isinstance(given, Way) else _REQUESTS[implementation])
     if jax.tree_util.is_tree_node(type(f)):
+        if nnx := sys.modules.get("flax.nnx"):  # so that a module may hold it as it would hold `f`
+            nnx.register_data_type(_Fused)
         return fused
     # A function, so that it can be a method too.
     return functools.wraps(f, updated=())(lambda *args, **kwargs: fused(*args, **kwargs))
@@ -90,9 +93,8 @@ class _Fused:
             return self.__wrapped__(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith(
-            "_"
-        ):  # Copying and unpickling ask for such names before there is an `f`.
+        # Copying and unpickling ask for such names before there is an `f`.
+        if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 

@@ -29,7 +29,7 @@ def callers_of(equation: Any) -> list[str]:
 def is_jaxs_loop(files: Iterable[str]) -> bool:
     """Whether JAX itself called `scan` or the like, as a sampler does. The innermost is first."""
     outer = itertools.dropwhile(lambda file: _CONTROL_FLOW not in file, files)
-    passed = _CONTROL_FLOW, "traceback_util", OWN_FILES
+    passed = _CONTROL_FLOW, "traceback_util", "source_info_util", OWN_FILES  # which only wrap
     callers = (file for file in outer if not any(part in file for part in passed))
     return next(callers, _JAXS_FILES).startswith(_JAXS_FILES)
 
