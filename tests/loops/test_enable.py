@@ -17,7 +17,7 @@ from loops.small_loops import H, W, X, each_way, gradient_of, numpy_rnn, rnn, ru
 import jseq
 from jseq._src.backends import costs
 from jseq._src.backends.costs import Way
-from jseq._src.loops import analysis
+from jseq._src.loops import analysis, derivative
 
 pytestmark = pytest.mark.cpu
 _RNG = np.random.default_rng(2)
@@ -287,3 +287,13 @@ def test_explain_finds_a_while_loop_that_is_called_under_a_name():
     named = jax.named_call(lax.while_loop, name="as diffrax does")
     (row,) = jseq.explain(lambda h: named(lambda h: h.max() > 1, lambda h: h @ W, h), H)
     assert row.sizes == "while, state f32[4,6]"
+
+
+@each_way
+def test_a_gradient_needs_no_forward_mode(way, monkeypatch):
+    def refuse(*_):
+        raise NotImplementedError("Differentiation rule for a primitive of the user's")
+
+    monkeypatch.setattr(derivative, "_jvp_of", refuse)
+    f = gradient_of(lambda w, x: looking_up(w, jnp.exp(x[0]), np.ones((5, 4), int)))
+    assert_close(jax.jit(jseq.fuse(f, implementation=way))(W, X), f(W, X))

@@ -45,8 +45,8 @@ def asking(request: Request) -> contextlib.AbstractContextManager[object]:
 
 
 def ask_everywhere(request: Request | None) -> None:
-    if _switch:
-        _switch.set_global(request)
+    if _switch:  # Early versions have the method only on the setting within.
+        (_switch if hasattr(_switch, "set_global") else _switch._obj).set_global(request)
 
 
 def plain() -> contextlib.AbstractContextManager[object]:

@@ -18,9 +18,10 @@ from jseq._src.dispatch.notes import Note, Target
 from jseq._src.jax_utils import jaxprs, traces
 from jseq._src.jax_utils.jaxpr_types import Parameters
 from jseq._src.loops.analysis import analysis_of
-from jseq._src.loops.decision import decide
+from jseq._src.loops.decision import Decision, decide
 
 Function = Callable[..., list[Array]]
+_NO_JVP = "an operation in its step has no forward-mode derivative"
 
 
 def moving_in(trace: traces.Trace, operands: Sequence[Array]) -> tuple[bool, ...]:
@@ -51,15 +52,14 @@ def differentiated(
     plain = functools.partial(scan_p.bind, **marked(Way.SCAN))
     primals, tangents = zip(*map(trace.to_primal_tangent_pair, operands), strict=True)
     tangents = tuple(itertools.compress(tangents, moving))
-    with core.set_current_trace(trace.parent_trace):
-        # Nothing reads these, so they are never compiled, unless `checkify` adds checks to them.
-        types = list(map(jax.typeof, plain(*primals)))
-        definition, has_tangent = _jvp_of(
-            marked(Way.SCAN),
-            primals,
-            tangents,
-            moving,
-        )
+    try:
+        with core.set_current_trace(trace.parent_trace):
+            # Nothing reads these, so they are compiled only if `checkify` adds checks to them.
+            types = list(map(jax.typeof, plain(*primals)))
+            definition, has_tangent = _jvp_of(marked(Way.SCAN), primals, tangents, moving)
+    except NotImplementedError:  # A primitive may have a rule for reverse mode alone.
+        with Note(decision=Decision(decision.scan, moving, reason=_NO_JVP)).scope():
+            return plain(*operands)
 
     def fused(*operands: Array) -> list[Array]:
         results = lax.platform_dependent(
