@@ -13,7 +13,7 @@ import jax
 
 OWN_FILES = str(Path(__file__).parents[2]) + os.sep
 _JAXS_FILES = jax.__path__[0] + os.sep
-_PASSED_OVER = (OWN_FILES, _JAXS_FILES, contextlib.__file__)
+PASSED_OVER = (OWN_FILES, _JAXS_FILES, contextlib.__file__)
 _CONTROL_FLOW = os.path.join("lax", "control_flow")
 _NOTEBOOK_CELL = re.compile(r".*ipykernel_\d+.\d+\.py")  # Jupyter's name for one tells nothing.
 _INSTALLED = (sysconfig.get_path("purelib") + os.sep, sysconfig.get_path("stdlib") + os.sep)
@@ -22,14 +22,14 @@ _INSTALLED = (sysconfig.get_path("purelib") + os.sep, sysconfig.get_path("stdlib
 def callers_of(equation: Any) -> list[str]:
     """Each frame outside JAX and jseq as `file:line`, innermost first."""
     frames = getattr(equation.source_info.traceback, "frames", ())
-    others = (frame for frame in frames if not frame.file_name.startswith(_PASSED_OVER))
+    others = (frame for frame in frames if not frame.file_name.startswith(PASSED_OVER))
     return [f"{_NOTEBOOK_CELL.sub('<cell>', one.file_name)}:{one.line_num}" for one in others]
 
 
 def is_jaxs_loop(files: Iterable[str]) -> bool:
     """Whether JAX itself called `scan` or the like, as a sampler does. The innermost is first."""
     outer = itertools.dropwhile(lambda file: _CONTROL_FLOW not in file, files)
-    passed = _CONTROL_FLOW, "traceback_util", OWN_FILES
+    passed = _CONTROL_FLOW, "traceback_util", "source_info_util", OWN_FILES  # which only wrap
     callers = (file for file in outer if not any(part in file for part in passed))
     return next(callers, _JAXS_FILES).startswith(_JAXS_FILES)
 

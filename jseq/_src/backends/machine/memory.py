@@ -1,0 +1,92 @@
+"""Arrays in memory: a call's buffers, and each thread's scratch."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+
+from jseq._src.backends.machine import ir
+from jseq._src.backends.machine.ir import BOOL, I64, U8, Value
+from jseq._src.core.checks import Shape
+
+# An entry for each axis. One that is a vector gives each lane an element of its own.
+Index = tuple[int | Value, ...]
+_ALIGNMENT = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """Dense, in row-major order. No index is checked here: whoever computes one clamps it."""
+
+    pointer: str
+    shape: Shape
+    dtype: np.dtype
+    lanes: int  # of each element
+    pitch: int  # the distance between elements, in numbers
+    is_constant: bool = False
+
+    @classmethod
+    def in_scratch(cls, shape: Shape, dtype: np.dtype, lanes: int) -> "Memory":
+        code = ir.code()
+        code.start.append(f"%{(name := code.name())} = getelementptr i8, ptr %scratch, i64 {code.scratch}")
+        code.scratch += -(-max(math.prod(shape), 1) * lanes * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        return cls("%" + name, shape, dtype, lanes, lanes)
+
+    @property
+    def _held(self) -> np.dtype:
+        return U8 if self.dtype == BOOL else self.dtype
+
+    def moved_by(self, offset: int | Value) -> "Memory":
+        return dataclasses.replace(self, pointer=self._place(offset))
+
+    def load(self, index: Index) -> Value:
+        place, lanes, is_whole = self._find(index)
+        kind, align = ir.type_of(self._held, lanes), self._held.itemsize
+        if is_whole:
+            text = f"load {kind}, ptr {place}, align {align}"
+        else:
+            text = self._indexed("gather", kind, lanes, [f"<{lanes} x ptr> {place}"], [f"{kind} poison"])
+        return Value(ir.instruction(text, self.is_constant), self._held, lanes).astype(self.dtype)
+
+    def store(self, index: Index, value: Value) -> None:
+        place, lanes, is_whole = self._find(index)
+        assert value.dtype == self.dtype and value.lanes in (1, lanes), "another type"
+        value = value.astype(self._held).spread(lanes)
+        if is_whole:
+            ir.statement(f"store {value}, ptr {place}, align {self._held.itemsize}")
+        else:
+            ir.statement(self._indexed("scatter", "void", lanes, [str(value), f"<{lanes} x ptr> {place}"]))
+
+    def _find(self, index: Index) -> tuple[str, int, bool]:
+        """An element's address and lanes, and whether those lie side by side."""
+        strides = (self.pitch * math.prod(self.shape[n + 1 :]) for n in range(len(self.shape)))
+        terms = [i if stride == 1 else i * stride for i, stride in zip(index, strides, strict=True)]
+        # The constant goes last, so that neighbours share all of an address but its displacement.
+        fixed = sum(term for term in terms if isinstance(term, int))
+        if not (moving := [term for term in terms if isinstance(term, Value)]):
+            return self._place(fixed), self.lanes, True
+        offset = functools.reduce(operator.add, moving)
+        if offset.lanes == 1 or (offset.first is not None and self.lanes == 1):
+            first = offset if offset.lanes == 1 else offset.first
+            assert first is not None
+            return self.moved_by(first)._place(fixed), max(offset.lanes, self.lanes), True
+        offset += ir.counting(ir.constant(fixed, I64), self.lanes)
+        return self._place(offset), offset.lanes, False
+
+    def _place(self, offset: int | Value) -> str:
+        if isinstance(offset, int) and not offset:
+            return self.pointer
+        given = f"i64 {offset}" if isinstance(offset, int) else offset
+        text = f"getelementptr inbounds {ir.type_of(self._held)}, ptr {self.pointer}, {given}"
+        return ir.instruction(text, work=0)
+
+    def _indexed(
+        self, name: str, result: str, lanes: int, before: Sequence[str], after: Sequence[str] = ()
+    ) -> str:
+        ir.code().add_work(2 * lanes)
+        suffix = f"{ir.suffix_of(Value('', self._held, lanes))}.v{lanes}p0"
+        mask = str(ir.constant(True, BOOL).spread(lanes))
+        return ir.call(f"masked.{name}.{suffix}", result, [*before, f"i32 {self._held.itemsize}", mask, *after])

@@ -1,0 +1,143 @@
+"""A loop as machine code. The passes are, in order:
+
+    simplify.py   rewrites it into a few primitives on real arrays
+    rows.py       finds an axis whose slices can go through it apart
+    control.py    writes LLVM IR that takes a block of those rows through all the steps
+    linker.py     compiles that, for call.py to run on XLA's threads
+"""
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+
+from jseq._src.backends.machine import arrays, call, elementwise, ir, linker, simplify
+from jseq._src.backends.machine.control import Block
+from jseq._src.backends.machine.ir import I64, Value
+from jseq._src.backends.machine.memory import Index, Memory
+from jseq._src.backends.machine.rows import Rows, rows_of
+from jseq._src.jax_utils import jaxprs
+from jseq._src.jax_utils.jaxpr_types import Atom, Body, Parameters
+from jseq._src.rowir.obstacles import Unsupported
+
+_MOST_TASKS = 256
+_MOST_SUMS = 8  # Each task adds up shares of its own, so that threads cannot change the order.
+_WORK_OF_A_THREAD = 100_000  # instructions, below which waking one does not pay
+
+
+class MachineLoop:
+    """Making one writes the IR for a scan or a while loop, or raises `Unsupported`."""
+
+    def __init__(self, primitive: Primitive, settings: Parameters, types: Sequence[ShapedArray]) -> None:
+        if reason := linker.missing():
+            raise Unsupported(reason)
+        program, self._captured = simplify.simplified(primitive, settings, types)
+        self.body: Body = program.jaxpr
+        rows = next(rows_of(self.body), Rows())
+        # Too few rows leave lanes empty, which the elements of a wide state may fill.
+        options = [rows, *[Rows()] * (1 < rows.count < self._lanes)]
+        self.written = min((_Written(self.body, self._captured, one, self._lanes) for one in options), key=lambda one: one.work)
+
+    @functools.cached_property
+    def _lanes(self) -> int:
+        made = (var.aval.dtype for one in jaxprs.equations_in(self.body) for var in one.outvars)
+        return linker.vector_bytes() // max((dtype.itemsize for dtype in made if dtype.kind == "f"), default=4)
+
+    def __call__(self, operands: Sequence[Array], types: Sequence[ShapedArray]) -> list[Array]:
+        parts = [part for a in operands for part in simplify.parts_of(a)]
+        results = iter(self.written.run([*self._captured, *parts]))
+        counts = (len(jax.eval_shape(simplify.parts_of, aval)) for aval in types)
+        return [simplify.whole(aval, list(itertools.islice(results, n))) for aval, n in zip(types, counts, strict=True)]
+
+
+class _Written:
+    """The code of a task, which takes some blocks of rows in turn. In a buffer the rows come last."""
+
+    def __init__(self, body: Body, captured: Sequence[Any], rows: Rows, lanes: int) -> None:
+        self._body, self.rows = body, rows
+        # A second vector hides the latency of a step's chain of operations.
+        self.lanes = min(rows.count, lanes * (2 if rows.count >= 4 * lanes else 1))
+        self._vectors = math.ceil(self.lanes / lanes)
+        blocks = math.ceil(rows.count / self.lanes)
+        self.tasks = min(blocks, _MOST_SUMS if rows.shares else _MOST_TASKS)
+        with ir.Code(linker.vector_bytes()) as self.code:
+            task = Value("%task", I64)
+            start, end = (n * blocks / self.tasks for n in (task, task + 1))
+            with ir.counted(end, start) as block:
+                self._write(captured, block, block == start)
+        self.work = self.code.work * self._vectors * blocks
+
+    def _write(self, captured: Sequence[Any], number: Value, is_first_of_task: Value) -> None:
+        body, lanes, count = self._body, self.lanes, self.rows.count
+        # The last block overlaps the one before it, so that every lane has a real row.
+        first = ir.intrinsic("smin", number * lanes, count - lanes)
+        block, is_new = Block(self.rows, lanes, first), ir.counting(first, lanes) >= number * lanes
+
+        def buffer(n: int, atom: Atom) -> Memory:
+            like, is_operand = block.kind_of(atom), n < len(body.invars)
+            if self._axis_in(atom) is not None:
+                return Memory(f"%buffer{n}", *like, count, is_operand).moved_by(first)
+            memory = Memory(f"%buffer{n}", like.shape, like.dtype, 1, 1, is_operand)
+            return memory.moved_by(Value("%task", I64) * atom.aval.size) if like.lanes > 1 else memory
+
+        def add_shares(memory: Memory, index: Index, shares: Value) -> None:
+            add = elementwise.RULES["add"]
+            earlier = ir.where(is_first_of_task, 0, memory.load(index))
+            memory.store(index, add(earlier, ir.across(add, ir.where(is_new, shares, 0))))
+
+        values = {var: arrays.in_memory(buffer(n, var)) for n, var in enumerate(body.invars)}
+        for var, a in zip(body.invars, captured, strict=False):
+            if isinstance(a, np.ndarray) and a.size <= arrays.SMALL and var not in self.rows.axes:
+                values[var] = arrays.of_values([ir.constant(x, var.aval.dtype) for x in a.flat], block.kind_of(var))
+        stores = [
+            functools.partial(add_shares, memory) if self._is_share(atom) else memory.store
+            for n, atom in enumerate(body.outvars, len(body.invars))
+            for memory in [buffer(n, atom)]
+        ]
+        uses = collections.Counter(a for a in (*body.outvars, *(a for one in body.eqns for a in one.invars)) if not jaxprs.is_literal(a))
+        ys = {var for one in body.eqns if one.primitive.name == "scan" for var in one.outvars[jaxprs.scan_counts(one.params)[1] :] if uses[var] == 1}
+        block.stores = {a: store for a, store in zip(body.outvars, stores, strict=True) if not jaxprs.is_literal(a) and a in ys}
+        block.run(body.eqns, values, body.outvars)
+        for atom, store in zip(body.outvars, stores, strict=True):
+            if jaxprs.is_literal(atom) or atom not in block.stores:
+                block.read(values, atom).write(store, block.kind_of(atom).lanes)
+
+    def _axis_in(self, atom: Atom) -> int | None:
+        return None if jaxprs.is_literal(atom) else self.rows.axes.get(atom)
+
+    def _is_share(self, atom: Atom) -> bool:
+        return not jaxprs.is_literal(atom) and atom in self.rows.shares
+
+    def run(self, operands: Sequence[Array]) -> list[Array]:
+        def rows_last(atom: Atom, a: Array) -> Array:
+            return a if (axis := self._axis_in(atom)) is None else jnp.moveaxis(a, axis, -1)
+
+        def type_of(atom: Atom) -> jax.ShapeDtypeStruct:
+            shape, axis = [self.tasks] * self._is_share(atom) + list(atom.aval.shape), self._axis_in(atom)
+            shape += [] if axis is None else [shape.pop(axis)]
+            return jax.ShapeDtypeStruct(tuple(shape), atom.aval.dtype)
+
+        def restored(atom: Atom, a: Array) -> Array:
+            if self._is_share(atom):
+                return lax.reduce_sum(a, (0,))
+            return a if (axis := self._axis_in(atom)) is None else jnp.moveaxis(a, -1, axis)
+
+        results = call.run(
+            self.code,
+            list(map(rows_last, self._body.invars, operands)),
+            list(map(type_of, self._body.outvars)),
+            tasks=self.tasks,
+            threads=max(1, min(self.tasks, math.isqrt(int(self.work / _WORK_OF_A_THREAD)) + 1)),
+            scratch_bytes=self.code.scratch,
+            aliases={},
+        )
+        return list(map(restored, self._body.outvars, results))

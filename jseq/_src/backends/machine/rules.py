@@ -1,0 +1,311 @@
+"""What each primitive on arrays does, but for control flow. A rule takes a result's type first."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from jseq._src.backends.machine import arrays, elementwise, ir
+from jseq._src.backends.machine.arrays import SMALL, UNROLLED_WORK, Kind, Tensor, computed, replaced
+from jseq._src.backends.machine.ir import BOOL, I64, U64, Value
+from jseq._src.backends.machine.memory import Index, Memory
+from jseq._src.core.checks import Shape
+
+_TILE = 8  # sums that are made together, to share an operand and to hide latency
+_FEW_TERMS = 4
+
+State = tuple[Value, ...]
+
+
+def applied(name: str, likes: Sequence[Kind], operands: Sequence[Tensor], **settings: Any) -> list[Tensor]:
+    """An elementwise primitive."""
+    operands = [a if a.shape == likes[0].shape else a.settled() for a in operands]
+
+    def at(n: int, index: Index) -> Value:
+        given = (a.at(tuple(i if size > 1 else 0 for i, size in zip(index, a.shape, strict=False))) for a in operands)
+        results = elementwise.RULES[name](*given, **settings)
+        return results[n] if isinstance(results, tuple) else results
+
+    work = elementwise.COSTS.get(name, 1)
+    return [computed(like, functools.partial(at, n), work, operands, True) for n, like in enumerate(likes)]
+
+
+def _broadcast(like: Kind, a: Tensor, *, broadcast_dimensions: Shape, **_: Any) -> Tensor:
+    a = a if a.size == math.prod(like.shape) else a.settled()
+    kept = list(zip(broadcast_dimensions, a.shape, strict=True))
+    view = a.viewed(like.shape, lambda i: tuple(i[n] if size > 1 else 0 for n, size in kept))
+    return dataclasses.replace(view, lanes=like.lanes)
+
+
+def _reshape(like: Kind, a: Tensor, **_: Any) -> Tensor:
+    if a.elements is not None:
+        return arrays.in_registers(a.elements.reshape(like.shape), a.dtype, a.lanes)
+    old, new = ([n for n, size in enumerate(shape) if size > 1] for shape in (a.shape, like.shape))
+    if not a.memory and [a.shape[n] for n in old] == [like.shape[n] for n in new]:
+        source = dict(zip(old, new, strict=True))
+        return a.viewed(like.shape, lambda i: tuple(i[source[n]] if n in source else 0 for n in range(len(a.shape))))
+    memory = a.memory or a.copied().memory
+    assert memory
+    return arrays.in_memory(dataclasses.replace(memory, shape=like.shape))
+
+
+def _transpose(like: Kind, a: Tensor, *, permutation: Shape) -> Tensor:
+    return a.viewed(like.shape, lambda i: tuple(i[permutation.index(n)] for n in range(len(i))))
+
+
+def _slice(like: Kind, a: Tensor, *, start_indices: Shape, strides: Shape | None, **_: Any) -> Tensor:
+    steps = list(zip(start_indices, strides or [1] * len(a.shape), strict=True))
+    return a.viewed(like.shape, lambda index: tuple((i if k == 1 else i * k) + start for i, (start, k) in zip(index, steps, strict=True)))
+
+
+def _rev(like: Kind, a: Tensor, *, dimensions: Shape) -> Tensor:
+    return a.viewed(a.shape, lambda index: tuple(a.shape[n] - 1 - i if n in dimensions else i for n, i in enumerate(index)))
+
+
+def _assembled(like: Kind, pieces: Sequence[tuple[Tensor, Callable[[Index], Index]]]) -> Tensor:
+    """Each piece is written where its function puts it, over those before it."""
+    if math.prod(like.shape) <= SMALL:
+        elements = np.empty(like.shape, object)
+        for piece, place in pieces:
+            piece = piece.settled()
+            for index in np.ndindex(piece.shape):
+                elements[place(index)] = piece.at(index)  # type: ignore[index]
+        return arrays.in_registers(elements, like.dtype, like.lanes)
+    memory = Memory.in_scratch(*like)
+    for piece, place in pieces:
+        piece.write(lambda index, value: memory.store(place(index), value), like.lanes)  # noqa: B023
+    return arrays.in_memory(memory)
+
+
+def _concatenate(like: Kind, *parts: Tensor, dimension: int) -> Tensor:
+    def place(start: int, index: Index) -> Index:
+        return replaced(index, dimension, index[dimension] + start)
+
+    starts = np.cumsum([0, *(a.shape[dimension] for a in parts)]).tolist()
+    return _assembled(like, [(a, functools.partial(place, n)) for a, n in zip(parts, starts, strict=False)])
+
+
+def _pad(like: Kind, a: Tensor, filler: Tensor, *, padding_config: Sequence[Shape]) -> Tensor:
+    def place(index: Index) -> Index:
+        return tuple((i * (gap + 1) if gap else i) + low for i, (low, _, gap) in zip(index, padding_config, strict=True))
+
+    return _assembled(like, [(_broadcast(like, filler, broadcast_dimensions=()), lambda i: i), (a, place)])
+
+
+def _folded(
+    like: Kind,
+    terms: Shape,
+    first: State,
+    step: Callable[[State, Index, Index], State],
+    work: float,
+    operands: Sequence[Tensor],
+    combine: Callable[[Value, Value], Value] | None = None,
+) -> Tensor:
+    """Each element is the last entry of a state that `step(state, its index, a term's)` updates.
+
+    With `combine`, an array without rows is vectorised along its terms, and that joins the lanes.
+    """
+    count, size = math.prod(terms), math.prod(like.shape)
+
+    def unrolled(index: Index) -> Value:
+        return functools.reduce(lambda state, k: step(state, index, k), np.ndindex(terms), first)[-1]
+
+    result = computed(like, unrolled, count * work, operands)
+    result = dataclasses.replace(result, work=count * (result.work - count * work + work))
+    along = result.width if combine and terms and max(terms) >= result.width / 2 else 1
+    if count <= _FEW_TERMS or (along == 1 and size <= SMALL and size * result.work <= UNROLLED_WORK):
+        return result
+    memory = Memory.in_scratch(*like)
+    tile = max(1, min(_TILE, UNROLLED_WORK // math.ceil(4 * result.work / count)))
+    for indices in arrays.tiles(like.shape, result.width if along == 1 else 1, tile):
+        # Along the terms, the last vector is shorter, and has sums of its own.
+        sums: dict[tuple[int, int], list[ir.Variable]] = {}
+        before = ir.code().placeholder()
+        for (k,) in arrays.tiles(terms, along):
+            for n, index in enumerate(indices):
+                lanes = max(like.lanes, *(getattr(i, "lanes", 1) for i in (*index, *k)))
+                if (n, lanes) not in sums:
+                    with before:
+                        sums[n, lanes] = [ir.Variable(a, lanes) for a in first]
+                for one, value in zip(sums[n, lanes], step(tuple(a.get() for a in sums[n, lanes]), index, k), strict=True):
+                    one.set(value)
+        for n, index in enumerate(indices):
+            values = [state[-1].get() for key, state in sums.items() if key[0] == n]
+            if combine and along > 1:
+                values = [functools.reduce(combine, (ir.across(combine, a) for a in values))]
+            memory.store(index, values[0])
+    return arrays.in_memory(memory)
+
+
+def _interleaved(rank: int, axes: Sequence[int], own: Index, others: Index) -> Index:
+    """An index that has `own` on `axes`, and `others` on the rest in their order."""
+    given, rest = dict(zip(axes, own, strict=True)), iter(others)
+    return tuple(given[n] if n in given else next(rest) for n in range(rank))
+
+
+def _extreme(dtype: np.dtype, is_greatest: bool) -> Value:
+    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return ir.constant(np.array(high if is_greatest else low, dtype), dtype)
+
+
+def _reduce(name: str, like: Kind, a: Tensor, *, axes: Shape, **_: Any) -> Tensor:
+    axes, combine = tuple(sorted(axes)), elementwise.RULES[name]
+    first = ir.constant({"mul": 1, "and": -1}.get(name, 0), like.dtype)
+    first = _extreme(like.dtype, name == "min") if name in ("min", "max") else first
+
+    def step(state: State, index: Index, k: Index) -> State:
+        return (combine(state[0], a.at(_interleaved(len(a.shape), axes, k, index))),)
+
+    is_along = arrays.last_axis(a.shape) in axes
+    return _folded(like, tuple(a.shape[n] for n in axes), (first,), step, 1, [a], combine if is_along else None)
+
+
+def _search(is_max: bool, like: Kind, a: Tensor, *, axes: Shape, **_: Any) -> Tensor:
+    def step(state: State, index: Index, k: Index) -> State:
+        best, value = state[0], a.at(_interleaved(len(a.shape), axes, k, index))
+        is_better = value > best if is_max else value < best
+        if a.dtype.kind == "f":  # The first NaN wins.
+            is_better |= (value != value) & (best == best)  # noqa: PLR0124
+        place = arrays.as_value(k[0]).astype(like.dtype)
+        return ir.where(is_better, value, best), ir.where(is_better, place, state[1])
+
+    first = _extreme(a.dtype, not is_max), ir.constant(0, like.dtype)
+    return _folded(like, (a.shape[axes[0]],), first, step, 6, [a])
+
+
+def _product(like: Kind, *operands: Tensor, dimension_numbers: Any, **_: Any) -> Tensor:
+    (summed, paired), (left, right) = dimension_numbers, (a.settled() for a in operands)
+    # The terms go in the order of the larger operand's axes.
+    larger = int(right.size > left.size)
+    summed = list(zip(*sorted(zip(*summed, strict=True), key=operator.itemgetter(larger)), strict=True)) or [(), ()]
+    batch, rows = len(paired[0]), len(left.shape) - len(summed[0])
+    multiply, add = elementwise.RULES["mul"], elementwise.RULES["add"]
+
+    def step(state: State, index: Index, k: Index) -> State:
+        a, b = (
+            one.at(_interleaved(len(one.shape), (*paired[n], *summed[n]), (*index[:batch], *k), free))
+            for n, (one, free) in enumerate([(left, index[batch:rows]), (right, index[rows:])])
+        )
+        return (add(state[0], multiply(a, b)),)
+
+    terms = tuple(left.shape[n] for n in summed[0])
+    is_along = all(arrays.last_axis(a.shape) in axes for a, axes in zip((left, right), summed, strict=True))
+    return _folded(like, terms, (ir.constant(0, like.dtype),), step, 1, [left, right], add if is_along else None)
+
+
+def _clamped(start: Value, last: int) -> tuple[int | Value, Value]:
+    """A window's start, from 0 to `last`, and whether it was within those already."""
+    if start.dtype == U64:
+        start = ir.where(start > last, last + 1, start)
+    wide = start.astype(I64)
+    is_within = wide.astype(U64) <= last
+    return arrays.known(ir.where(is_within, wide, ir.where(wide < 0, ir.constant(0, I64), last))), is_within
+
+
+def _window(starts: Sequence[Tensor], whole: Shape, part: Shape) -> Callable[[Index], Index]:
+    corner = [_clamped(a.at(()), n - size)[0] if n > size else 0 for a, n, size in zip(starts, whole, part, strict=True)]
+    return lambda index: tuple(map(operator.add, index, corner))
+
+
+def _dynamic_slice(like: Kind, a: Tensor, *starts: Tensor, **_: Any) -> Tensor:
+    return a.viewed(like.shape, _window(starts, a.shape, like.shape))
+
+
+def _places(numbers: Any, whole: Shape, indices: Tensor, part: Shape) -> Callable[[Index], tuple[Index, Value]]:
+    """From an index of a gather's result or a scatter's updates, to the element and whether it exists."""
+    in_window, collapsed, indexed, batched, batches = numbers
+    spanned = [n for n in range(len(whole)) if n not in (*collapsed, *batched)]
+    sizes = dict(zip(spanned, (part[n] for n in in_window), strict=True))
+
+    def place(index: Index) -> tuple[Index, Value]:
+        which = tuple(i for n, i in enumerate(index) if n not in in_window)
+        found = dict(zip(spanned, (index[n] for n in in_window), strict=True))
+        found |= {axis: which[n] for axis, n in zip(batched, batches, strict=True)}
+        exists = ir.constant(True, BOOL)
+        for n, axis in enumerate(indexed):
+            start, is_within = _clamped(indices.at((*which, n)), whole[axis] - sizes.get(axis, 1))
+            found[axis], exists = found.get(axis, 0) + start, exists & is_within
+        return tuple(found.get(axis, 0) for axis in range(len(whole))), exists
+
+    return place
+
+
+def _gather(like: Kind, a: Tensor, indices: Tensor, *, dimension_numbers: Any, mode: Any, fill_value: Any, **_: Any) -> Tensor:
+    a, indices = a.settled(), indices.settled()
+    place = _places(dimension_numbers, a.shape, indices, like.shape)
+
+    def at(index: Index) -> Value:
+        source, exists = place(index)
+        if mode != lax.GatherScatterMode.FILL_OR_DROP:
+            return a.at(source)
+        return ir.where(exists, a.at(source), ir.constant(fill_value, like.dtype))
+
+    return computed(like, at, 4, [a, indices])
+
+
+def _updated(a: Tensor, updates: Tensor, place: Callable[[Index], tuple[Index, Value]], combine: Callable[[Value, Value], Value], width: int) -> Tensor:
+    """`a` is in registers, or else in memory that nothing else reads."""
+    if memory := a.memory:
+        for (index,) in arrays.tiles(updates.shape, width):
+            target, exists = place(index)
+            old = memory.load(target)
+            memory.store(target, ir.where(exists, combine(old, updates.at(index)), old))
+        return a
+    assert a.elements is not None
+    elements = a.elements.copy()
+    for index in np.ndindex(updates.shape):
+        target, exists = place(index)
+        target = tuple(map(arrays.known, target))
+        for candidate in np.ndindex(a.shape):
+            if all(isinstance(i, Value) or i == n for i, n in zip(target, candidate, strict=True)):
+                hits = (i == n for i, n in zip(target, candidate, strict=True) if isinstance(i, Value))
+                old = elements[candidate]
+                elements[candidate] = ir.where(functools.reduce(operator.and_, hits, exists), combine(old, updates.at(index)), old)
+    return arrays.in_registers(elements, a.dtype, a.lanes)
+
+
+def _dynamic_update_slice(like: Kind, a: Tensor, updates: Tensor, *starts: Tensor) -> Tensor:
+    window, always = _window(starts, a.shape, updates.shape), ir.constant(True, BOOL)
+    return _updated(a, updates, lambda i: (window(i), always), lambda _, new: new, a.width)
+
+
+def _scatter(name: str | None, like: Kind, a: Tensor, indices: Tensor, updates: Tensor, *, dimension_numbers: Any, mode: Any, **_: Any) -> Tensor:
+    find = _places(dimension_numbers, a.shape, indices.settled(), updates.shape)
+
+    def place(index: Index) -> tuple[Index, Value]:
+        target, exists = find(index)
+        return target, ir.constant(True, BOOL) if mode == lax.GatherScatterMode.CLIP else exists
+
+    # Two indices may be equal, so only a window's elements are written together.
+    width = a.width if arrays.last_axis(updates.shape) in dimension_numbers[0] else 1
+    return _updated(a, updates, place, elementwise.RULES[name] if name else lambda _, new: new, width)
+
+
+WRITES: dict[str, Callable[..., Tensor]] = {
+    "dynamic_update_slice": _dynamic_update_slice,
+    "scatter": functools.partial(_scatter, None),
+    **{f"scatter-{name}": functools.partial(_scatter, name) for name in ("add", "sub", "mul", "min", "max")},
+}
+RULES: dict[str, Callable[..., Tensor]] = {
+    "argmax": functools.partial(_search, True),
+    "argmin": functools.partial(_search, False),
+    "broadcast_in_dim": _broadcast,
+    "concatenate": _concatenate,
+    "dot_general": _product,
+    "dynamic_slice": _dynamic_slice,
+    "gather": _gather,
+    "pad": _pad,
+    "reduce_prod": functools.partial(_reduce, "mul"),
+    "reduce_sum": functools.partial(_reduce, "add"),
+    **{f"reduce_{name}": functools.partial(_reduce, name) for name in ("and", "max", "min", "or", "xor")},
+    "reshape": _reshape,
+    "rev": _rev,
+    "slice": _slice,
+    "transpose": _transpose,
+    **WRITES,
+}
