@@ -221,17 +221,22 @@ def equations_with_rules(jaxpr: OpenOrClosed) -> Iterator[Equation]:
             yield from equations_in(rule)
 
 
-def has_rule_with_tracer(jaxpr: Any) -> bool:
+def jvp_of(equation: Equation, operands: Sequence[Array], tangents: Sequence[Array]) -> Any:
+    """Its results and their tangents. Only the operands that are floats have `tangents`."""
+    moving = [is_differentiable(jax.typeof(a)) for a in operands]
+    floats = list(itertools.compress(operands, moving))
+    return jax.jvp(lambda *a: bind(equation, merged(moving, a, operands)), floats, list(tangents))
+
+
+def has_rule_with_tracer(jaxpr: OpenOrClosed) -> bool:
     """Whether a `custom_jvp` rule closes over one. JAX cannot then put it in a `cond` or `jit`."""
     rules = (rule for one in equations_in(jaxpr) for rule in _jvp_rule_of(one))
     return any(isinstance(a, jax.core.Tracer) for rule in rules for a in rule.consts)
 
 
-def _jvp_rule_of(equation: Any) -> Iterator[Any]:
-    def rule(*operands: Any) -> Any:
-        moving = list(map(is_differentiable, operands))
-        floats = list(itertools.compress(operands, moving))
-        return jax.jvp(lambda *a: bind(equation, merged(moving, a, operands)), floats, floats)[1]
+def _jvp_rule_of(equation: Equation) -> Iterator[Any]:
+    def rule(*operands: Array) -> list[Array]:
+        return jvp_of(equation, operands, list(filter(is_differentiable, operands)))[1]
 
     if name_of(equation) == "custom_jvp_call":
         # A rule may raise anything. It will again if a derivative is taken.

@@ -166,10 +166,12 @@ def _split_for_checkpoint(
 
 def _for_values(equation: core.JaxprEqn) -> core.JaxprEqn:
     """The JVP's scan without its tangents. In it, each rule's code stands for its function."""
-    body, jvp = dict(equation.params["primal"])["jaxpr"], jaxprs.opened(equation.params["jaxpr"])
+    body, jvp = dict(equation.params["primal"])["jaxpr"], equation.params["jaxpr"].jaxpr
     values = equation.outvars[: len(body.out_avals)]
     program, is_used = pe.dce_jaxpr(jvp, [n < len(values) for n in range(len(jvp.outvars))])
-    given = dict(zip(program.invars, itertools.compress(equation.invars, is_used), strict=True))
+    given: dict[object, Any] = dict(
+        zip(program.invars, itertools.compress(equation.invars, is_used), strict=True)
+    )
     (scan,) = program.eqns
     marked = requests.marked(scan.params["jaxpr"], jaxprs.mark_on(body))
     operands = [given[var] for var in scan.invars]
