@@ -18,7 +18,7 @@ from jseq._src.loops.decision import decide
 
 CALL_SECONDS = 1.5e-5  # what JAX takes to start any program
 HOPELESS = 4  # A way that is this many times slower than the scan need not be predicted well.
-OTHER_WAYS = [Way.ONE_FUNCTION, Way.KERNEL]
+OTHER_WAYS = [Way.MACHINE_CODE, Way.KERNEL]
 
 
 def scan_of(f, params):

@@ -144,7 +144,7 @@ def test_work_that_is_done_in_chunks_joins_up(way):
 def test_float64_stays_float64():
     with jax.enable_x64():
         args = jax.tree.map(np.float64, (W, X, H))
-        got = run_on(Way.ONE_FUNCTION, jseq.fuse(rnn, implementation="native"), *args)
+        got = run_on(Way.MACHINE_CODE, jseq.fuse(rnn, implementation="native"), *args)
         assert got.dtype == np.float64
         assert_close(got, numpy_rnn(*args), 1e-13)
         with pytest.raises(NotImplementedError, match="float64"):

@@ -111,7 +111,7 @@ def running_squares(carry, x):
 
 
 # XLA could not compile these as one function: with the number of rows that `vmap` is to give them.
-TOO_MUCH_FOR_ONE_FUNCTION = {
+TOO_MUCH_FOR_MACHINE_CODE = {
     "a while for each row": (4, lambda h, x: h.at[0].set(root(1 + h[0] ** 2 + x[0] ** 2))),
     "a long dot": (0, running_squares),
     "many solves": (256, lambda h, x: jnp.linalg.solve(4 * jnp.eye(4) + jnp.outer(h, x) / 9, x)),
@@ -119,9 +119,9 @@ TOO_MUCH_FOR_ONE_FUNCTION = {
 }
 
 
-@pytest.mark.parametrize("name", TOO_MUCH_FOR_ONE_FUNCTION)
+@pytest.mark.parametrize("name", TOO_MUCH_FOR_MACHINE_CODE)
 def test_a_narrow_loop_always_compiles(name):
-    rows, update = TOO_MUCH_FOR_ONE_FUNCTION[name]
+    rows, update = TOO_MUCH_FOR_MACHINE_CODE[name]
     x = normal(np.random.default_rng(0), *[rows] * bool(rows), 10, 4)
 
     def f(x):

@@ -143,5 +143,5 @@ def test_a_write_with_no_index_covers_the_whole_array(name, is_mapped):
     expected = np.float64(H)
     for x in X:
         expected = (0.5 + (name == "add")) * expected + x
-    got = run_on(Way.ONE_FUNCTION, jseq.fuse(f, implementation=Way.ONE_FUNCTION), X)
+    got = run_on(Way.MACHINE_CODE, jseq.fuse(f, implementation=Way.MACHINE_CODE), X)
     np.testing.assert_allclose(got, expected, atol=1e-5)

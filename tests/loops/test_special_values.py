@@ -134,7 +134,7 @@ def differences(got, expected, dtype):
 def test_each_operation_gives_xlas_result(way, name):
     dtype, operations = jnp.dtype(name), OPERATIONS[name]
     pairs = np.array(list(itertools.product(values_of(dtype), repeat=2)), dtype)
-    if way is Way.ONE_FUNCTION:  # which takes no large reduction, and no half precision
+    if way is Way.MACHINE_CODE:  # which takes no large reduction, and no half precision
         if dtype.itemsize == 2 and jnp.issubdtype(dtype, jnp.floating):
             pytest.skip("one function has no half precision")
         operations = {key: f for key, f in operations.items() if "float16" not in key}

@@ -30,7 +30,6 @@ from jseq._src.loops.decision import Decision, decide
 _NOT_FUSED = "it is made outside jseq.fuse and without jseq.enable"
 _FORWARD_MODE = "forward-mode derivatives have no kernel"
 _LAYERS = "jseq_forward", "jseq_tangent", "jseq_backward"
-_WHILE_STEPS = 100  # a guess, for an outermost while_loop
 _OWN_SHARE = 0.25  # A loop only encloses others if it has less than this of the work in its body.
 
 
@@ -145,26 +144,27 @@ def _sightings(jaxpr: Any, outer: _Scope) -> Iterator[_Sighting]:
 
 def _of_loop(equation: Any, scope: _Scope) -> Iterator[_Sighting]:
     """It, unless it only encloses others, and those in its body that are not compiled with it."""
-    is_while = equation.primitive.name == "while" and not scope.decided
-    seen = _of_while(equation, scope) if is_while else _of_scan(equation, scope)
-    if seen.row.forward.runs_on != Way.SCAN.value or equation.primitive not in hooks.BODIES:
+    seen = _of_one_loop(equation, scope)
+    if seen.row.forward.runs_on != Way.SCAN.value or equation.primitive not in hooks.LOOPS:
         yield seen
         return
-    body, steps = equation.params[hooks.BODIES[equation.primitive]], _steps_of(equation, scope)
+    body, steps = jaxprs.loop_body(equation.params), _steps_of(equation, scope)
     undecided = tuple(note for note in scope.notes if not note.decision)
     inner = list(_sightings(body, scope._replace(notes=undecided, repeats=scope.repeats * steps)))
     # A loop of one step, such as an agent's network makes in a rollout, is only a call.
     inner = [one for one in inner if one.steps != 1]
     is_training = "transpose" not in scope.transforms and any(one.is_backward for one in inner)
     enclosed = sum(one.nanoseconds for one in inner)
-    is_jaxs = is_while and source_lines.is_jaxs_loop(source_lines.files_of(equation))
+    is_jaxs = "length" not in equation.params and source_lines.is_jaxs_loop(
+        source_lines.files_of(equation)
+    )
     if not (is_jaxs or is_training or enclosed > (1 - _OWN_SHARE) * seen.nanoseconds):
         yield seen._replace(nanoseconds=seen.nanoseconds - enclosed)
     yield from inner
 
 
 def _steps_of(equation: Any, scope: _Scope) -> int:
-    guess = _WHILE_STEPS if scope.repeats == 1 else costs.INNER_WHILE_STEPS
+    guess = costs.WHILE_STEPS if scope.repeats == 1 else costs.INNER_WHILE_STEPS
     return equation.params.get("length", guess)
 
 
@@ -173,17 +173,8 @@ def _state_of(carry: list[Any]) -> str:
     return f"state {state or 'none'}{' ...' * (len(carry) > 4)}"
 
 
-def _of_while(equation: Any, scope: _Scope) -> _Sighting:
-    body = jaxprs.opened(equation.params["body_jaxpr"])
-    carry, own = body.invars[equation.params["body_nconsts"] :], Pass("scan", hooks.NO_WHILE)
-    row = Recurrence(source_lines.place_of(scope.callers), f"while, {_state_of(carry)}", own, own)
-    step = costs.nanoseconds(Way.SCAN, costs.work_in(body, carry), False)
-    time = step * _steps_of(equation, scope) * scope.repeats
-    return _Sighting(row, time, _WHILE_STEPS, "transpose" in scope.transforms, "while")
-
-
-def _of_scan(equation: Any, scope: _Scope) -> _Sighting:
-    """A scan, or a part of what one has become."""
+def _of_one_loop(equation: Any, scope: _Scope) -> _Sighting:
+    """A loop, or a part of what one has become."""
     is_backward, note = "transpose" in scope.transforms, scope.decided
     target = scope.targets[equation.params["call"].spec if "call" in equation.params else scan_p]
     if note:
@@ -194,12 +185,12 @@ def _of_scan(equation: Any, scope: _Scope) -> _Sighting:
     scan, is_training = decisions[0].scan, bool(note) or is_backward
     row = Recurrence(
         source_lines.place_of(scope.callers),
-        f"T={scan.length}, {_state_of(scan.carry)}",
+        f"{'while' if scan.is_while else f'T={scan.length}'}, {_state_of(scan.carry)}",
         passes[0],
         passes[1],
         tuple(one for one in dict.fromkeys(obstacles) if not one.primitive.startswith("jseq_")),
     )
-    steps = scan.length
+    steps = _steps_of(equation, scope) if scan.is_while else scan.length
     time = scan.nanoseconds(is_training) * steps * scope.repeats / passes[0].expected_gain
     once = (id(note), scope.path, is_backward) if note else None
     return _Sighting(row, time, steps, is_backward, id(note) if note else steps, once)
@@ -207,11 +198,12 @@ def _of_scan(equation: Any, scope: _Scope) -> _Sighting:
 
 def _undifferentiated(equation: Any, scope: _Scope, target: Target) -> tuple[Any, Any, Any]:
     """The decisions for its values and for a gradient, their passes, and the obstacles."""
-    scan, request = analysis_of(equation.params), jaxprs.mark_on(equation.params["jaxpr"])
+    scan, request = analysis_of(equation.params), jaxprs.mark_on(jaxprs.loop_body(equation.params))
     decisions = []
-    for moving in (None, tuple(jaxprs.is_differentiable(var.aval) for var in scan.body.invars)):
+    floats = tuple(jaxprs.is_differentiable(var.aval) for var in scan.body.invars)
+    for moving in (None, None if scan.is_while else floats):
         try:
-            asked = Ask.FASTEST if request in (None, Way.SCAN, Ask.AS_IT_IS) else request
+            asked = Ask.FASTEST if request in (None, Way.SCAN) else request
             decisions.append(decide(scan, asked or Ask.FASTEST, moving, target))
         except Refusal:  # of a gradient that has not been taken
             decisions.append(Decision(scan, moving))

@@ -26,7 +26,7 @@ _KERNELS_LEAST_STEP = 200, 600  # nanoseconds, in inference and in training
 _TINY_LOOP = 80  # elements
 
 
-INNER_WHILE_STEPS = 4  # a guess
+WHILE_STEPS, INNER_WHILE_STEPS = 100, 4  # guesses
 _MARGIN = 0.72  # A way must be expected to take no more than this share of the scan's time.
 
 
@@ -75,6 +75,16 @@ class KernelWork(NamedTuple):
     packed: float = 0
 
 
+class MachineWork(NamedTuple):
+    """The work in a whole loop as machine code."""
+
+    instructions: float = 0  # of each thread
+    transposed: float = 0  # the elements that XLA copies, to have the rows last
+    calls: float = 0
+
+
+Work = XlaWork | KernelWork | MachineWork
+
 # Nanoseconds for each unit, in inference and in training.
 # fmt: off
 RATES: tuple[dict[Way, Any], dict[Way, Any]] = (
@@ -83,10 +93,7 @@ RATES: tuple[dict[Way, Any], dict[Way, Any]] = (
             14, 25, 0.0018, 0.25, 0, 0.2, 5.2, 0.16,
             0.67, 0.2, 9.5, 450, 0.023, 0.065, 0.11, 2.3, 0.18,
         ),
-        Way.ONE_FUNCTION: XlaWork(
-            3.7, 2.4, 0.11, 0.0099, 0, 0.12, 5.2, 0.071,
-            0.25, 0, 0, 20, 0.084, 0.25, 0.22, 2.8, 0.13,
-        ),
+        Way.MACHINE_CODE: MachineWork(instructions=0.12, transposed=0.5, calls=500),
         Way.KERNEL: KernelWork(
             7.9, 2.2, 0.065, 5, 0.088, 2.8, 2.3, 0.0086,
             0.16, 0.00097, 88, 0.011, 0.047, 19000, 0.28,
@@ -97,10 +104,7 @@ RATES: tuple[dict[Way, Any], dict[Way, Any]] = (
             66, 52, 0.2, 0.94, 0.92, 0.4, 10, 0.61,
             0.29, 2.9, 0, 1900, 0.084, 0.69, 0.67, 7.2, 0,
         ),
-        Way.ONE_FUNCTION: XlaWork(
-            11, 5.1, 0.11, 0.052, 0.74, 0.031, 11, 0.53,
-            0.99, 0, 0, 99, 0.66, 0.19, 0.88, 12, 0.028,
-        ),
+        Way.MACHINE_CODE: MachineWork(instructions=0.55, transposed=1.5, calls=1500),
         Way.KERNEL: KernelWork(
             17, 9.5, 0.067, 22, 0.31, 6.3, 7.6, 0.066,
             0.054, 1.3, 250, 0.051, 0.076, 31000, 0.12,
@@ -110,7 +114,7 @@ RATES: tuple[dict[Way, Any], dict[Way, Any]] = (
 # fmt: on
 
 
-def nanoseconds(way: Way, work: XlaWork | KernelWork, training: bool) -> float:
+def nanoseconds(way: Way, work: Work, training: bool) -> float:
     """For one step."""
     return float(np.dot(RATES[training][way], work))
 
@@ -121,7 +125,7 @@ def in_stages(work: XlaWork, training: bool) -> float:
     return nanoseconds(Way.SCAN, shared._replace(random_bits=work.random_bits / 2), training)
 
 
-def gain(way: Way, work: XlaWork | KernelWork, on_scan: XlaWork, training: bool) -> float:
+def gain(way: Way, work: Work, on_scan: XlaWork, training: bool) -> float:
     return nanoseconds(Way.SCAN, on_scan, training) / nanoseconds(way, work, training)
 
 
@@ -132,13 +136,20 @@ def pays(gain: float, to_beat: float) -> bool:
 
 def may_pay(way: Way, on_scan: XlaWork, steps: int, training: bool, to_beat: float) -> bool:
     """Whether a way has a chance, by the scan's work alone."""
-    if way is Way.ONE_FUNCTION:  # Its stages are much faster at drawing.
-        return bool(on_scan.random_bits) or pays(gain(way, on_scan, on_scan, training), to_beat)
+    if way is Way.MACHINE_CODE:
+        least = nanoseconds(way, least_on_machine(on_scan, steps), training) / steps
+        return pays(nanoseconds(Way.SCAN, on_scan, training) / least, to_beat)
     # XLA makes one function of a tiny loop without being asked.
     is_tiny = on_scan.moved + on_scan.weights + on_scan.by_vector <= _TINY_LOOP
     least = KernelWork(terms=on_scan.unshared, calls=1 / steps)
     step = _KERNELS_LEAST_STEP[training] + nanoseconds(way, least, training)
     return not is_tiny and pays(nanoseconds(Way.SCAN, on_scan, training) / step, to_beat)
+
+
+def least_on_machine(on_scan: XlaWork, steps: int) -> MachineWork:
+    """With full vectors, on two threads."""
+    numbers = on_scan.elements + on_scan.series + on_scan.reduced + 2 * on_scan.multiply_adds
+    return MachineWork(steps * numbers / 32, calls=1)
 
 
 def with_more_rows(work: XlaWork, copies: float, owners: int) -> XlaWork:

@@ -8,24 +8,29 @@ from typing import Any
 import jax
 
 from jseq._src.jax_utils import jaxprs
+from jseq._src.jax_utils.jaxpr_types import Parameters
 
 
 class Way(enum.Enum):
     """A back end for a loop."""
 
     SCAN = "scan"
-    ONE_FUNCTION = "machine code"
+    MACHINE_CODE = "machine code"
     KERNEL = "kernel"
 
 
 class Ask(enum.Enum):
     FASTEST = enum.auto()
     NATIVE = enum.auto()  # any back end but the scan, or an error
-    AS_IT_IS = enum.auto()  # machine code, for a stage or a derivative that has been decided on
+    # For a stage or a derivative of a loop that has been decided on: machine code if it is faster,
+    # or if it can be had at all.
+    DERIVED = enum.auto()
+    DERIVED_NATIVE = enum.auto()
 
 
 # `Way.SCAN` is implementation="xla". Tests and benchmarks name the other ways.
 Request = Ask | Way
+SETTLED = Way.SCAN, Ask.DERIVED, Ask.DERIVED_NATIVE  # JAX differentiates these by itself.
 
 # It is part of the keys of JAX's caches, so a function is traced anew when it changes.
 _switch: Any = jax.make_user_context(None) if hasattr(jax, "make_user_context") else None
@@ -57,9 +62,9 @@ def plain() -> contextlib.AbstractContextManager[object]:
 _marked: weakref.WeakKeyDictionary[Any, dict[Request, Any]] = weakref.WeakKeyDictionary()
 
 
-def marked(body: Any, request: Request) -> Any:
-    """A copy of a jaxpr. It is the same one each time, since JAX's caches go by identity."""
-    copies = _marked.setdefault(body, {})
+def on_loop(settings: Parameters, request: Request) -> Parameters:
+    """With a marked copy of the body. It is the same each time, as JAX's caches go by identity."""
+    copies = _marked.setdefault(body := jaxprs.loop_body(settings), {})
     if request not in copies:
         copies[request] = jaxprs.marked(body, request)
-    return copies[request]
+    return jaxprs.with_loop_body(settings, copies[request])

@@ -73,7 +73,7 @@ class Target(NamedTuple):
     @property
     def ways(self) -> list[Way]:
         """The back ends for a fused scan. The first is the quickest to read a step for."""
-        return [Way.ONE_FUNCTION] * self.is_one_device + [Way.KERNEL]
+        return [Way.MACHINE_CODE] * self.is_one_device + [Way.KERNEL]
 
 
 _targets = contextvars.ContextVar[dict[Hashable, Target] | None]("targets", default=None)

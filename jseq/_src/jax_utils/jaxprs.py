@@ -10,6 +10,7 @@ from typing import Any, TypeGuard, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend import core, source_info_util
 
 from jseq._src.jax_utils.jaxpr_types import Atom, Body, Constant, Equation, OpenOrClosed, Parameters
@@ -207,9 +208,33 @@ def _flat_trees() -> tuple[Any, Any]:
     return type(operands), operands.unpack()[1]
 
 
-def other_settings(equation_params: Parameters) -> Hashable:
-    """A scan's parameters but its body."""
-    return tuple(sorted(item for item in equation_params.items() if item[0] != "jaxpr"))
+def loop_body(settings: Parameters) -> Any:
+    """Of a scan or a while loop with these parameters."""
+    return settings.get("jaxpr") or settings["body_jaxpr"]
+
+
+def with_loop_body(settings: Parameters, body: OpenOrClosed) -> Parameters:
+    return settings | {"jaxpr" if "jaxpr" in settings else "body_jaxpr": body}
+
+
+def loop_counts(settings: Parameters) -> tuple[int, int]:
+    """How many of the arguments of its body are constants, and how many are its carry."""
+    if "length" in settings:
+        return scan_counts(settings)
+    return settings["body_nconsts"], len(loop_body(settings).out_avals)
+
+
+def operand_types(settings: Parameters) -> list[ShapedArray]:
+    types = loop_body(settings).in_avals
+    if "length" not in settings:
+        return [*settings["cond_jaxpr"].in_avals[: settings["cond_nconsts"]], *types]
+    whole = sum(scan_counts(settings))
+    return [*types[:whole], *(core.unmapped_aval(settings["length"], 0, a) for a in types[whole:])]
+
+
+def other_settings(settings: Parameters) -> Hashable:
+    """A loop's parameters but its body."""
+    return tuple(sorted(item for item in settings.items() if item[1] is not loop_body(settings)))
 
 
 def is_literal(atom: object) -> TypeGuard[Constant]:

@@ -1,4 +1,4 @@
-"""What is known of one scan. Each part is worked out once, when it is first needed."""
+"""What is known of one loop. Each part is worked out once, when it is first needed."""
 
 import contextlib
 import functools
@@ -20,15 +20,18 @@ from jseq._src.loops.route import Moving, Route
 from jseq._src.rowir.obstacles import Obstacle, Unsupported
 
 _ROUTES: dict[Way, type[Route]] = {route.way: route for route in (AsMachineCode, OnKernel)}
+_LAYERS = "jseq_forward", "jseq_backward", "jseq_tangent", "jseq_linear_recurrence"
+_TINY_STATE = 64  # elements, for which an inner scan is better compiled with the loop round it
 _WIDE_DTYPES = "float64", "int64", "uint64", "complex128"
 
 
 class Analysis:
     def __init__(self, settings: Parameters) -> None:
         self._settings = settings
-        self.length: int = settings["length"]
-        self.body: Body = jaxprs.opened(settings["jaxpr"])
-        _, self.carry, self._xs = jaxprs.cut(self.body.invars, *jaxprs.scan_counts(settings))
+        self.is_while = "length" not in settings
+        self.length: int = settings.get("length", costs.WHILE_STEPS)
+        self.body: Body = jaxprs.opened(jaxprs.loop_body(settings))
+        _, self.carry, self._xs = jaxprs.cut(self.body.invars, *jaxprs.loop_counts(settings))
         self._routes: dict[Way, Route | Unsupported] = {}
 
     @functools.cached_property
@@ -42,12 +45,14 @@ class Analysis:
 
     def may_gain(self, way: Way, moving: Moving, to_beat: float) -> bool:
         """From counts alone. Reading a step for a back end can take as long as compiling it."""
-        return not (self._encloses_others or self._for_any_way) and costs.may_pay(
+        if self._holds_a_layer or (self._inner_state > _TINY_STATE * (way is Way.MACHINE_CODE)):
+            return False
+        return not self._for_any_way and costs.may_pay(
             way, self.work, self.length, moving is not None, to_beat
         )
 
     def can_take(self, way: Way, moving: Moving) -> bool:
-        return not self.obstacles(way, moving) and self.route(way).chunks(moving)[1]
+        return not self.obstacles(way, moving) and self.route(way).fits(moving)
 
     def obstacles(self, way: Way, moving: Moving = None) -> tuple[Obstacle, ...]:
         try:
@@ -69,7 +74,9 @@ class Analysis:
         work_out = functools.partial(_ROUTES[way], self._settings)
         try:
             with jax.enable_x64() if is_wide else contextlib.nullcontext(), requests.plain():
-                return sharded_types.within_shard_map_of(self._settings["jaxpr"].in_avals, work_out)
+                return sharded_types.within_shard_map_of(
+                    jaxprs.loop_body(self._settings).in_avals, work_out
+                )
         except Unsupported as reason:
             return Unsupported(*reason.obstacles)  # without its traceback, which holds tracers
 
@@ -78,16 +85,20 @@ class Analysis:
         kept = [one for one in self.body.eqns if one.outvars or not one.effects]
         if not self.body.effects or any(one.effects for one in kept):
             return None
-        body = jaxprs.replaced(self._settings["jaxpr"], eqns=kept, effects=frozenset())
-        return Analysis(self._settings | {"jaxpr": body})
+        body = jaxprs.replaced(jaxprs.loop_body(self._settings), eqns=kept, effects=frozenset())
+        return Analysis(jaxprs.with_loop_body(self._settings, body))
 
     @functools.cached_property
-    def _encloses_others(self) -> bool:
-        """Then those have nearly all its work, and each has a decision of its own."""
-        return any(
-            one.primitive.name.startswith("jseq_")
-            or (one.primitive.name == "scan" and _is_long(one.params["length"]))
-            for one in jaxprs.equations_in(self.body)
+    def _holds_a_layer(self) -> bool:
+        return any(one.primitive.name in _LAYERS for one in jaxprs.equations_in(self.body))
+
+    @functools.cached_property
+    def _inner_state(self) -> int:
+        """The largest of the long scans in it, which have a decision of their own if it has none."""
+        scans = (one for one in jaxprs.equations_in(self.body) if one.primitive.name == "scan")
+        long = (analysis_of(one.params) for one in scans if _is_long(one.params["length"]))
+        return max(
+            (1 + sum(getattr(a.aval, "size", 1) for a in one.carry) for one in long), default=0
         )
 
     @functools.cached_property
@@ -110,7 +121,7 @@ class Analysis:
             return Unsupported("the step has a side effect")
         if not all(map(sharded_types.is_array, self._types)):
             return Unsupported("the step has a value that is no plain array")
-        if name := primitives.unread_in("scan", self._settings):
+        if name := primitives.unread_in("while" if self.is_while else "scan", self._settings):
             return Unsupported(f"the scan sets {name}, which only XLA reads")
         return None if self.length and self.body.outvars else Unsupported("the loop does nothing")
 
@@ -124,7 +135,8 @@ _analyses: weakref.WeakKeyDictionary[Body, dict[Hashable, Analysis]] = weakref.W
 
 def analysis_of(settings: Parameters) -> Analysis:
     """It lives as long as the scan's body, and so keeps no constant of a discarded model alive."""
-    known, key = _analyses.setdefault(settings["jaxpr"], {}), jaxprs.other_settings(settings)
+    body = jaxprs.loop_body(settings)
+    known, key = _analyses.setdefault(body, {}), jaxprs.other_settings(settings)
     if key not in known:
-        known[key] = Analysis(settings | {"jaxpr": jaxprs.replaced(settings["jaxpr"])})
+        known[key] = Analysis(jaxprs.with_loop_body(settings, jaxprs.replaced(body)))
     return known[key]

@@ -1,57 +1,70 @@
-"""Has a narrow loop compiled to one function. What that cannot hold goes into stages."""
+"""Runs a whole loop as machine code, and the two loops of its gradient too."""
 
+import functools
 from collections.abc import Sequence
 
+import jax
 from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
 
 from jseq._src.backends import costs
-from jseq._src.backends.xla import one_function
+from jseq._src.backends.machine.program import MachineLoop
 from jseq._src.core.requests import Way
-from jseq._src.jax_utils import sharded_types
+from jseq._src.jax_utils import jaxprs, sharded_types
 from jseq._src.jax_utils.jaxpr_types import Parameters
-from jseq._src.loops import stages
-from jseq._src.loops.flatten import flattened
+from jseq._src.loops import memory
 from jseq._src.loops.loop import Loop
-from jseq._src.loops.route import Route, compiled_whole
-from jseq._src.loops.stages import Roles
-from jseq._src.rowir.obstacles import Unsupported
-
-# Draws are faster for all steps at once, and a look-up's gradient would be a table for each step.
-_BETTER_EARLY = ("dynamic_slice", "gather", "random_bits")
+from jseq._src.loops.route import Moving, Route
 
 
 class AsMachineCode(Route):
-    way = Way.ONE_FUNCTION
+    way = Way.MACHINE_CODE
 
     def __init__(self, settings: Parameters) -> None:
         super().__init__(settings)
-        if not one_function.is_available():
-            raise Unsupported("compiled loops have not been tested on this jaxlib")
-        if sharded_types.explicit_mesh_of(settings["jaxpr"].in_avals):
-            raise Unsupported("the loop is on an explicit mesh")
-        loop, self.captured = flattened(settings, control_flow=False)
-        roles, early, late = Roles.of(loop), [], []
-        obstacles = {id(one): one_function.obstacle_in(one) for one in loop.body.eqns}
-        for one in loop.body.eqns:
-            if not roles.dependent.isdisjoint(one.outvars):
-                if obstacles[id(one)] and roles.recurrent.isdisjoint(one.outvars):
-                    late.append(one)
-            elif not loop.varying.isdisjoint(one.outvars) and (
-                obstacles[id(one)] or one.primitive.name in _BETTER_EARLY
-            ):
-                early.append(one)
-        if not early:
-            roles = roles._replace(counters=[], state=loop.carry)
-        self.stages = stages.split(loop, roles, early, late)
-        if left := list(filter(None, (obstacles[id(one)] for one in self.stages.core.body.eqns))):
-            raise Unsupported(*left)
+        self.loop = MachineLoop(settings, memory.SPARE_BYTES)
 
-    @property
-    def is_the_whole_loop(self) -> bool:
-        return not self.stages.others
+    def nanoseconds(self, training: bool) -> float:
+        steps = self._settings.get("length", costs.WHILE_STEPS)
+        return costs.nanoseconds(self.way, self.loop.work, training) / steps
 
-    def work(self) -> costs.XlaWork:
-        return self.stages.core.work
+    def fits(self, moving: Moving) -> bool:
+        return self.loop.extra_bytes <= 3 * memory.SPARE_BYTES
 
-    def run_core(self, core: Loop, operands: Sequence[Array]) -> list[Array]:
-        return compiled_whole(core, operands)
+    def run(
+        self, operands: Sequence[Array], types: Sequence[ShapedArray], moving: Moving = None
+    ) -> list[Array]:
+        with self._as_when_made():
+            return self.loop(operands, types)
+
+    def for_jax_to_differentiate(self, moving: Sequence[bool]) -> Parameters:
+        """It keeps only the carry, since a narrow step costs less than storing its residuals."""
+        settings, body = self._settings, self._settings["jaxpr"]
+        loop = Loop(
+            jaxprs.opened(body),
+            *jaxprs.scan_counts(settings),
+            settings["length"],
+            settings["reverse"],
+        )
+        with self._as_when_made():
+            return (
+                settings | {"jaxpr": self._recomputing}
+                if memory.may_keep_carry(loop, moving)
+                else settings
+            )
+
+    @functools.cached_property
+    def _recomputing(self) -> object:
+        body = self._settings["jaxpr"]
+        step = jax.checkpoint(
+            lambda *a: jaxprs.evaluated(body, a), prevent_cse=False, policy=_is_look_up
+        )
+        return sharded_types.within_shard_map_of(
+            body.in_avals, lambda: jax.make_jaxpr(step)(*body.in_avals)
+        )
+
+
+def _is_look_up(primitive: Primitive, *_: object, **__: object) -> bool:
+    """Its result is kept, or else the whole array that it reads would be."""
+    return primitive.name in ("dynamic_slice", "gather")

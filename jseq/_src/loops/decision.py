@@ -26,12 +26,15 @@ class Decision(NamedTuple):
 
     @property
     def obstacles(self) -> tuple[Obstacle, ...]:
-        """What keeps it off the kernel. Only `explain` has a hopeless loop read for that."""
+        """What keeps it on the scan. Only `explain` has a hopeless loop read for that."""
         if self.route or self.reason:
             return ()
-        found = self.scan.obstacles(Way.KERNEL, self.moving)
+        # Machine code has nearly every operation. If it can run the loop, that is too wide for it.
+        is_narrow = self.scan.is_while or self.scan.obstacles(Way.MACHINE_CODE)
+        way = Way.MACHINE_CODE if is_narrow else Way.KERNEL
+        found = self.scan.obstacles(way, self.moving)
         if rest := self.scan.without_effects():  # An effect would hide all other obstacles.
-            found += tuple(one for one in rest.obstacles(Way.KERNEL, self.moving) if one.primitive)
+            found += tuple(one for one in rest.obstacles(way, self.moving) if one.primitive)
         return found
 
     def on(self, target: Target) -> "Decision":
@@ -48,10 +51,15 @@ def decide(scan: Analysis, request: Request, moving: Moving, target: Target) -> 
     best = Decision(scan, moving, reason=target.why_plain or "")
     if best.reason:
         return best
-    if request is not Ask.FASTEST:
+    if request is Ask.DERIVED_NATIVE:
+        can_run = target.is_one_device and not scan.obstacles(Way.MACHINE_CODE)
+        return _by(Way.MACHINE_CODE, scan, moving) if can_run else best
+    if request not in (Ask.FASTEST, Ask.DERIVED):
         ways = [way for way in reversed(target.ways) if request in (way, Ask.NATIVE)]
         return _as_named(scan, ways, moving)
     for way in target.ways:
+        if way is Way.KERNEL and (request is Ask.DERIVED or scan.is_while):
+            continue
         if not scan.may_gain(way, moving, best.gain) or scan.obstacles(way):
             continue
         found = _by(way, scan, moving)
@@ -69,18 +77,18 @@ def _as_named(scan: Analysis, ways: list[Way], moving: Moving) -> Decision:
     for way in ways:
         if not scan.obstacles(way, moving):
             return _by(way, scan, moving)
-    if not ways or not scan.length or encloses_fused_loops(scan.body):
+    if not ways or not scan.length or _encloses_fused_loops(scan.body):
         return Decision(scan, moving)
-    raise Refusal(str(Unsupported(*scan.obstacles(ways[0], moving))))
+    raise Refusal(str(Unsupported(*scan.obstacles(ways[-1 if scan.is_while else 0], moving))))
 
 
-def encloses_fused_loops(body: Body) -> bool:
+def _encloses_fused_loops(body: Body) -> bool:
     """If so, it has done its part for implementation="native"."""
     return any(
         one.primitive.name == "jseq_forward"
         or (
-            one.primitive.name == "scan"
-            and jaxprs.mark_on(one.params["jaxpr"]) not in (None, Ask.FASTEST, Way.SCAN)
+            one.primitive.name in ("scan", "while")
+            and jaxprs.mark_on(jaxprs.loop_body(one.params)) not in (None, Ask.FASTEST, Way.SCAN)
         )
         for one in jaxprs.equations_in(body)
     )

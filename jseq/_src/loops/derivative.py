@@ -39,24 +39,27 @@ def differentiated(
     request: Request,
     moving: tuple[bool, ...],
 ) -> list[Array]:
-    def marked(request: Request) -> Parameters:
-        return settings | {"jaxpr": requests.marked(settings["jaxpr"], request)}
-
     # The platform is known only at lowering. A host with a GPU is taken to compile for that.
     target = Target((jax.default_backend() if request is Ask.FASTEST else "cpu",))
     decision = decide(analysis_of(settings), request, moving, target)
-    if not (route := decision.route) or route.is_the_whole_loop:
-        with Note(decision=decision).scope():  # JAX's own two loops inherit the mark.
-            return scan_p.bind(*operands, **marked(Ask.AS_IT_IS if route else Way.SCAN))
+    route = decision.route
+    with Note(decision=decision).scope():
+        if not route:
+            return scan_p.bind(*operands, **requests.on_loop(settings, Way.SCAN))
+        if alike := route.for_jax_to_differentiate(moving):  # Its two loops inherit the mark.
+            derived = Ask.DERIVED if request is Ask.FASTEST else Ask.DERIVED_NATIVE
+            return scan_p.bind(*operands, **requests.on_loop(alike, derived))
 
-    plain = functools.partial(scan_p.bind, **marked(Way.SCAN))
+    plain = functools.partial(scan_p.bind, **requests.on_loop(settings, Way.SCAN))
     primals, tangents = zip(*map(trace.to_primal_tangent_pair, operands), strict=True)
     tangents = tuple(itertools.compress(tangents, moving))
     try:
         with core.set_current_trace(trace.parent_trace):
             # Nothing reads these, so they are compiled only if `checkify` adds checks to them.
             types = list(map(jax.typeof, plain(*primals)))
-            definition, has_tangent = _jvp_of(marked(Way.SCAN), primals, tangents, moving)
+            definition, has_tangent = _jvp_of(
+                requests.on_loop(settings, Way.SCAN), primals, tangents, moving
+            )
     except NotImplementedError:  # A primitive may have a rule for reverse mode alone.
         with Note(decision=Decision(decision.scan, moving, reason=_NO_JVP)).scope():
             return plain(*operands)
@@ -173,9 +176,9 @@ def _for_values(equation: core.JaxprEqn) -> core.JaxprEqn:
         zip(program.invars, itertools.compress(equation.invars, is_used), strict=True)
     )
     (scan,) = program.eqns
-    marked = requests.marked(scan.params["jaxpr"], jaxprs.mark_on(body))
+    settings = requests.on_loop(scan.params, jaxprs.mark_on(body))
     operands = [given[var] for var in scan.invars]
-    return equation.replace(operands, values, scan_p, scan.params | {"jaxpr": marked})
+    return equation.replace(operands, values, scan_p, settings)
 
 
 _jvp_p.to_lojax = _as_forward_mode  # type: ignore[method-assign]

@@ -23,18 +23,16 @@ _MULTILINEAR = primitives.names_of(Kind.PRODUCT) | {
 }
 
 
-def flattened(settings: Parameters, control_flow: bool) -> tuple[Loop, list[Array]]:
+def flattened(settings: Parameters) -> tuple[Loop, list[Array]]:
     """The loop of a scan with these parameters, and the arrays that go before its operands.
 
-    `jit` calls are always written out. With `control_flow`, so are checkpoints, short inner loops,
-    and conditionals whose branches can all be run.
+    Calls, checkpoints, short inner loops and conditionals whose branches can all be run are written
+    out.
     """
     body, (constants, carried) = settings["jaxpr"], jaxprs.scan_counts(settings)
 
     def step(*arguments: Array) -> list[Array]:
-        if control_flow:
-            return _Writer(arguments[constants:]).inlined(body, *arguments)
-        return jaxprs.evaluated(body, arguments, jaxprs.inlining(jaxprs.bind))
+        return _Writer(arguments[constants:]).inlined(body, *arguments)
 
     program, captured = jaxprs.traced(step, *body.in_avals)
     jaxpr = program.jaxpr

@@ -7,7 +7,7 @@ import functools
 import inspect
 import traceback
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -16,21 +16,19 @@ from jax.extend import core
 from jax.extend.core.primitives import scan_p, while_p
 from jax.interpreters import ad, mlir
 
-from jseq._src.backends.xla import one_function
 from jseq._src.core import requests
 from jseq._src.core.requests import Ask, Request, Way
 from jseq._src.dispatch import notes
-from jseq._src.dispatch.choose import Refusal
 from jseq._src.dispatch.notes import Target
+from jseq._src.dispatch.sharding import partition
 from jseq._src.jax_utils import jaxprs, onnx_tracing, source_lines, trace_cache, traces
 from jseq._src.jax_utils.jaxpr_types import Parameters
 from jseq._src.loops import derivative
 from jseq._src.loops.analysis import analysis_of
-from jseq._src.loops.decision import decide, encloses_fused_loops
+from jseq._src.loops.decision import decide
 from jseq._src.loops.derivative import Function
 
-NO_WHILE = "a while_loop has no other back end"
-BODIES = {scan_p: "jaxpr", while_p: "body_jaxpr"}
+LOOPS = scan_p, while_p
 
 
 @functools.cache
@@ -38,17 +36,19 @@ def install() -> str | None:
     """Does so on the first call. If this JAX lacks something, it does not, and says what."""
     needs = {
         "make_user_context": requests.can_ask(),
-        "a table of lowerings": all(p in getattr(mlir, "_lowerings", ()) for p in BODIES),
+        "a table of lowerings": all(p in getattr(mlir, "_lowerings", ()) for p in LOOPS),
         "JVPTrace.to_primal_tangent_pair": hasattr(ad.JVPTrace, "to_primal_tangent_pair"),
-        "Primitive.bind_with_trace": all(map(_binds_as_expected, BODIES)),
+        "Primitive.bind_with_trace": all(map(_binds_as_expected, LOOPS)),
     }
     if lacking := [name for name, is_there in needs.items() if not is_there]:
         return f"this version of JAX lacks {' and '.join(lacking)}, so its loops stay plain"
-    for primitive, lower in ((scan_p, _lower_scan), (while_p, _lower_while)):
+    for primitive in LOOPS:
         entry = mlir._lowerings[primitive]
-        mlir.register_lowering(primitive, functools.partial(lower, entry.rule), inline=entry.inline)
+        mlir.register_lowering(
+            primitive, functools.partial(_lower, entry.rule), inline=entry.inline
+        )
         primitive.def_bind_with_trace(
-            functools.partial(_bind, BODIES[primitive], primitive.bind_with_trace)
+            functools.partial(_bind, primitive, primitive.bind_with_trace)
         )
     return None
 
@@ -68,7 +68,7 @@ def why_plain() -> str | None:
 
 
 def _bind(
-    name: str,
+    primitive: core.Primitive,
     jaxs_own: Function,
     trace: traces.Trace,
     operands: Sequence[Array],
@@ -76,14 +76,14 @@ def _bind(
     settings: Parameters,
 ) -> list[Array]:
     """JAX calls this once for each transform that is under way, innermost first."""
-    mark = jaxprs.mark_on(body := settings[name])
+    mark = jaxprs.mark_on(body := jaxprs.loop_body(settings))
     request = mark or requests.current()
     if request is None or why_plain():
         return jaxs_own(trace, operands, avals, settings)
     if not mark:
         request = _for_this_caller(request)
-        settings = settings | {name: requests.marked(body, request)}
-    if name == "jaxpr" and request not in (Way.SCAN, Ask.AS_IT_IS):
+        settings = requests.on_loop(settings, request)
+    if primitive is scan_p and request not in requests.SETTLED:
         moving = derivative.moving_in(trace, operands)
         with core.set_current_trace(trace):
             is_apart = (any(moving) or not mark) and _can_compile_apart(trace, body)
@@ -96,7 +96,7 @@ def _bind(
 
 def _for_this_caller(request: Request) -> Request:
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    if request is Ask.AS_IT_IS or not source_lines.is_jaxs_loop(files):
+    if request in requests.SETTLED or not source_lines.is_jaxs_loop(files):
         return request
     if mlir.lower_fun.__code__.co_filename in files:  # It is how JAX writes out an operation.
         return Way.SCAN
@@ -131,26 +131,17 @@ def _compiled(settings: Parameters, operands: Sequence[Array]) -> Function | Non
     return known[key]
 
 
-def _lower_scan(jaxs_own: mlir.LoweringRule, context: Any, *operands: Any, **settings: Any) -> Any:
-    request, target = jaxprs.mark_on(settings["jaxpr"]), Target.of(context)
+def _lower(jaxs_own: mlir.LoweringRule, context: Any, *operands: Any, **settings: Any) -> Any:
+    request, target = jaxprs.mark_on(jaxprs.loop_body(settings)), Target.of(context)
     notes.record(scan_p, target)
-    run: Callable[[Sequence[Array]], list[Array]] | None = None
-    if request is Ask.AS_IT_IS:
-        if target.is_one_device and not target.why_plain and one_function.can_run(settings):
-            run = functools.partial(one_function.scanned, settings)
-    elif request not in (None, Way.SCAN):
-        decision = decide(analysis_of(settings), request, None, target)
-        if decision.route:
-            run = functools.partial(decision.route.run, types=context.avals_out)
-    if run is None:
+    is_plain = request in (None, Way.SCAN)
+    if is_plain or not (route := decide(analysis_of(settings), request, None, target).route):
         return jaxs_own(context, *operands, **settings)
-    with jax.disable_jit(False), requests.plain():
-        return mlir.lower_fun(lambda *arrays: run(arrays))(context, *operands)
 
+    def run(*arrays: Array) -> list[Array]:
+        return route.run(arrays, context.avals_out)
 
-def _lower_while(jaxs_own: mlir.LoweringRule, context: Any, *operands: Any, **settings: Any) -> Any:
-    body, target = settings["body_jaxpr"], Target.of(context)
-    is_asked = jaxprs.mark_on(body) is Ask.NATIVE and not target.why_plain
-    if is_asked and not encloses_fused_loops(body):
-        raise Refusal(NO_WHILE)
-    return jaxs_own(context, *operands, **settings)
+    if route.way is Way.MACHINE_CODE:
+        return partition.lower_whole(context, run, *operands)
+    with jax.disable_jit(False):
+        return mlir.lower_fun(run)(context, *operands)

@@ -1,15 +1,15 @@
 """Sizes a loop's chunks, so that it needs no more than twice the scan's memory and 64 MiB."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import jax
 from jax import Array
 
 from jseq._src.core.checks import Shape
-from jseq._src.jax_utils import jaxprs
+from jseq._src.jax_utils import jaxprs, sharded_types
 from jseq._src.jax_utils.jaxpr_types import Atom
 from jseq._src.loops.chunks import Chunks
 from jseq._src.loops.loop import Loop
@@ -18,35 +18,29 @@ from jseq._src.loops.stages import Stages
 # What a chunk's widest value may take, in elements: about half of a core's share of the L3 cache.
 _CACHED_ELEMENTS = 1 << 19
 # What a chunk may take in all, in bytes. There may be two sizes of chunk, and XLA's copies.
-_SPARE_BYTES = 16 << 20
+SPARE_BYTES = 16 << 20
 # A gradient replays a state that is this many times what a step takes in.
 _MATRIX_STATE = 4
 
 
-class Needs(NamedTuple):
-    """The bytes that a back end needs for each step of its core, beyond the loop's xs and ys."""
-
-    copied: int = 0
-    tape: int | None = None  # None for the residuals that the scan would keep
-
-
-def for_inference(stages: Stages, needs: Needs) -> Chunks:
-    whole, each, most = stages.whole, _stacked(stages, needs), _cached_steps(stages)
-    if min(most, _steps_within(_SPARE_BYTES, each)) < whole.length:
+def for_inference(stages: Stages, copied: int) -> Chunks:
+    """`copied` is the bytes of xs and ys that the kernel takes in another form, for each step."""
+    whole, each, most = stages.whole, _stacked(stages, copied), _cached_steps(stages)
+    if min(most, _steps_within(SPARE_BYTES, each)) < whole.length:
         each += _bytes((*whole.xs, *whole.ys))  # A chunk has its own copy of them.
-    return Chunks(min(most, _steps_within(_SPARE_BYTES, each)))
+    return Chunks(min(most, _steps_within(SPARE_BYTES, each)))
 
 
 def for_training(
-    stages: Stages, needs: Needs, moving: Sequence[bool], is_checkpointed: bool
+    stages: Stages, copied: int, tape: int, moving: Sequence[bool], is_checkpointed: bool
 ) -> tuple[Chunks, bool]:
     """The chunks, and whether they keep within the bound."""
     core, steps, most = stages.core, stages.whole.length, _cached_steps(stages)
     state, xs = ([var.aval.shape for var in part] for part in (core.carry, core.xs))
-    replays = needs.tape is not None and (is_checkpointed or has_matrix_state(state, xs, steps))
+    replays = is_checkpointed or has_matrix_state(state, xs, steps)
     chunks = Chunks(min(most, math.isqrt(steps)), True) if replays else Chunks(most)
     # What is stacked has a cotangent too, and a chunk keeps its own copy of its xs.
-    kept = (needs.tape or 0) + 2 * _stacked(stages, needs) + (most < steps) * _bytes(core.xs)
+    kept = tape + 2 * _stacked(stages, copied) + (most < steps) * _bytes(core.xs)
     carry = _bytes(stages.whole.carry)
     cut = _bytes(itertools.compress(stages.whole.xs, stages.whole.cut(moving)[2]))
 
@@ -55,14 +49,23 @@ def for_training(
         # With steps left over, the xs that are differentiated are copied whole to be cut up.
         return held + (steps * cut if steps % chunks.size_for(steps) else 0)
 
-    if bytes_of(chunks) <= 2 * _SPARE_BYTES:
+    if bytes_of(chunks) <= 2 * SPARE_BYTES:
         return chunks, True
     on_scan = _residual_bytes(stages.whole, moving)
-    allowed = on_scan * (1 if needs.tape is None else 2) + 2 * _SPARE_BYTES
+    allowed = 2 * on_scan + 2 * SPARE_BYTES
     if bytes_of(chunks) > allowed:
         least = math.isqrt(steps * carry // kept)  # at which the two terms are equal
-        chunks = Chunks(max(least, _steps_within(_SPARE_BYTES, kept)), True)
+        chunks = Chunks(max(least, _steps_within(SPARE_BYTES, kept)), True)
     return chunks, bytes_of(chunks) <= allowed
+
+
+def may_keep_carry(loop: Loop, moving: Sequence[bool]) -> bool:
+    """Whether a gradient that keeps each step's carry is within the bound."""
+    excess = loop.length * _bytes(loop.carry) - SPARE_BYTES
+    residuals = functools.partial(_residual_bytes, loop, moving)
+    return excess <= 0 or excess <= 2 * sharded_types.within_shard_map_of(
+        loop.operand_types, residuals
+    )
 
 
 def has_matrix_state(state: Sequence[Shape], xs: Sequence[Shape], steps: int) -> bool:
@@ -84,14 +87,14 @@ def _steps_within(room: int, each: int) -> int:
     return max(room // max(each, 1), 1)
 
 
-def _stacked(stages: Stages, needs: Needs) -> int:
+def _stacked(stages: Stages, copied: int) -> int:
     """The bytes of each step that are held for all the steps of a chunk."""
     handed = {var for loop in (stages.core, *stages.others) for var in loop.ys}
     mapped = (loop for loop in stages.others if not loop.carry)
     made = (_bytes([var]) for loop in mapped for var in _made_in(loop))
     # XLA fuses most of a stage, and needs about two of its values at a time.
     inner = 2 * max(made, default=0)
-    return needs.copied + _bytes(handed - jaxprs.variables_in(stages.whole.ys)) + inner
+    return copied + _bytes(handed - jaxprs.variables_in(stages.whole.ys)) + inner
 
 
 def _made_in(loop: Loop) -> Iterator[Atom]:

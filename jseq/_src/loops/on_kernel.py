@@ -1,5 +1,6 @@
 """Runs the core of a loop on the CPU kernel."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -7,22 +8,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
 
 from jseq._src.backends import costs, library
 from jseq._src.backends.specs import StepSpec
+from jseq._src.core import requests
 from jseq._src.core.operands import StepLayer
-from jseq._src.core.requests import Way
+from jseq._src.core.requests import Ask, Way
 from jseq._src.dispatch import choose
 from jseq._src.dispatch.user_step import ReadLayer, read_layer
 from jseq._src.jax_utils import jaxprs, sharded_types
 from jseq._src.jax_utils.jaxpr_types import Atom, Equation, Parameters
-from jseq._src.loops import rows
+from jseq._src.loops import memory, rows
+from jseq._src.loops.chunks import Chunks, in_chunks
 from jseq._src.loops.flatten import flattened
 from jseq._src.loops.loop import Loop
-from jseq._src.loops.memory import Needs
-from jseq._src.loops.route import Route
+from jseq._src.loops.route import Moving, Route
 from jseq._src.loops.rows import RowLayout
-from jseq._src.rowir.obstacles import Obstacle, Unsupported
+from jseq._src.rowir.obstacles import RULE_READS_A_TRACER, Obstacle, Unsupported
 from jseq._src.rowir.traced_step import TracedStep
 from jseq._src.rowir.values import Refused
 
@@ -32,9 +35,11 @@ class OnKernel(Route):
 
     def __init__(self, settings: Parameters) -> None:
         super().__init__(settings)
+        if "length" not in settings:
+            raise Unsupported("the kernel runs no while_loop")
         if missing := library.load().missing:
             raise Unsupported(missing)
-        loop, self.captured = flattened(settings, control_flow=True)
+        loop, self.captured = flattened(settings)
         reasons = []
         for layout in rows.layouts_of(loop):
             try:
@@ -79,7 +84,38 @@ class OnKernel(Route):
     def work(self) -> costs.KernelWork:
         return costs.work_on_kernel(self.step, self.stages.whole.length, math.prod(self.step.batch))
 
-    def gradient_obstacles(self, moving: Sequence[bool]) -> tuple[Obstacle, ...]:
+    @functools.cached_property
+    def staged_work(self) -> costs.XlaWork:
+        return costs.total(loop.work for loop in self.stages.others)
+
+    def nanoseconds(self, training: bool) -> float:
+        core = costs.nanoseconds(self.way, self.work(), training)
+        return core + costs.in_stages(self.staged_work, training)
+
+    def fits(self, moving: Moving) -> bool:
+        return self._chunks(moving)[1]
+
+    def run(
+        self, operands: Sequence[Array], types: Sequence[ShapedArray], moving: Moving = None
+    ) -> list[Array]:
+        run = functools.partial(self.stages.run, core=self._run_core, scan=_stage)
+        chunks, flags = self._chunks(moving)[0], moving and self._with_captured(moving)
+        with self._as_when_made():
+            results = in_chunks(self.stages.whole, run, [*self.captured, *operands], chunks, flags)
+        return [sharded_types.resharded(a, t.sharding) for a, t in zip(results, types, strict=True)]
+
+    def obstacles(self, moving: Moving) -> tuple[Obstacle, ...]:
+        if moving is None:
+            return ()
+        with self._as_when_made():
+            if jaxprs.has_rule_with_tracer(self._settings["jaxpr"]):
+                return Unsupported(RULE_READS_A_TRACER).obstacles
+            return self._gradient_obstacles(self._with_captured(moving))
+
+    def _with_captured(self, moving: Sequence[bool]) -> list[bool]:
+        return [False] * len(self.captured) + list(moving)
+
+    def _gradient_obstacles(self, moving: Sequence[bool]) -> tuple[Obstacle, ...]:
         reading, constants = self.step.training, self.stages.core.constants
         flags = zip(self.stages.whole.constants, moving, strict=False)
         fixed = {var for var, flag in flags if not flag}
@@ -93,9 +129,20 @@ class OnKernel(Route):
             one._replace(problem=f"{one.problem}, in the derivative") for one in refused.obstacles
         )
 
-    def needs(self, training: bool) -> Needs:
-        tape = 4 * self.step.tape_width * math.prod(self.step.batch) if training else None
-        return Needs(self._copied_bytes(), tape)
+    def _chunks(self, moving: Moving) -> tuple[Chunks, bool]:
+        """And whether they keep within the bound on memory."""
+        if moving is None:
+            return memory.for_inference(self.stages, self._copied_bytes()), True
+        with self._as_when_made():
+            work_out = functools.partial(
+                memory.for_training,
+                self.stages,
+                self._copied_bytes(),
+                4 * self.step.tape_width * math.prod(self.step.batch),
+                self._with_captured(moving),
+                jaxprs.has_primitive(self._settings["jaxpr"], *jaxprs.CHECKPOINTS),
+            )
+            return sharded_types.within_shard_map_of(self.stages.whole.operand_types, work_out)
 
     def _copied_bytes(self) -> int:
         """For each step: the xs and ys that the kernel takes in another form than the loop does."""
@@ -107,7 +154,7 @@ class OnKernel(Route):
         )
         return 4 * (sum(copied) + (0 if core.xs else math.prod(self.layout.batch)))
 
-    def run_core(self, core: Loop, operands: Sequence[Array]) -> list[Array]:
+    def _run_core(self, core: Loop, operands: Sequence[Array]) -> list[Array]:
         ys, last = self._read(self._layer(core, operands))
         return [
             *(self._rows_back(a[0], var) for a, var in zip(last, core.carry, strict=True)),
@@ -139,6 +186,11 @@ class OnKernel(Route):
     def _rows_back(self, array: Array, var: Atom, skipped: int = 0) -> Array:
         rows = [skipped + axis for axis in self.layout.rows.get(var, ())]
         return jnp.moveaxis(array, range(skipped, skipped + len(rows)), rows)
+
+
+def _stage(loop: Loop, operands: Sequence[Array]) -> list[Array]:
+    with requests.asking(Ask.DERIVED):
+        return loop.scanned(operands)
 
 
 def _on_any_shard(equation: Equation, operands: list[Array]) -> Sequence[Array]:

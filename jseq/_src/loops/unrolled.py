@@ -12,8 +12,8 @@ import jax
 
 from jseq._src.backends import costs
 from jseq._src.backends.interface import are_named
+from jseq._src.backends.machine import linker
 from jseq._src.backends.specs import StepSpec
-from jseq._src.backends.xla import one_function
 from jseq._src.core import requests
 from jseq._src.core.operands import StepLayer
 from jseq._src.core.requests import Ask, Request, Way
@@ -61,11 +61,15 @@ def _fused(scan: Run, request: Request) -> tuple[Tree, Tree]:
 def _always_wins(layer: ReadLayer, steps: int) -> bool:
     """Whether the kernel, with its tape of every step, is the best for values and for gradients."""
     step = layer.spec.steps[0]
-    body, rows = step.program.jaxpr, math.prod(step.batch)
+    rows = math.prod(step.batch)
     on_xla, on_kernel = costs.work_on_xla(step), costs.work_on_kernel(step, steps, rows)
-    can_compile = one_function.is_available() and not any(map(one_function.obstacle_in, body.eqns))
+    on_machine = costs.least_on_machine(on_xla, steps)
     for training in (False, True):
-        rival = costs.gain(Way.ONE_FUNCTION, on_xla, on_xla, training) if can_compile else 1
+        rival = (
+            1
+            if linker.missing()
+            else steps * costs.gain(Way.MACHINE_CODE, on_machine, on_xla, training)
+        )
         own = costs.gain(Way.KERNEL, on_kernel, on_xla, training)
         if not (
             costs.may_pay(Way.KERNEL, on_xla, steps, training, rival) and costs.pays(own, rival)

@@ -7,7 +7,6 @@ vectorised along its last axis instead.
 import contextlib
 import dataclasses
 import functools
-
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -85,8 +84,15 @@ class Tensor:
                 store(index, self.at(index))
 
 
+Store = Callable[[Index, Value], None]
+
+
 def computed(
-    like: "Kind", at: Callable[[Index], Value], work: float, operands: Sequence[Tensor], is_aligned: bool = False
+    like: "Kind",
+    at: Callable[[Index], Value],
+    work: float,
+    operands: Sequence[Tensor],
+    is_aligned: bool = False,
 ) -> Tensor:
     """With `is_aligned`, `at` reads each operand of the same shape at the same index."""
     reads: dict[str, bool] = {}
@@ -115,23 +121,31 @@ def in_registers(elements: np.ndarray, dtype: np.dtype, lanes: int) -> Tensor:
     @functools.cache
     def spilled() -> Memory:
         memory = Memory.in_scratch(elements.shape, dtype, lanes)
-        with later:  # Here the values exist for every use, and no loop of a user repeats the stores.
+        with (
+            later()
+        ):  # Here the values exist for every use, and no loop of a user repeats the stores.
             for index in np.ndindex(elements.shape):
                 memory.store(index, elements[index])
         return memory
 
     def at(index: Index) -> Value:
-        index = tuple(0 if size == 1 else known(i) for i, size in zip(index, elements.shape, strict=True))
+        index = tuple(
+            0 if size == 1 else known(i) for i, size in zip(index, elements.shape, strict=True)
+        )
         moving = [(axis, i) for axis, i in enumerate(index) if isinstance(i, Value)]
         if not moving:
             return elements[index]  # type: ignore[index]
         axis, i = moving[0]
         if len(moving) == 1 and i.first is not None and i.first.number is not None:
-            return ir.packed([at(replaced(index, axis, int(i.first.number) + n)) for n in range(i.lanes)])
+            return ir.packed(
+                [at(replaced(index, axis, int(i.first.number) + n)) for n in range(i.lanes)]
+            )
         if math.prod(elements.shape[axis] for axis, _ in moving) > _MOST_SELECTS:
             return spilled().load(index)
         options = (at(replaced(index, axis, n)) for n in range(elements.shape[axis]))
-        return functools.reduce(lambda no, yes: (yes[0], ir.where(i == yes[0], yes[1], no[1])), enumerate(options))[1]
+        return functools.reduce(
+            lambda no, yes: (yes[0], ir.where(i == yes[0], yes[1], no[1])), enumerate(options)
+        )[1]
 
     return Tensor(elements.shape, dtype, lanes, at, elements=elements)
 
@@ -164,7 +178,10 @@ def tiles(shape: Shape, width: int = 1, count: int = 1) -> Iterator[list[Index]]
         yield from [[(0,) * len(shape)]] * (0 not in shape)
         return
     with contextlib.ExitStack() as loops:
-        outer = tuple(0 if n >= axis else known(loops.enter_context(ir.counted(size))) for n, size in enumerate(shape))
+        outer = tuple(
+            0 if n >= axis else known(loops.enter_context(ir.counted(size)))
+            for n, size in enumerate(shape)
+        )
 
         def tile(start: int | Value, size: int) -> list[Index]:
             starts = range(0, size, width)

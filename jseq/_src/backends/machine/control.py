@@ -5,25 +5,23 @@ An array in memory is updated in place if it is the body's own, and nothing read
 
 import collections
 import dataclasses
-import functools
 import math
-import operator
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from jseq._src.backends.costs import INNER_WHILE_STEPS, WHILE_STEPS
 from jseq._src.backends.machine import arrays, elementwise, ir, rules
 from jseq._src.backends.machine.arrays import SMALL, Kind, Tensor
 from jseq._src.backends.machine.ir import Value
-from jseq._src.backends.machine.memory import Index, Memory
-from jseq._src.backends.machine.rows import Rows, additive_operands
+from jseq._src.backends.machine.memory import Memory
+from jseq._src.backends.machine.rows import CONTROL_FLOW, Rows, additive_operands
 from jseq._src.jax_utils import jaxprs
 from jseq._src.jax_utils.jaxpr_types import Atom, Body, Equation
 
 Values = dict[Atom, Tensor]
 _MOST_FUSED_WORK = 150  # for an element of a large array, beyond which it is stored
 _MOST_SELECTS = 64  # for an update in registers
-WHILE_STEPS = 16  # a guess, for counting work
 
 
 class Home:
@@ -53,12 +51,20 @@ class Home:
 
 def assign(homes: Sequence[Home], values: Sequence[Tensor]) -> None:
     """All at once: each value may read any of the homes."""
-    moves = [(home, a) for home, a in zip(homes, values, strict=True) if not home.memory or home.memory != a.memory]
+    moves = [
+        (home, a)
+        for home, a in zip(homes, values, strict=True)
+        if not home.memory or home.memory != a.memory
+    ]
     changed = {home.memory.pointer for home, _ in moves if home.memory}
 
     def is_safe(home: Home, a: Tensor) -> bool:
         own = home.memory and home.memory.pointer
-        return all(pointer == own and is_aligned for pointer, is_aligned in a.reads.items() if pointer in changed)
+        return all(
+            pointer == own and is_aligned
+            for pointer, is_aligned in a.reads.items()
+            if pointer in changed
+        )
 
     for home, a in [(home, a if is_safe(home, a) else _apart(a)) for home, a in moves]:
         home.set(a)
@@ -90,18 +96,33 @@ class Block:
         """As shares, if its target holds those and it does not. The first row has it all."""
         if not self._is_share(target) or self._is_share(source):
             return a
-        is_first, like = ir.counting(self.first, self.lanes) == 0, Kind(a.shape, a.dtype, self.lanes)
+        is_first, like = (
+            ir.counting(self.first, self.lanes) == 0,
+            Kind(a.shape, a.dtype, self.lanes),
+        )
         return arrays.computed(like, lambda i: ir.where(is_first, a.at(i), 0), 1, [a], True)
 
     def read(self, values: Values, atom: Atom) -> Tensor:
         if not jaxprs.is_literal(atom):
             return values[atom]
         numbers = np.asarray(atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
-        return arrays.of_values([ir.constant(a, numbers.dtype) for a in numbers.flat], self.kind_of(atom))
+        return arrays.of_values(
+            [ir.constant(a, numbers.dtype) for a in numbers.flat], self.kind_of(atom)
+        )
 
-    def run(self, equations: Sequence[Equation], values: Values, kept: Iterable[Atom], own: Iterable[Home] = ()) -> None:
+    def run(
+        self,
+        equations: Sequence[Equation],
+        values: Values,
+        kept: Iterable[Atom],
+        own: Iterable[Home] = (),
+    ) -> None:
         """Adds the equations' results to `values`. Only `kept` are read afterwards."""
-        uses = collections.Counter(a for a in (*kept, *(a for one in equations for a in one.invars)) if not jaxprs.is_literal(a))
+        uses = collections.Counter(
+            a
+            for a in (*kept, *(a for one in equations for a in one.invars))
+            if not jaxprs.is_literal(a)
+        )
         borrowed = {pointer for a in values.values() for pointer in a.reads}
         borrowed -= {home.memory.pointer for home in own if home.memory}
 
@@ -113,18 +134,22 @@ class Block:
 
         for equation in equations:
             operands = [self.read(values, atom) for atom in equation.invars]
-            takes_over = equation.primitive.name in (*rules.WRITES, "scan", "while", "cond")
+            takes_over = equation.primitive.name in (*rules.WRITES, *CONTROL_FLOW)
             spare = [takes_over and may_overwrite(atom) for atom in equation.invars]
-            for var, a in zip(equation.outvars, self._results(equation, operands, spare), strict=True):
+            for var, a in zip(
+                equation.outvars, self._results(equation, operands, spare), strict=True
+            ):
                 is_shared = uses[var] > 1 or a.work > _MOST_FUSED_WORK
                 values[var] = a.settled() if uses[var] and (a.size <= SMALL or is_shared) else a
             uses.subtract(a for a in equation.invars if not jaxprs.is_literal(a))
 
-    def _results(self, equation: Equation, operands: list[Tensor], spare: list[bool]) -> list[Tensor]:
+    def _results(
+        self, equation: Equation, operands: list[Tensor], spare: list[bool]
+    ) -> list[Tensor]:
         """`spare` says of each operand whether its memory may be overwritten."""
         name, settings, result = equation.primitive.name, equation.params, equation.outvars[0]
         likes = list(map(self.kind_of, equation.outvars))
-        if name in ("scan", "while", "cond"):
+        if name in CONTROL_FLOW:
             return getattr(self, f"_{name}")(equation, operands, spare)
         if name == "iota":
             return [self._iota(result, settings["dimension"])]
@@ -140,13 +165,24 @@ class Block:
     def _iota(self, var: Atom, axis: int) -> Tensor:
         row = ir.counting(self.first, self.lanes) if self.rows.axes.get(var) == axis else None
         like = self.kind_of(var)
-        return Tensor(*like, lambda i: arrays.as_value(i[axis] if row is None else row).astype(like.dtype))
+        return Tensor(
+            *like, lambda i: arrays.as_value(i[axis] if row is None else row).astype(like.dtype)
+        )
 
-    def _homes(self, sources: Sequence[Atom], targets: Sequence[Atom], first: Sequence[Tensor], spare: Sequence[bool]) -> list[Home]:
+    def _homes(
+        self,
+        sources: Sequence[Atom],
+        targets: Sequence[Atom],
+        first: Sequence[Tensor],
+        spare: Sequence[bool],
+    ) -> list[Home]:
         """For a loop's carry."""
         given = list(map(self.handed, first, sources, targets))
         likes = list(map(self.kind_of, targets))
-        homes = [Home(like, a.memory if flag and a.lanes == like.lanes else None) for like, a, flag in zip(likes, given, spare, strict=False)]
+        homes = [
+            Home(like, a.memory if flag and a.lanes == like.lanes else None)
+            for like, a, flag in zip(likes, given, spare, strict=False)
+        ]
         assign(homes, given)
         return homes
 
@@ -160,18 +196,36 @@ class Block:
         self.run([one for one in body.eqns if varying.isdisjoint(one.outvars)], values, kept * 2)
         return values, rest
 
-    def _step(self, body: Body, hoisted: tuple[Values, list[Equation]], given: Sequence[Tensor], own: Sequence[Home], targets: Sequence[Atom]) -> list[Tensor]:
-        values = hoisted[0] | dict(zip(body.invars[len(body.invars) - len(given) :], given, strict=True))
+    def _step(
+        self,
+        body: Body,
+        hoisted: tuple[Values, list[Equation]],
+        given: Sequence[Tensor],
+        own: Sequence[Home],
+        targets: Sequence[Atom],
+    ) -> list[Tensor]:
+        values = hoisted[0] | dict(
+            zip(body.invars[len(body.invars) - len(given) :], given, strict=True)
+        )
         self.run(hoisted[1], values, body.outvars, own)
-        return [self.handed(self.read(values, a), a, target) for a, target in zip(body.outvars, targets, strict=True)]
+        return [
+            self.handed(self.read(values, a), a, target)
+            for a, target in zip(body.outvars, targets, strict=True)
+        ]
 
     def _scan(self, equation: Equation, operands: list[Tensor], spare: list[bool]) -> list[Tensor]:
         settings, (fixed, carried) = equation.params, jaxprs.scan_counts(equation.params)
         body, steps = jaxprs.opened(settings["jaxpr"]), settings["length"]
         constants, first, xs = jaxprs.cut(operands, fixed, carried)
         hoisted, xs = self._hoisted(body, constants), [a.settled() for a in xs]
-        homes = self._homes(equation.invars[fixed:], equation.outvars[:carried], first, spare[fixed:])
-        stacks = {var: Memory.in_scratch(*self.kind_of(var)) for var in equation.outvars[carried:] if var not in self.stores}
+        homes = self._homes(
+            equation.invars[fixed:], equation.outvars[:carried], first, spare[fixed:]
+        )
+        stacks = {
+            var: Memory.in_scratch(*self.kind_of(var))
+            for var in equation.outvars[carried:]
+            if var not in self.stores
+        }
         for _ in range(bool(steps)):
             with ir.counted(steps) as n:
                 time = arrays.known(steps - 1 - n if settings["reverse"] else n)
@@ -182,20 +236,27 @@ class Block:
                     store = self.stores.get(var) or stacks[var].store
                     y.write(lambda i, value: store((time, *i), value), self.kind_of(var).lanes)  # noqa: B023
                 assign(homes, results[:carried])
-        ys = (arrays.in_memory(stacks[var]) if var in stacks else _stored(self.kind_of(var)) for var in equation.outvars[carried:])
+        ys = (
+            arrays.in_memory(stacks[var]) if var in stacks else _stored(self.kind_of(var))
+            for var in equation.outvars[carried:]
+        )
         return [*(home.get() for home in homes), *ys]
 
     def _while(self, equation: Equation, operands: list[Tensor], spare: list[bool]) -> list[Tensor]:
         settings, made = equation.params, equation.outvars
         test, body = (jaxprs.opened(settings[key]) for key in ("cond_jaxpr", "body_jaxpr"))
-        for_test, for_body, first = jaxprs.cut(operands, settings["cond_nconsts"], settings["body_nconsts"])
+        for_test, for_body, first = jaxprs.cut(
+            operands, settings["cond_nconsts"], settings["body_nconsts"]
+        )
         before_test, before_body = self._hoisted(test, for_test), self._hoisted(body, for_body)
         homes = self._homes(equation.invars[-len(made) :], made, first, spare[-len(made) :])
-        with ir.repeating(WHILE_STEPS) as go_on_if:
+        with ir.repeating(INNER_WHILE_STEPS if ir.code().is_in_loop else WHILE_STEPS) as go_on_if:
             old = [home.get() for home in homes]
             flags = self._step(test, before_test, old, [], test.outvars)[0].settled()
             rank = len(flags.shape)
-            some = rules.RULES["reduce_or"](Kind((), flags.dtype, flags.lanes), flags, axes=range(rank))
+            some = rules.RULES["reduce_or"](
+                Kind((), flags.dtype, flags.lanes), flags, axes=range(rank)
+            )
             go_on_if(ir.any_lane(some.at(())))
             new = self._step(body, before_body, old, [] if rank else homes, made)
 
@@ -219,7 +280,10 @@ class Block:
             # An index that is out of range takes the last branch.
             is_last = n == len(branches) - 1
             with ir.when(choice.astype(ir.U32) >= n if is_last else choice == n, 1 / len(branches)):
-                assign(homes, self._step(branch, ({}, list(branch.eqns)), given, homes, equation.outvars))
+                assign(
+                    homes,
+                    self._step(branch, ({}, list(branch.eqns)), given, homes, equation.outvars),
+                )
         return [home.get() for home in homes]
 
 
@@ -232,7 +296,9 @@ def _to_update(like: Kind, name: str, operands: Sequence[Tensor], is_spare: bool
     """The first operand of a write, in registers or in memory of its own."""
     a, updates = operands[0], operands[1 if name == "dynamic_update_slice" else 2]
     indices = (one.settled().elements for one in operands[1:] if one is not updates)
-    is_static = all(one is not None and all(i.number is not None for i in one.flat) for one in indices)
+    is_static = all(
+        one is not None and all(i.number is not None for i in one.flat) for one in indices
+    )
     if max(a.size, updates.size) <= SMALL and (is_static or a.size * updates.size <= _MOST_SELECTS):
         a = a.settled()
         return arrays.of_values([a.at(index) for index in np.ndindex(a.shape)], like)

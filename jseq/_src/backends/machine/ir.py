@@ -24,11 +24,15 @@ _current: contextvars.ContextVar["Code"] = contextvars.ContextVar("code")
 class Code:
     """The body of one function. Within `with`, all operations on values are written to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, vector_bytes: int = 0) -> None:
+        self.vector_bytes = vector_bytes
         self.start: list[str] = []  # its allocas
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
         self.known: collections.ChainMap[str, str] = collections.ChainMap()
+        self.scratch = 0  # bytes
+        self.work = 0.0  # about how many instructions it executes
+        self._repeats = 1.0  # how often the present block runs
         self._count = 0
 
     def __enter__(self) -> "Code":
@@ -42,23 +46,52 @@ class Code:
         self._count += 1
         return f"v{self._count}"
 
+    @property
+    def is_in_loop(self) -> bool:
+        return self._repeats != 1
+
+    def add_work(self, instructions: float) -> None:
+        self.work += instructions * self._repeats
+
     @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
-        """For a block that may not run, and whose values cannot be used after it."""
-        self.known.maps.insert(0, {})
+    def scope(self, repeats: float) -> Iterator[None]:
+        """For a block whose values cannot be used after it."""
+        outer = self.known, self._repeats
+        self.known, self._repeats = self.known.new_child(), self._repeats * repeats
         yield
-        del self.known.maps[0]
+        self.known, self._repeats = outer
+
+    def placeholder(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        """A place to come back to. What is written within the context goes there."""
+        lines, place, repeats = self.lines, len(self.lines), self._repeats
+        lines.append("")
+
+        @contextlib.contextmanager
+        def there() -> Iterator[None]:
+            later = self.lines, self.known, self._repeats
+            self.lines, self.known, self._repeats = [], collections.ChainMap(), repeats
+            yield
+            lines[place] = "\n".join([lines[place], *self.lines])
+            self.lines, self.known, self._repeats = later
+
+        return there
 
 
 def code() -> Code:
     return _current.get()
 
 
-def instruction(text: str, is_pure: bool = True) -> str:
+def statement(text: str) -> None:
+    code().lines.append(text)
+    code().add_work(1)
+
+
+def instruction(text: str, is_pure: bool = True, work: float = 1) -> str:
     """The name of its result."""
     own = code()
     if not (is_pure and (name := own.known.get(text))):
         own.lines.append(f"{(name := '%' + own.name())} = {text}")
+        own.add_work(work)
         if is_pure:
             own.known[text] = name
     return name
@@ -77,12 +110,13 @@ def _binary(name: str, reflected: bool = False) -> Callable[["Value", "Operand"]
 class Value:
     """A Python number that meets one takes its dtype, and a scalar is repeated for each lane."""
 
-    __slots__ = ("dtype", "first", "lanes", "name", "number")
+    __slots__ = ("dtype", "first", "lanes", "name", "number", "source")
     __array_ufunc__ = None  # so that a NumPy scalar leaves an operation to it
 
     def __init__(self, name: str, dtype: np.dtype, lanes: int = 1, number: Any = None) -> None:
         self.name, self.dtype, self.lanes, self.number = name, dtype, lanes, number
         self.first: Value | None = None  # if its lanes count up from that
+        self.source: tuple[Value, int] | None = None  # if it is a lane of a vector
 
     def __str__(self) -> str:
         return f"{type_of(self.dtype, self.lanes)} {self.name}"
@@ -146,9 +180,19 @@ class Value:
         return Value(instruction(text), self.dtype, lanes)
 
     def lane(self, n: "int | Value") -> "Value":
+        if self.lanes == 1 or self.number is not None:
+            return self if self.lanes == 1 else constant(self.number, self.dtype)
         place = constant(n, I64) if isinstance(n, int) else n
-        text = f"extractelement {self}, {place}"
-        return self if self.lanes == 1 else Value(instruction(text), self.dtype)
+        result = Value(instruction(f"extractelement {self}, {place}", work=0.25), self.dtype)
+        result.source = (self, n) if isinstance(n, int) else None
+        return result
+
+    def picked(self, lanes: Sequence[int]) -> "Value":
+        if len(lanes) == 1 or list(lanes) == list(range(self.lanes)):
+            return self.lane(lanes[0]) if len(lanes) == 1 else self
+        places = f"<{len(lanes)} x i32> <{', '.join(f'i32 {n}' for n in lanes)}>"
+        text = f"shufflevector {self}, {type_of(self.dtype, self.lanes)} poison, {places}"
+        return Value(instruction(text), self.dtype, len(lanes))
 
 
 Operand = Value | float
@@ -166,9 +210,32 @@ def counting(first: Value, lanes: int) -> Value:
     if lanes == 1:
         return first
     steps = f"<{', '.join(f'{type_of(first.dtype)} {n}' for n in range(lanes))}>"
+    work = code().work  # It is mostly an address, and never computed.
     result = first.spread(lanes).like(f"add {first.spread(lanes)}, {steps}")
+    code().work = work
     result.first = first
     return result
+
+
+def packed(scalars: Sequence[Value]) -> Value:
+    first, sources = scalars[0], [a.source for a in scalars if a.source]
+    if len({a.name for a in scalars}) == 1:
+        return first
+    if len(sources) == len(scalars) and all(vector is sources[0][0] for vector, _ in sources):
+        return sources[0][0].picked([n for _, n in sources])
+    result = Value("poison", first.dtype, len(scalars))
+    for n, a in enumerate(scalars):
+        result = result.like(f"insertelement {result}, {a}, i32 {n}")
+    return result
+
+
+def across(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
+    """Its lanes, combined in a fixed order."""
+    if (half := vector.lanes // 2) == 0:
+        return vector
+    halves = combine(*(vector.picked(range(n, n + half)) for n in (0, half))).spread(half)
+    joined = across(combine, halves)
+    return combine(joined, vector.lane(2 * half)) if vector.lanes % 2 else joined
 
 
 def alike(*operands: Operand) -> list[Value]:
@@ -204,6 +271,7 @@ def binary(name: str, left: Operand, right: Operand, may_fuse: bool = False) -> 
         )
         return a.like(f"{test}{name} {a}, {b.name}", BOOL)
     if is_float:
+        code().add_work(7 * (name == "div"))
         return a.like(f"f{name}{' contract' * may_fuse} {a}, {b.name}")
     if (identity := {"add": 0, "or": 0, "mul": 1}.get(name)) is not None and identity in (
         a.number,
@@ -272,7 +340,7 @@ class Variable:
 
     def get(self) -> Value:
         text = f"load {type_of(self.dtype, self.lanes)}, ptr %{self._name}"
-        return Value(instruction(text, is_pure=False), self.dtype, self.lanes)
+        return Value(instruction(text, is_pure=False, work=0), self.dtype, self.lanes)
 
     def set(self, value: Value) -> None:
         assert value.dtype == self.dtype and value.lanes in (1, self.lanes), "another type"
@@ -280,17 +348,17 @@ class Variable:
 
 
 @contextlib.contextmanager
-def when(flag: Value) -> Iterator[None]:
+def when(flag: Value, chance: float = 1) -> Iterator[None]:
     own = code()
     then, end = own.name(), own.name()
     own.lines += [f"br {flag}, label %{then}, label %{end}", f"{then}:"]
-    with own.scope():
+    with own.scope(chance):
         yield
     own.lines += [f"br label %{end}", f"{end}:"]
 
 
 @contextlib.contextmanager
-def repeating() -> Iterator[Callable[[Value], None]]:
+def repeating(expected: float) -> Iterator[Callable[[Value], None]]:
     """A loop. It gives a function that leaves the loop unless a flag holds."""
     own = code()
     top, end = own.name(), own.name()
@@ -299,7 +367,7 @@ def repeating() -> Iterator[Callable[[Value], None]]:
         own.lines += [f"br {flag}, label %{(rest := own.name())}, label %{end}", f"{rest}:"]
 
     own.lines += [f"br label %{top}", f"{top}:"]
-    with own.scope():
+    with own.scope(expected):
         yield go_on_if
     own.lines += [f"br label %{top}", f"{end}:"]
 
@@ -311,7 +379,7 @@ def counted(count: Operand, start: Operand = 0) -> Iterator[Value]:
         yield constant(start, I64)
         return
     counter = Variable(start if isinstance(start, Value) else constant(start, I64))
-    with repeating() as go_on_if:
+    with repeating(count if isinstance(count, int) else 1) as go_on_if:
         yield (n := counter.get())
         counter.set(following := n.like(f"add nuw nsw {n}, 1"))
         go_on_if(following < count)
@@ -320,7 +388,7 @@ def counted(count: Operand, start: Operand = 0) -> Iterator[Value]:
 def rarely(flag: Value, compute: Callable[[], Value], otherwise: Value) -> Value:
     """`where(flag, compute(), otherwise)`, which skips `compute` if no lane needs it."""
     result = Variable(otherwise, flag.lanes)
-    with when(any_lane(flag)):
+    with when(any_lane(flag), 0):
         result.set(where(flag, compute(), otherwise))
     return result.get()
 
@@ -331,7 +399,9 @@ def from_library(name: str, *operands: Value) -> Value:
     place = instruction(f"getelementptr ptr, ptr %library, i64 {LIBRARY.index(name)}")
     function, result = instruction(f"load ptr, ptr {place}"), Variable(first)
     with counted(first.lanes) as n:
-        one = instruction(f"call double {function}({', '.join(str(a.lane(n)) for a in doubles)})")
+        one = instruction(
+            f"call double {function}({', '.join(str(a.lane(n)) for a in doubles)})", work=100
+        )
         text = f"insertelement {result.get()}, double {one}, {n}"
         result.set(first.like(text) if first.lanes > 1 else Value(one, F64))
     return result.get().astype(operands[0].dtype)

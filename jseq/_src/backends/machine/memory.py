@@ -27,12 +27,17 @@ class Memory:
     lanes: int  # of each element
     pitch: int  # the distance between elements, in numbers
     is_constant: bool = False
+    apart: int = 1  # the distance between lanes
 
     @classmethod
     def in_scratch(cls, shape: Shape, dtype: np.dtype, lanes: int) -> "Memory":
         code = ir.code()
-        code.start.append(f"%{(name := code.name())} = getelementptr i8, ptr %scratch, i64 {code.scratch}")
-        code.scratch += -(-max(math.prod(shape), 1) * lanes * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        code.start.append(
+            f"%{(name := code.name())} = getelementptr i8, ptr %scratch, i64 {code.scratch}"
+        )
+        code.scratch += (
+            -(-max(math.prod(shape), 1) * lanes * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        )
         return cls("%" + name, shape, dtype, lanes, lanes)
 
     @property
@@ -48,7 +53,9 @@ class Memory:
         if is_whole:
             text = f"load {kind}, ptr {place}, align {align}"
         else:
-            text = self._indexed("gather", kind, lanes, [f"<{lanes} x ptr> {place}"], [f"{kind} poison"])
+            text = self._indexed(
+                "gather", kind, lanes, [f"<{lanes} x ptr> {place}"], [f"{kind} poison"]
+            )
         return Value(ir.instruction(text, self.is_constant), self._held, lanes).astype(self.dtype)
 
     def store(self, index: Index, value: Value) -> None:
@@ -58,7 +65,9 @@ class Memory:
         if is_whole:
             ir.statement(f"store {value}, ptr {place}, align {self._held.itemsize}")
         else:
-            ir.statement(self._indexed("scatter", "void", lanes, [str(value), f"<{lanes} x ptr> {place}"]))
+            ir.statement(
+                self._indexed("scatter", "void", lanes, [str(value), f"<{lanes} x ptr> {place}"])
+            )
 
     def _find(self, index: Index) -> tuple[str, int, bool]:
         """An element's address and lanes, and whether those lie side by side."""
@@ -66,18 +75,16 @@ class Memory:
         terms = [i if stride == 1 else i * stride for i, stride in zip(index, strides, strict=True)]
         # The constant goes last, so that neighbours share all of an address but its displacement.
         fixed = sum(term for term in terms if isinstance(term, int))
-        if not (moving := [term for term in terms if isinstance(term, Value)]):
-            return self._place(fixed), self.lanes, True
-        offset = functools.reduce(operator.add, moving)
-        if offset.lanes == 1 or (offset.first is not None and self.lanes == 1):
-            first = offset if offset.lanes == 1 else offset.first
-            assert first is not None
+        moving = [term for term in terms if isinstance(term, Value)]
+        offset = functools.reduce(operator.add, moving) if moving else ir.constant(0, I64)
+        first = offset if offset.lanes == 1 else offset.first if self.lanes == 1 else None
+        if first is not None and self.apart == 1:
             return self.moved_by(first)._place(fixed), max(offset.lanes, self.lanes), True
-        offset += ir.counting(ir.constant(fixed, I64), self.lanes)
+        offset = offset + fixed + ir.counting(ir.constant(0, I64), self.lanes) * self.apart
         return self._place(offset), offset.lanes, False
 
     def _place(self, offset: int | Value) -> str:
-        if isinstance(offset, int) and not offset:
+        if (offset if isinstance(offset, int) else offset.number) == 0:
             return self.pointer
         given = f"i64 {offset}" if isinstance(offset, int) else offset
         text = f"getelementptr inbounds {ir.type_of(self._held)}, ptr {self.pointer}, {given}"
@@ -89,4 +96,6 @@ class Memory:
         ir.code().add_work(2 * lanes)
         suffix = f"{ir.suffix_of(Value('', self._held, lanes))}.v{lanes}p0"
         mask = str(ir.constant(True, BOOL).spread(lanes))
-        return ir.call(f"masked.{name}.{suffix}", result, [*before, f"i32 {self._held.itemsize}", mask, *after])
+        return ir.call(
+            f"masked.{name}.{suffix}", result, [*before, f"i32 {self._held.itemsize}", mask, *after]
+        )

@@ -1,9 +1,9 @@
 """A loop as machine code. The passes are, in order:
 
-    simplify.py   rewrites it into a few primitives on real arrays
-    rows.py       finds an axis whose slices can go through it apart
-    control.py    writes LLVM IR that takes a block of those rows through all the steps
-    linker.py     compiles that, for call.py to run on XLA's threads
+simplify.py   rewrites it into a few primitives on real arrays
+rows.py       finds an axis whose slices can go through it apart
+control.py    writes LLVM IR that takes a block of those rows through all the steps
+linker.py     compiles that, for call.py to run on XLA's threads
 """
 
 import collections
@@ -18,17 +18,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.extend.core.primitives import scan_p, while_p
 
+from jseq._src.backends.costs import MachineWork
 from jseq._src.backends.machine import arrays, call, elementwise, ir, linker, simplify
+from jseq._src.backends.machine.arrays import Tensor
 from jseq._src.backends.machine.control import Block
 from jseq._src.backends.machine.ir import I64, Value
 from jseq._src.backends.machine.memory import Index, Memory
+from jseq._src.backends.machine.parts import dtypes_of
 from jseq._src.backends.machine.rows import Rows, rows_of
 from jseq._src.jax_utils import jaxprs
 from jseq._src.jax_utils.jaxpr_types import Atom, Body, Parameters
 from jseq._src.rowir.obstacles import Unsupported
 
+_MOST_LINES = 60_000  # of IR
 _MOST_TASKS = 256
 _MOST_SUMS = 8  # Each task adds up shares of its own, so that threads cannot change the order.
 _WORK_OF_A_THREAD = 100_000  # instructions, below which waking one does not pay
@@ -37,33 +41,58 @@ _WORK_OF_A_THREAD = 100_000  # instructions, below which waking one does not pay
 class MachineLoop:
     """Making one writes the IR for a scan or a while loop, or raises `Unsupported`."""
 
-    def __init__(self, primitive: Primitive, settings: Parameters, types: Sequence[ShapedArray]) -> None:
+    def __init__(self, settings: Parameters, spare_bytes: int) -> None:
+        """`spare_bytes` is what transposed copies of its operands and results may take."""
         if reason := linker.missing():
             raise Unsupported(reason)
+        types = [ShapedArray(a.shape, a.dtype) for a in jaxprs.operand_types(settings)]
+        primitive = scan_p if "length" in settings else while_p
         program, self._captured = simplify.simplified(primitive, settings, types)
         self.body: Body = program.jaxpr
         rows = next(rows_of(self.body), Rows())
         # Too few rows leave lanes empty, which the elements of a wide state may fill.
         options = [rows, *[Rows()] * (1 < rows.count < self._lanes)]
-        self.written = min((_Written(self.body, self._captured, one, self._lanes) for one in options), key=lambda one: one.work)
+        written = (
+            _Written(self.body, self._captured, one, self._lanes, spare_bytes) for one in options
+        )
+        self.written = min(written, key=lambda one: one.work.instructions)
+        self.work, self.extra_bytes = self.written.work, self.written.extra_bytes
+
+    def __str__(self) -> str:
+        return "\n".join(filter(None, (*self.written.code.start, *self.written.code.lines)))
 
     @functools.cached_property
     def _lanes(self) -> int:
         made = (var.aval.dtype for one in jaxprs.equations_in(self.body) for var in one.outvars)
-        return linker.vector_bytes() // max((dtype.itemsize for dtype in made if dtype.kind == "f"), default=4)
+        return linker.vector_bytes() // max(
+            (dtype.itemsize for dtype in made if dtype.kind == "f"), default=4
+        )
 
     def __call__(self, operands: Sequence[Array], types: Sequence[ShapedArray]) -> list[Array]:
         parts = [part for a in operands for part in simplify.parts_of(a)]
         results = iter(self.written.run([*self._captured, *parts]))
-        counts = (len(jax.eval_shape(simplify.parts_of, aval)) for aval in types)
-        return [simplify.whole(aval, list(itertools.islice(results, n))) for aval, n in zip(types, counts, strict=True)]
+        counts = (len(dtypes_of(aval)) for aval in types)
+        return [
+            simplify.whole(aval, list(itertools.islice(results, n)))
+            for aval, n in zip(types, counts, strict=True)
+        ]
 
 
 class _Written:
     """The code of a task, which takes some blocks of rows in turn. In a buffer the rows come last."""
 
-    def __init__(self, body: Body, captured: Sequence[Any], rows: Rows, lanes: int) -> None:
+    def __init__(
+        self, body: Body, captured: Sequence[Any], rows: Rows, lanes: int, spare_bytes: int
+    ) -> None:
         self._body, self.rows = body, rows
+        ends = [a for a in (*body.invars, *body.outvars) if not jaxprs.is_literal(a)]
+        # XLA moves the rows last. An array that is too large to copy is read where it lies.
+        apart = [
+            a for a in ends if a in rows.axes and math.prod(a.aval.shape[rows.axes[a] + 1 :]) > 1
+        ]
+        apart.sort(key=_bytes)
+        sizes = itertools.accumulate(map(_bytes, apart))
+        self._strided = {a for a, size in zip(apart, sizes, strict=True) if size > 2 * spare_bytes}
         # A second vector hides the latency of a step's chain of operations.
         self.lanes = min(rows.count, lanes * (2 if rows.count >= 4 * lanes else 1))
         self._vectors = math.ceil(self.lanes / lanes)
@@ -74,7 +103,17 @@ class _Written:
             start, end = (n * blocks / self.tasks for n in (task, task + 1))
             with ir.counted(end, start) as block:
                 self._write(captured, block, block == start)
-        self.work = self.code.work * self._vectors * blocks
+        if len(self.code.lines) > _MOST_LINES:
+            raise Unsupported("the step is too long to compile")
+        instructions = self.code.work * self._vectors * blocks
+        self.threads = min(self.tasks, math.isqrt(int(instructions / _WORK_OF_A_THREAD)) + 1)
+        copied = [a for a in apart if a not in self._strided]
+        self.work = MachineWork(
+            instructions / min(self.threads, 2), sum(a.aval.size for a in copied), 1
+        )
+        self.extra_bytes = sum(map(_bytes, copied)) + self.tasks * sum(
+            map(_bytes, rows.shares.intersection(ends))
+        )
 
     def _write(self, captured: Sequence[Any], number: Value, is_first_of_task: Value) -> None:
         body, lanes, count = self._body, self.lanes, self.rows.count
@@ -84,10 +123,18 @@ class _Written:
 
         def buffer(n: int, atom: Atom) -> Memory:
             like, is_operand = block.kind_of(atom), n < len(body.invars)
+            if not jaxprs.is_literal(atom) and atom in self._strided:
+                apart = math.prod(atom.aval.shape[self.rows.axes[atom] + 1 :])
+                whole = Memory(
+                    f"%buffer{n}", atom.aval.shape, like.dtype, lanes, 1, is_operand, apart
+                )
+                return whole.moved_by(first * apart)
             if self._axis_in(atom) is not None:
                 return Memory(f"%buffer{n}", *like, count, is_operand).moved_by(first)
             memory = Memory(f"%buffer{n}", like.shape, like.dtype, 1, 1, is_operand)
-            return memory.moved_by(Value("%task", I64) * atom.aval.size) if like.lanes > 1 else memory
+            return (
+                memory.moved_by(Value("%task", I64) * atom.aval.size) if like.lanes > 1 else memory
+            )
 
         def add_shares(memory: Memory, index: Index, shares: Value) -> None:
             add = elementwise.RULES["add"]
@@ -95,24 +142,47 @@ class _Written:
             memory.store(index, add(earlier, ir.across(add, ir.where(is_new, shares, 0))))
 
         values = {var: arrays.in_memory(buffer(n, var)) for n, var in enumerate(body.invars)}
+        values |= {
+            var: Tensor(*block.kind_of(var), values[var].at)
+            for var in self._strided & values.keys()
+        }
         for var, a in zip(body.invars, captured, strict=False):
             if isinstance(a, np.ndarray) and a.size <= arrays.SMALL and var not in self.rows.axes:
-                values[var] = arrays.of_values([ir.constant(x, var.aval.dtype) for x in a.flat], block.kind_of(var))
+                values[var] = arrays.of_values(
+                    [ir.constant(x, var.aval.dtype) for x in a.flat], block.kind_of(var)
+                )
         stores = [
             functools.partial(add_shares, memory) if self._is_share(atom) else memory.store
             for n, atom in enumerate(body.outvars, len(body.invars))
             for memory in [buffer(n, atom)]
         ]
-        uses = collections.Counter(a for a in (*body.outvars, *(a for one in body.eqns for a in one.invars)) if not jaxprs.is_literal(a))
-        ys = {var for one in body.eqns if one.primitive.name == "scan" for var in one.outvars[jaxprs.scan_counts(one.params)[1] :] if uses[var] == 1}
-        block.stores = {a: store for a, store in zip(body.outvars, stores, strict=True) if not jaxprs.is_literal(a) and a in ys}
+        uses = collections.Counter(
+            a
+            for a in (*body.outvars, *(a for one in body.eqns for a in one.invars))
+            if not jaxprs.is_literal(a)
+        )
+        ys = {
+            var
+            for one in body.eqns
+            if one.primitive.name == "scan"
+            for var in one.outvars[jaxprs.scan_counts(one.params)[1] :]
+            if uses[var] == 1
+        }
+        block.stores = {
+            a: store
+            for a, store in zip(body.outvars, stores, strict=True)
+            if not jaxprs.is_literal(a) and a in ys
+        }
         block.run(body.eqns, values, body.outvars)
         for atom, store in zip(body.outvars, stores, strict=True):
             if jaxprs.is_literal(atom) or atom not in block.stores:
                 block.read(values, atom).write(store, block.kind_of(atom).lanes)
 
     def _axis_in(self, atom: Atom) -> int | None:
-        return None if jaxprs.is_literal(atom) else self.rows.axes.get(atom)
+        """Where its rows are, if they are moved last."""
+        return (
+            None if jaxprs.is_literal(atom) or atom in self._strided else self.rows.axes.get(atom)
+        )
 
     def _is_share(self, atom: Atom) -> bool:
         return not jaxprs.is_literal(atom) and atom in self.rows.shares
@@ -122,7 +192,10 @@ class _Written:
             return a if (axis := self._axis_in(atom)) is None else jnp.moveaxis(a, axis, -1)
 
         def type_of(atom: Atom) -> jax.ShapeDtypeStruct:
-            shape, axis = [self.tasks] * self._is_share(atom) + list(atom.aval.shape), self._axis_in(atom)
+            shape, axis = (
+                [self.tasks] * self._is_share(atom) + list(atom.aval.shape),
+                self._axis_in(atom),
+            )
             shape += [] if axis is None else [shape.pop(axis)]
             return jax.ShapeDtypeStruct(tuple(shape), atom.aval.dtype)
 
@@ -136,8 +209,12 @@ class _Written:
             list(map(rows_last, self._body.invars, operands)),
             list(map(type_of, self._body.outvars)),
             tasks=self.tasks,
-            threads=max(1, min(self.tasks, math.isqrt(int(self.work / _WORK_OF_A_THREAD)) + 1)),
+            threads=self.threads,
             scratch_bytes=self.code.scratch,
             aliases={},
         )
         return list(map(restored, self._body.outvars, results))
+
+
+def _bytes(atom: Atom) -> int:
+    return atom.aval.size * atom.aval.dtype.itemsize

@@ -13,6 +13,7 @@ from jseq._src.jax_utils import axes, jaxprs
 from jseq._src.jax_utils.axes import Axis
 from jseq._src.jax_utils.jaxpr_types import Atom, Body, Equation
 
+CONTROL_FLOW = "cond", "scan", "while"
 # For each primitive, the operands in which it is linear together.
 _ALL = slice(None)
 _ADDITIVE = {
@@ -55,9 +56,16 @@ def rows_of(program: Body) -> Iterator[Rows]:
 
 def _flows(equation: Equation) -> Iterator[tuple[Atom, Atom, int, int]]:
     """Where control flow hands on an array: from, to, and on each side any axis of time."""
-    name, settings, given, made = equation.primitive.name, equation.params, equation.invars, equation.outvars
+    name, settings, given, made = (
+        equation.primitive.name,
+        equation.params,
+        equation.invars,
+        equation.outvars,
+    )
 
-    def pairs(sources: Iterable[Atom], targets: Iterable[Atom], *times: int) -> Iterator[tuple[Atom, Atom, int, int]]:
+    def pairs(
+        sources: Iterable[Atom], targets: Iterable[Atom], *times: int
+    ) -> Iterator[tuple[Atom, Atom, int, int]]:
         return ((a, b, *(times or (0, 0))) for a, b in zip(sources, targets, strict=False))  # type: ignore[misc]
 
     if name == "cond":
@@ -85,13 +93,19 @@ class _Finder(axes.Dimensions):
         self._steering: list[Atom] = []  # what control flow depends on
         self._sums: list[tuple[Axis, Equation]] = []
         for equation in self._equations:
-            if jaxprs.bodies_of(equation):
+            if equation.primitive.name in CONTROL_FLOW:
                 self._add_control_flow(equation)
             else:
                 self._add_operation(equation)
         self.variables: dict[Axis, dict[Atom, int]] = collections.defaultdict(dict)
-        inner = (var for one in self._equations for body in jaxprs.bodies_of(one) for var in body.invars)
-        for var in (*program.invars, *inner, *(var for one in self._equations for var in one.outvars)):
+        inner = (
+            var for one in self._equations for body in jaxprs.bodies_of(one) for var in body.invars
+        )
+        for var in (
+            *program.invars,
+            *inner,
+            *(var for one in self._equations for var in one.outvars),
+        ):
             self._variables.add(var)
             for axis in range(var.aval.ndim):
                 self.variables[self.of(var, axis)][var] = axis
@@ -102,7 +116,9 @@ class _Finder(axes.Dimensions):
                 self._flows.append((source, target))
                 for axis in range(source.aval.ndim - times[0]):
                     self.join((source, axis + times[0]), (target, axis + times[1]))
-            self._mixers |= {(a, 0): equation for a, time in zip((source, target), times, strict=True) if time}
+            self._mixers |= {
+                (a, 0): equation for a, time in zip((source, target), times, strict=True) if time
+            }
         if equation.primitive.name == "while":
             (flag,) = jaxprs.opened(equation.params["cond_jaxpr"]).outvars
             self._steering.append(flag)
@@ -140,8 +156,12 @@ class _Finder(axes.Dimensions):
         while count < (count := len(shares)):
             shares.update(target for source, target in self._flows if source in shares)
             for equation in self._equations:
-                held = [n for n, a in enumerate(equation.invars) if not jaxprs.is_literal(a) and a in shares]
-                if held and not jaxprs.bodies_of(equation):
+                held = [
+                    n
+                    for n, a in enumerate(equation.invars)
+                    if not jaxprs.is_literal(a) and a in shares
+                ]
+                if held and equation.primitive.name not in CONTROL_FLOW:
                     if not _is_linear(equation, held, rows, id(equation) in sums):
                         return None
                     shares.update(equation.outvars)
@@ -155,7 +175,10 @@ def _summed_axes(equation: Equation) -> list[Sequence[Axis]]:
     if name == "reduce_sum":
         return [[(given[0], axis)] for axis in settings["axes"]]
     if name == "dot_general":
-        return [list(zip(given, pair, strict=True)) for pair in zip(*settings["dimension_numbers"][0], strict=True)]
+        return [
+            list(zip(given, pair, strict=True))
+            for pair in zip(*settings["dimension_numbers"][0], strict=True)
+        ]
     if name == "scatter-add":
         windows = settings["dimension_numbers"].update_window_dims
         scattered = (axis for axis in range(given[2].aval.ndim) if axis not in windows)
@@ -171,6 +194,10 @@ def _is_linear(equation: Equation, held: list[int], rows: Rows, sums_rows: bool)
     if not rows.axes.keys().isdisjoint(jaxprs.variables_in(equation.invars)):
         return False
     if name in ("div", "convert_element_type"):
-        return held == [0] and all(jaxprs.is_differentiable(a.aval) for a in (first, *equation.outvars))
-    is_product = name in ("mul", "dot_general") and first.aval.dtype == equation.outvars[0].aval.dtype
+        return held == [0] and all(
+            jaxprs.is_differentiable(a.aval) for a in (first, *equation.outvars)
+        )
+    is_product = (
+        name in ("mul", "dot_general") and first.aval.dtype == equation.outvars[0].aval.dtype
+    )
     return len(held) == 1 if is_product else set(held) <= set(additive_operands(equation))

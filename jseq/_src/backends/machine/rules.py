@@ -22,17 +22,25 @@ _FEW_TERMS = 4
 State = tuple[Value, ...]
 
 
-def applied(name: str, likes: Sequence[Kind], operands: Sequence[Tensor], **settings: Any) -> list[Tensor]:
+def applied(
+    name: str, likes: Sequence[Kind], operands: Sequence[Tensor], **settings: Any
+) -> list[Tensor]:
     """An elementwise primitive."""
     operands = [a if a.shape == likes[0].shape else a.settled() for a in operands]
 
     def at(n: int, index: Index) -> Value:
-        given = (a.at(tuple(i if size > 1 else 0 for i, size in zip(index, a.shape, strict=False))) for a in operands)
+        given = (
+            a.at(tuple(i if size > 1 else 0 for i, size in zip(index, a.shape, strict=False)))
+            for a in operands
+        )
         results = elementwise.RULES[name](*given, **settings)
         return results[n] if isinstance(results, tuple) else results
 
     work = elementwise.COSTS.get(name, 1)
-    return [computed(like, functools.partial(at, n), work, operands, True) for n, like in enumerate(likes)]
+    return [
+        computed(like, functools.partial(at, n), work, operands, True)
+        for n, like in enumerate(likes)
+    ]
 
 
 def _broadcast(like: Kind, a: Tensor, *, broadcast_dimensions: Shape, **_: Any) -> Tensor:
@@ -48,7 +56,10 @@ def _reshape(like: Kind, a: Tensor, **_: Any) -> Tensor:
     old, new = ([n for n, size in enumerate(shape) if size > 1] for shape in (a.shape, like.shape))
     if not a.memory and [a.shape[n] for n in old] == [like.shape[n] for n in new]:
         source = dict(zip(old, new, strict=True))
-        return a.viewed(like.shape, lambda i: tuple(i[source[n]] if n in source else 0 for n in range(len(a.shape))))
+        return a.viewed(
+            like.shape,
+            lambda i: tuple(i[source[n]] if n in source else 0 for n in range(len(a.shape))),
+        )
     memory = a.memory or a.copied().memory
     assert memory
     return arrays.in_memory(dataclasses.replace(memory, shape=like.shape))
@@ -58,13 +69,25 @@ def _transpose(like: Kind, a: Tensor, *, permutation: Shape) -> Tensor:
     return a.viewed(like.shape, lambda i: tuple(i[permutation.index(n)] for n in range(len(i))))
 
 
-def _slice(like: Kind, a: Tensor, *, start_indices: Shape, strides: Shape | None, **_: Any) -> Tensor:
+def _slice(
+    like: Kind, a: Tensor, *, start_indices: Shape, strides: Shape | None, **_: Any
+) -> Tensor:
     steps = list(zip(start_indices, strides or [1] * len(a.shape), strict=True))
-    return a.viewed(like.shape, lambda index: tuple((i if k == 1 else i * k) + start for i, (start, k) in zip(index, steps, strict=True)))
+    return a.viewed(
+        like.shape,
+        lambda index: tuple(
+            (i if k == 1 else i * k) + start for i, (start, k) in zip(index, steps, strict=True)
+        ),
+    )
 
 
 def _rev(like: Kind, a: Tensor, *, dimensions: Shape) -> Tensor:
-    return a.viewed(a.shape, lambda index: tuple(a.shape[n] - 1 - i if n in dimensions else i for n, i in enumerate(index)))
+    return a.viewed(
+        a.shape,
+        lambda index: tuple(
+            a.shape[n] - 1 - i if n in dimensions else i for n, i in enumerate(index)
+        ),
+    )
 
 
 def _assembled(like: Kind, pieces: Sequence[tuple[Tensor, Callable[[Index], Index]]]) -> Tensor:
@@ -87,14 +110,21 @@ def _concatenate(like: Kind, *parts: Tensor, dimension: int) -> Tensor:
         return replaced(index, dimension, index[dimension] + start)
 
     starts = np.cumsum([0, *(a.shape[dimension] for a in parts)]).tolist()
-    return _assembled(like, [(a, functools.partial(place, n)) for a, n in zip(parts, starts, strict=False)])
+    return _assembled(
+        like, [(a, functools.partial(place, n)) for a, n in zip(parts, starts, strict=False)]
+    )
 
 
 def _pad(like: Kind, a: Tensor, filler: Tensor, *, padding_config: Sequence[Shape]) -> Tensor:
     def place(index: Index) -> Index:
-        return tuple((i * (gap + 1) if gap else i) + low for i, (low, _, gap) in zip(index, padding_config, strict=True))
+        return tuple(
+            (i * (gap + 1) if gap else i) + low
+            for i, (low, _, gap) in zip(index, padding_config, strict=True)
+        )
 
-    return _assembled(like, [(_broadcast(like, filler, broadcast_dimensions=()), lambda i: i), (a, place)])
+    return _assembled(
+        like, [(_broadcast(like, filler, broadcast_dimensions=()), lambda i: i), (a, place)]
+    )
 
 
 def _folded(
@@ -113,12 +143,16 @@ def _folded(
     count, size = math.prod(terms), math.prod(like.shape)
 
     def unrolled(index: Index) -> Value:
-        return functools.reduce(lambda state, k: step(state, index, k), np.ndindex(terms), first)[-1]
+        return functools.reduce(lambda state, k: step(state, index, k), np.ndindex(terms), first)[
+            -1
+        ]
 
     result = computed(like, unrolled, count * work, operands)
     result = dataclasses.replace(result, work=count * (result.work - count * work + work))
     along = result.width if combine and terms and max(terms) >= result.width / 2 else 1
-    if count <= _FEW_TERMS or (along == 1 and size <= SMALL and size * result.work <= UNROLLED_WORK):
+    if count <= _FEW_TERMS or (
+        along == 1 and size <= SMALL and size * result.work <= UNROLLED_WORK
+    ):
         return result
     memory = Memory.in_scratch(*like)
     tile = max(1, min(_TILE, UNROLLED_WORK // math.ceil(4 * result.work / count)))
@@ -130,9 +164,13 @@ def _folded(
             for n, index in enumerate(indices):
                 lanes = max(like.lanes, *(getattr(i, "lanes", 1) for i in (*index, *k)))
                 if (n, lanes) not in sums:
-                    with before:
+                    with before():
                         sums[n, lanes] = [ir.Variable(a, lanes) for a in first]
-                for one, value in zip(sums[n, lanes], step(tuple(a.get() for a in sums[n, lanes]), index, k), strict=True):
+                for one, value in zip(
+                    sums[n, lanes],
+                    step(tuple(a.get() for a in sums[n, lanes]), index, k),
+                    strict=True,
+                ):
                     one.set(value)
         for n, index in enumerate(indices):
             values = [state[-1].get() for key, state in sums.items() if key[0] == n]
@@ -149,7 +187,13 @@ def _interleaved(rank: int, axes: Sequence[int], own: Index, others: Index) -> I
 
 
 def _extreme(dtype: np.dtype, is_greatest: bool) -> Value:
-    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = (
+        (-np.inf, np.inf)
+        if dtype.kind == "f"
+        else (0, 1)
+        if dtype == BOOL
+        else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
     return ir.constant(np.array(high if is_greatest else low, dtype), dtype)
 
 
@@ -162,7 +206,9 @@ def _reduce(name: str, like: Kind, a: Tensor, *, axes: Shape, **_: Any) -> Tenso
         return (combine(state[0], a.at(_interleaved(len(a.shape), axes, k, index))),)
 
     is_along = arrays.last_axis(a.shape) in axes
-    return _folded(like, tuple(a.shape[n] for n in axes), (first,), step, 1, [a], combine if is_along else None)
+    return _folded(
+        like, tuple(a.shape[n] for n in axes), (first,), step, 1, [a], combine if is_along else None
+    )
 
 
 def _search(is_max: bool, like: Kind, a: Tensor, *, axes: Shape, **_: Any) -> Tensor:
@@ -170,7 +216,7 @@ def _search(is_max: bool, like: Kind, a: Tensor, *, axes: Shape, **_: Any) -> Te
         best, value = state[0], a.at(_interleaved(len(a.shape), axes, k, index))
         is_better = value > best if is_max else value < best
         if a.dtype.kind == "f":  # The first NaN wins.
-            is_better |= (value != value) & (best == best)  # noqa: PLR0124
+            is_better |= (value != value) & (best == best)
         place = arrays.as_value(k[0]).astype(like.dtype)
         return ir.where(is_better, value, best), ir.where(is_better, place, state[1])
 
@@ -182,20 +228,34 @@ def _product(like: Kind, *operands: Tensor, dimension_numbers: Any, **_: Any) ->
     (summed, paired), (left, right) = dimension_numbers, (a.settled() for a in operands)
     # The terms go in the order of the larger operand's axes.
     larger = int(right.size > left.size)
-    summed = list(zip(*sorted(zip(*summed, strict=True), key=operator.itemgetter(larger)), strict=True)) or [(), ()]
+    summed = list(
+        zip(*sorted(zip(*summed, strict=True), key=operator.itemgetter(larger)), strict=True)
+    ) or [(), ()]
     batch, rows = len(paired[0]), len(left.shape) - len(summed[0])
     multiply, add = elementwise.RULES["mul"], elementwise.RULES["add"]
 
     def step(state: State, index: Index, k: Index) -> State:
         a, b = (
-            one.at(_interleaved(len(one.shape), (*paired[n], *summed[n]), (*index[:batch], *k), free))
+            one.at(
+                _interleaved(len(one.shape), (*paired[n], *summed[n]), (*index[:batch], *k), free)
+            )
             for n, (one, free) in enumerate([(left, index[batch:rows]), (right, index[rows:])])
         )
         return (add(state[0], multiply(a, b)),)
 
     terms = tuple(left.shape[n] for n in summed[0])
-    is_along = all(arrays.last_axis(a.shape) in axes for a, axes in zip((left, right), summed, strict=True))
-    return _folded(like, terms, (ir.constant(0, like.dtype),), step, 1, [left, right], add if is_along else None)
+    is_along = all(
+        arrays.last_axis(a.shape) in axes for a, axes in zip((left, right), summed, strict=True)
+    )
+    return _folded(
+        like,
+        terms,
+        (ir.constant(0, like.dtype),),
+        step,
+        1,
+        [left, right],
+        add if is_along else None,
+    )
 
 
 def _clamped(start: Value, last: int) -> tuple[int | Value, Value]:
@@ -204,11 +264,16 @@ def _clamped(start: Value, last: int) -> tuple[int | Value, Value]:
         start = ir.where(start > last, last + 1, start)
     wide = start.astype(I64)
     is_within = wide.astype(U64) <= last
-    return arrays.known(ir.where(is_within, wide, ir.where(wide < 0, ir.constant(0, I64), last))), is_within
+    return arrays.known(
+        ir.where(is_within, wide, ir.where(wide < 0, ir.constant(0, I64), last))
+    ), is_within
 
 
 def _window(starts: Sequence[Tensor], whole: Shape, part: Shape) -> Callable[[Index], Index]:
-    corner = [_clamped(a.at(()), n - size)[0] if n > size else 0 for a, n, size in zip(starts, whole, part, strict=True)]
+    corner = [
+        _clamped(a.at(()), n - size)[0] if n > size else 0
+        for a, n, size in zip(starts, whole, part, strict=True)
+    ]
     return lambda index: tuple(map(operator.add, index, corner))
 
 
@@ -216,7 +281,9 @@ def _dynamic_slice(like: Kind, a: Tensor, *starts: Tensor, **_: Any) -> Tensor:
     return a.viewed(like.shape, _window(starts, a.shape, like.shape))
 
 
-def _places(numbers: Any, whole: Shape, indices: Tensor, part: Shape) -> Callable[[Index], tuple[Index, Value]]:
+def _places(
+    numbers: Any, whole: Shape, indices: Tensor, part: Shape
+) -> Callable[[Index], tuple[Index, Value]]:
     """From an index of a gather's result or a scatter's updates, to the element and whether it exists."""
     in_window, collapsed, indexed, batched, batches = numbers
     spanned = [n for n in range(len(whole)) if n not in (*collapsed, *batched)]
@@ -235,7 +302,16 @@ def _places(numbers: Any, whole: Shape, indices: Tensor, part: Shape) -> Callabl
     return place
 
 
-def _gather(like: Kind, a: Tensor, indices: Tensor, *, dimension_numbers: Any, mode: Any, fill_value: Any, **_: Any) -> Tensor:
+def _gather(
+    like: Kind,
+    a: Tensor,
+    indices: Tensor,
+    *,
+    dimension_numbers: Any,
+    mode: Any,
+    fill_value: Any,
+    **_: Any,
+) -> Tensor:
     a, indices = a.settled(), indices.settled()
     place = _places(dimension_numbers, a.shape, indices, like.shape)
 
@@ -248,7 +324,13 @@ def _gather(like: Kind, a: Tensor, indices: Tensor, *, dimension_numbers: Any, m
     return computed(like, at, 4, [a, indices])
 
 
-def _updated(a: Tensor, updates: Tensor, place: Callable[[Index], tuple[Index, Value]], combine: Callable[[Value, Value], Value], width: int) -> Tensor:
+def _updated(
+    a: Tensor,
+    updates: Tensor,
+    place: Callable[[Index], tuple[Index, Value]],
+    combine: Callable[[Value, Value], Value],
+    width: int,
+) -> Tensor:
     """`a` is in registers, or else in memory that nothing else reads."""
     if memory := a.memory:
         for (index,) in arrays.tiles(updates.shape, width):
@@ -263,9 +345,15 @@ def _updated(a: Tensor, updates: Tensor, place: Callable[[Index], tuple[Index, V
         target = tuple(map(arrays.known, target))
         for candidate in np.ndindex(a.shape):
             if all(isinstance(i, Value) or i == n for i, n in zip(target, candidate, strict=True)):
-                hits = (i == n for i, n in zip(target, candidate, strict=True) if isinstance(i, Value))
+                hits = (
+                    i == n for i, n in zip(target, candidate, strict=True) if isinstance(i, Value)
+                )
                 old = elements[candidate]
-                elements[candidate] = ir.where(functools.reduce(operator.and_, hits, exists), combine(old, updates.at(index)), old)
+                elements[candidate] = ir.where(
+                    functools.reduce(operator.and_, hits, exists),
+                    combine(old, updates.at(index)),
+                    old,
+                )
     return arrays.in_registers(elements, a.dtype, a.lanes)
 
 
@@ -274,7 +362,17 @@ def _dynamic_update_slice(like: Kind, a: Tensor, updates: Tensor, *starts: Tenso
     return _updated(a, updates, lambda i: (window(i), always), lambda _, new: new, a.width)
 
 
-def _scatter(name: str | None, like: Kind, a: Tensor, indices: Tensor, updates: Tensor, *, dimension_numbers: Any, mode: Any, **_: Any) -> Tensor:
+def _scatter(
+    name: str | None,
+    like: Kind,
+    a: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    *,
+    dimension_numbers: Any,
+    mode: Any,
+    **_: Any,
+) -> Tensor:
     find = _places(dimension_numbers, a.shape, indices.settled(), updates.shape)
 
     def place(index: Index) -> tuple[Index, Value]:
@@ -283,13 +381,18 @@ def _scatter(name: str | None, like: Kind, a: Tensor, indices: Tensor, updates: 
 
     # Two indices may be equal, so only a window's elements are written together.
     width = a.width if arrays.last_axis(updates.shape) in dimension_numbers[0] else 1
-    return _updated(a, updates, place, elementwise.RULES[name] if name else lambda _, new: new, width)
+    return _updated(
+        a, updates, place, elementwise.RULES[name] if name else lambda _, new: new, width
+    )
 
 
 WRITES: dict[str, Callable[..., Tensor]] = {
     "dynamic_update_slice": _dynamic_update_slice,
     "scatter": functools.partial(_scatter, None),
-    **{f"scatter-{name}": functools.partial(_scatter, name) for name in ("add", "sub", "mul", "min", "max")},
+    **{
+        f"scatter-{name}": functools.partial(_scatter, name)
+        for name in ("add", "sub", "mul", "min", "max")
+    },
 }
 RULES: dict[str, Callable[..., Tensor]] = {
     "argmax": functools.partial(_search, True),
@@ -302,7 +405,10 @@ RULES: dict[str, Callable[..., Tensor]] = {
     "pad": _pad,
     "reduce_prod": functools.partial(_reduce, "mul"),
     "reduce_sum": functools.partial(_reduce, "add"),
-    **{f"reduce_{name}": functools.partial(_reduce, name) for name in ("and", "max", "min", "or", "xor")},
+    **{
+        f"reduce_{name}": functools.partial(_reduce, name)
+        for name in ("and", "max", "min", "or", "xor")
+    },
     "reshape": _reshape,
     "rev": _rev,
     "slice": _slice,
