@@ -137,8 +137,7 @@ def pays(gain: float, to_beat: float) -> bool:
 def may_pay(way: Way, on_scan: XlaWork, steps: int, training: bool, to_beat: float) -> bool:
     """Whether a way has a chance, by the scan's work alone."""
     if way is Way.MACHINE_CODE:
-        least = nanoseconds(way, least_on_machine(on_scan, steps), training) / steps
-        return pays(nanoseconds(Way.SCAN, on_scan, training) / least, to_beat)
+        return pays(steps * gain(way, least_on_machine(on_scan, steps), on_scan, training), to_beat)
     # XLA makes one function of a tiny loop without being asked.
     is_tiny = on_scan.moved + on_scan.weights + on_scan.by_vector <= _TINY_LOOP
     least = KernelWork(terms=on_scan.unshared, calls=1 / steps)

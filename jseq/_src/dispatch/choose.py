@@ -8,7 +8,6 @@ import numpy as np
 from jseq._src.backends.cpu.backend import CPU
 from jseq._src.backends.cuda.backend import CUDA
 from jseq._src.backends.interface import Backend, Job, are_named
-from jseq._src.backends.machine import call  # noqa: F401  (It registers its handler.)
 from jseq._src.backends.specs import CellSpec, StepSpec
 from jseq._src.backends.xla.step_scan import STEP_SCAN
 from jseq._src.backends.xla.taped_scan import SCAN

@@ -10,7 +10,6 @@ from typing import Any, TypeGuard, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.core import ShapedArray
 from jax.extend import core, source_info_util
 
 from jseq._src.jax_utils.jaxpr_types import Atom, Body, Constant, Equation, OpenOrClosed, Parameters
@@ -224,7 +223,7 @@ def loop_counts(settings: Parameters) -> tuple[int, int]:
     return settings["body_nconsts"], len(loop_body(settings).out_avals)
 
 
-def operand_types(settings: Parameters) -> list[ShapedArray]:
+def operand_types(settings: Parameters) -> list[Any]:
     types = loop_body(settings).in_avals
     if "length" not in settings:
         return [*settings["cond_jaxpr"].in_avals[: settings["cond_nconsts"]], *types]

@@ -94,7 +94,7 @@ class Analysis:
 
     @functools.cached_property
     def _inner_state(self) -> int:
-        """The largest of the long scans in it, which have a decision of their own if it has none."""
+        """The largest among the long scans in it. If it stays plain, each has a decision."""
         scans = (one for one in jaxprs.equations_in(self.body) if one.primitive.name == "scan")
         long = (analysis_of(one.params) for one in scans if _is_long(one.params["length"]))
         return max(

@@ -46,7 +46,7 @@ class Route(abc.ABC):
         return ()
 
     def for_jax_to_differentiate(self, moving: Sequence[bool]) -> Parameters | None:
-        """A scan that means the same, if the back end can run the loops that JAX derives from it."""
+        """A scan that means the same, if the back end can run the loops that JAX makes of it."""
         return None
 
     @contextlib.contextmanager

@@ -134,7 +134,7 @@ def in_registers(elements: np.ndarray, dtype: np.dtype, lanes: int) -> Tensor:
         )
         moving = [(axis, i) for axis, i in enumerate(index) if isinstance(i, Value)]
         if not moving:
-            return elements[index]  # type: ignore[index]
+            return elements[index]  # type: ignore[index, return-value]
         axis, i = moving[0]
         if len(moving) == 1 and i.first is not None and i.first.number is not None:
             return ir.packed(
@@ -175,7 +175,8 @@ def last_axis(shape: Shape) -> int | None:
 def tiles(shape: Shape, width: int = 1, count: int = 1) -> Iterator[list[Index]]:
     """Writes loops over an array. Their bodies get `count` indices, of `width` elements each."""
     if (axis := last_axis(shape)) is None or 0 in shape:
-        yield from [[(0,) * len(shape)]] * (0 not in shape)
+        if 0 not in shape:
+            yield [(0,) * len(shape)]
         return
     with contextlib.ExitStack() as loops:
         outer = tuple(

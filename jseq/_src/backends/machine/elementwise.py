@@ -197,7 +197,7 @@ def _ignoring_parameters(rule: Callable[..., Value]) -> Callable[..., Value]:
 
 
 # Each takes an equation's operands and parameters. A result may be a scalar if no lane differs.
-RULES: dict[str, Callable[..., Value | tuple[Value, ...]]] = {
+RULES: dict[str, Callable[..., Any]] = {
     **{name: _ignoring_parameters(rule) for name, rule in _WITHOUT_PARAMETERS.items()},
     "bitcast_convert_type": lambda x, new_dtype, **_: x.view(new_dtype),
     "convert_element_type": _convert,

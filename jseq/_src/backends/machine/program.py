@@ -51,7 +51,7 @@ class MachineLoop:
         self.body: Body = program.jaxpr
         rows = next(rows_of(self.body), Rows())
         # Too few rows leave lanes empty, which the elements of a wide state may fill.
-        options = [rows, *[Rows()] * (1 < rows.count < self._lanes)]
+        options = [rows, *[Rows()] * (1 < rows.size < self._lanes)]
         written = (
             _Written(self.body, self._captured, one, self._lanes, spare_bytes) for one in options
         )
@@ -79,7 +79,7 @@ class MachineLoop:
 
 
 class _Written:
-    """The code of a task, which takes some blocks of rows in turn. In a buffer the rows come last."""
+    """The code of a task, which takes some blocks of rows in turn."""
 
     def __init__(
         self, body: Body, captured: Sequence[Any], rows: Rows, lanes: int, spare_bytes: int
@@ -94,9 +94,9 @@ class _Written:
         sizes = itertools.accumulate(map(_bytes, apart))
         self._strided = {a for a, size in zip(apart, sizes, strict=True) if size > 2 * spare_bytes}
         # A second vector hides the latency of a step's chain of operations.
-        self.lanes = min(rows.count, lanes * (2 if rows.count >= 4 * lanes else 1))
+        self.lanes = min(rows.size, lanes * (2 if rows.size >= 4 * lanes else 1))
         self._vectors = math.ceil(self.lanes / lanes)
-        blocks = math.ceil(rows.count / self.lanes)
+        blocks = math.ceil(rows.size / self.lanes)
         self.tasks = min(blocks, _MOST_SUMS if rows.shares else _MOST_TASKS)
         with ir.Code(linker.vector_bytes()) as self.code:
             task = Value("%task", I64)
@@ -116,7 +116,7 @@ class _Written:
         )
 
     def _write(self, captured: Sequence[Any], number: Value, is_first_of_task: Value) -> None:
-        body, lanes, count = self._body, self.lanes, self.rows.count
+        body, lanes, count = self._body, self.lanes, self.rows.size
         # The last block overlaps the one before it, so that every lane has a real row.
         first = ir.intrinsic("smin", number * lanes, count - lanes)
         block, is_new = Block(self.rows, lanes, first), ir.counting(first, lanes) >= number * lanes

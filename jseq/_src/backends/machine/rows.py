@@ -27,7 +27,7 @@ _ADDITIVE = {
 
 
 class Rows(NamedTuple):
-    count: int = 1
+    size: int = 1
     axes: dict[Atom, int] = {}  # noqa: RUF012
     shares: frozenset[Atom] = frozenset()
 
@@ -45,7 +45,7 @@ def rows_of(program: Body) -> Iterator[Rows]:
         if dimension not in mixed and (size := dimension[0].aval.shape[dimension[1]]) > 1:
             by_size[size].append(dimension)
     for size in sorted(by_size, reverse=True):
-        # Parts of a loop that never meet have a dimension each, and any of one size can be the rows.
+        # Parts of a loop that never meet have a dimension each, and may all have the rows.
         rows = Rows(size)
         for dimension in sorted(by_size[size], key=lambda one: -len(finder.variables[one])):
             if rows.axes.keys().isdisjoint(own := finder.variables[dimension]):
@@ -129,7 +129,7 @@ class _Finder(axes.Dimensions):
             self._steering.append(equation.invars[0])
 
     def _add_operation(self, equation: Equation) -> None:
-        name, settings, given = equation.primitive.name, equation.params, equation.invars
+        name, given = equation.primitive.name, equation.invars
         if name in elementwise.RULES:
             first, *others = equation.outvars
             for atom in (*given, *others):
@@ -142,9 +142,9 @@ class _Finder(axes.Dimensions):
             for group in _summed_axes(equation):
                 if all(axis in self._mixers for axis in group):
                     self._sums.append((group[0], equation))
-                    for axis in group:
-                        self.join(group[0], axis)
-                        self._mixers.pop(axis, None)
+                    for one in group:
+                        self.join(group[0], one)
+                        self._mixers.pop(one, None)
             earlier.update(self._mixers)
             self._mixers = earlier
 

@@ -284,7 +284,7 @@ def _dynamic_slice(like: Kind, a: Tensor, *starts: Tensor, **_: Any) -> Tensor:
 def _places(
     numbers: Any, whole: Shape, indices: Tensor, part: Shape
 ) -> Callable[[Index], tuple[Index, Value]]:
-    """From an index of a gather's result or a scatter's updates, to the element and whether it exists."""
+    """For an index of a result or of updates: the array's element, and whether there is one."""
     in_window, collapsed, indexed, batched, batches = numbers
     spanned = [n for n in range(len(whole)) if n not in (*collapsed, *batched)]
     sizes = dict(zip(spanned, (part[n] for n in in_window), strict=True))

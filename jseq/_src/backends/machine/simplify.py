@@ -56,7 +56,7 @@ def simplified(
 ) -> tuple[jaxprs.Traced, list[Any]]:
     """A loop as a function of its operands' parts, and the arrays that it reads besides."""
     body = jaxprs.opened(settings.get("jaxpr") or settings["body_jaxpr"])
-    results = [atom.aval for atom in body.outvars]
+    results: list[Any] = [atom.aval for atom in body.outvars]
     if "length" in settings:
         carry = jaxprs.scan_counts(settings)[1]
         results[carry:] = [core.unmapped_aval(settings["length"], 0, a) for a in results[carry:]]
