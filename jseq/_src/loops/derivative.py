@@ -169,7 +169,8 @@ def _for_values(equation: core.JaxprEqn) -> core.JaxprEqn:
     body, jvp = dict(equation.params["primal"])["jaxpr"], jaxprs.opened(equation.params["jaxpr"])
     values = equation.outvars[: len(body.out_avals)]
     program, is_used = pe.dce_jaxpr(jvp, [n < len(values) for n in range(len(jvp.outvars))])
-    given = dict(zip(program.invars, itertools.compress(equation.invars, is_used), strict=True))
+    used = itertools.compress(equation.invars, is_used)
+    given: dict[Any, Any] = dict(zip(program.invars, used, strict=True))
     (scan,) = program.eqns
     marked = requests.marked(scan.params["jaxpr"], jaxprs.mark_on(body))
     operands = [given[var] for var in scan.invars]
