@@ -145,7 +145,8 @@ def assert_conforms(kind, implementation, args, *, reverse=False, tolerance=1e-5
 def kernels_in(text):
     """Which of the CPU's "forward", "backward" and "interpret", or the GPU's "launch", it calls."""
     names = re.findall(r'(?:custom_call @|custom_call_target=")jseq_([a-z]+)', text)
-    return set(names) - {"replay"}  # which is in a lowered gradient until XLA drops it
+    # "replay" is in a lowered gradient until XLA drops it.
+    return set(names) - {"replay", "machine"}
 
 
 def kernels_called(function, *args, **kwargs):

@@ -9,7 +9,7 @@ import pytest
 from flax import linen
 from harness import compilations, problem
 from jax import lax
-from loops.small_loops import FUZZED, H, W, X, gradient_of, rnn, ways_in
+from loops.small_loops import H, W, X, gradient_of, rnn, ways_in
 
 import jseq
 
@@ -37,7 +37,6 @@ def test_a_fused_loop_has_one_row_with_its_line_and_sizes(differentiated):
     assert f"kernel, {row.backward.expected_gain:.1f}x" in str(report).splitlines()[1]
 
 
-@FUZZED
 @pytest.mark.parametrize("width, rows", [(1, 1), (3, 2), (8, 1), (8, 64), (64, 1), (64, 64)])
 @pytest.mark.parametrize("f", [lambda f: f, gradient_of], ids=["values", "gradients"])
 def test_it_names_what_the_program_holds(f, width, rows):

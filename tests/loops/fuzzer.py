@@ -16,7 +16,7 @@ from loops.small_loops import ways_in
 import jseq
 from jseq._src.backends.costs import Way
 
-IMPLEMENTATIONS = {"default": None, "kernel": Way.KERNEL, "one_function": Way.MACHINE_CODE}
+IMPLEMENTATIONS = {"default": None, "kernel": Way.KERNEL, "machine_code": Way.MACHINE_CODE}
 # This turns off only LLVM's passes, on which no count of memory depends.
 QUICKLY = {"xla_backend_optimization_level": 0}
 TOLERANCE, NEAR_TIE = 2e-4, 1e-3

@@ -8,12 +8,10 @@ from harness import kernels_in, normal
 from jax import lax
 
 from jseq._src.backends.costs import Way
-from jseq._src.backends.xla import one_function
 
 _RNG = np.random.default_rng(0)
 W, X, H = normal(_RNG, 6, 6) / 3, normal(_RNG, 5, 4, 6), normal(_RNG, 4, 6)
-FUZZED = pytest.mark.skipif(not one_function.is_available(), reason="this jaxlib is not fuzzed")
-WAYS = [Way.KERNEL, pytest.param(Way.MACHINE_CODE, marks=FUZZED)]
+WAYS = [Way.KERNEL, Way.MACHINE_CODE]
 each_way = pytest.mark.parametrize("way", WAYS, ids=lambda way: way.name.lower())
 
 
@@ -31,7 +29,7 @@ def gradient_of(f):
 
 def ways_in(lowered):
     text = lowered.as_text()
-    used = {Way.KERNEL: kernels_in(text), Way.MACHINE_CODE: "xla_cpu_small_call" in text}
+    used = {Way.KERNEL: kernels_in(text), Way.MACHINE_CODE: "jseq_machine" in text}
     return {way for way in used if used[way]}
 
 

@@ -42,7 +42,7 @@ def test_shard_map(way, outside):
         fused = on_shards(jseq.fuse(rnn, implementation=way))
         fused = jseq.fuse(on_shards(rnn), implementation=way) if outside else fused
         _, text = assert_rows_stay_put(both(fused), place((W, X, H), mesh, SPECS), expected)
-    assert ("jseq_interpret" if way is Way.KERNEL else "small_call") in text
+    assert ("jseq_interpret" if way is Way.KERNEL else "jseq_machine") in text
 
 
 def test_a_collective_in_the_step_is_kept():

@@ -131,7 +131,7 @@ def test_the_bound_holds_for_the_gradient_of_wide_xs(steps):
 @pytest.mark.parametrize("steps", [12, 13])
 @pytest.mark.quick(6)
 def test_chunks_join_up(way, f, steps, monkeypatch):
-    monkeypatch.setattr(memory, "_SPARE_BYTES", 4 * H.nbytes)
+    monkeypatch.setattr(memory, "SPARE_BYTES", 4 * H.nbytes)
     x = normal(np.random.default_rng(0), steps, *H.shape)
 
     def both(f):

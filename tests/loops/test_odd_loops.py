@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from harness import assert_close, normal
 from jax import lax
-from loops.small_loops import FUZZED, H, W, X, each_way, gradient_of, rnn, run_on
+from loops.small_loops import H, W, X, each_way, gradient_of, rnn, run_on
 
 import jseq
 from jseq._src.backends.costs import Way
@@ -61,7 +61,6 @@ def test_nor_need_a_rule_after_it():
     assert_close(got, jax.jit(gradient_of(f))(W, X))
 
 
-@FUZZED
 def test_float64_may_be_enabled_for_the_loop_alone():
     def f(x):
         with jax.enable_x64():
@@ -73,7 +72,6 @@ def test_float64_may_be_enabled_for_the_loop_alone():
     assert_close(jax.jit(jseq.fuse(f, implementation="native"))(X), X.sum(0), 1e-4)
 
 
-@FUZZED
 def test_a_float64_is_not_rounded_on_its_way_to_an_integer():
     def step(h, _):
         return jnp.where(h > 0, 2.0**24 + 1, 0.0).astype(np.int32), None

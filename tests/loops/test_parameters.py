@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.extend.core.primitives import sin_p
 from jax.interpreters import mlir
-from loops.small_loops import FUZZED, H, W, X, each_way, gradient_of, run_on, ways_in
+from loops.small_loops import H, W, X, each_way, gradient_of, run_on, ways_in
 
 import jseq
 from jseq._src.backends.costs import Way
@@ -127,7 +127,6 @@ def test_a_product_by_a_matrix_of_integers(dtype, transposed):
         assert_close(got, jax.jit(transform(f))(H, X, matrix.astype(np.float32)))
 
 
-@FUZZED
 @pytest.mark.parametrize("name", ["set", "add"])
 @pytest.mark.parametrize("is_mapped", [False, True])
 def test_a_write_with_no_index_covers_the_whole_array(name, is_mapped):

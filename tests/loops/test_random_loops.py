@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 from harness import run_python, sampled
 from loops.fuzzer import check_memory, check_results
-from loops.small_loops import FUZZED
 
 from jseq._src.backends.costs import Way
 
@@ -25,12 +24,11 @@ def test_by_default(seed):
     check_results(seed, None, gradient=True)
 
 
-@FUZZED
 @pytest.mark.parametrize("first, count", [(7, 4), pytest.param(200, 14, marks=pytest.mark.full)])
-def test_as_one_function(first, count):
+def test_as_machine_code(first, count):
     """In a process of its own, since XLA's way to fail here is to abort."""
-    printed = run_python(Path(__file__).with_name("fuzzer.py"), first, count, "--on=one_function")
-    assert printed.count("ran on one_function") > count / 2
+    printed = run_python(Path(__file__).with_name("fuzzer.py"), first, count, "--on=machine_code")
+    assert printed.count("ran on machine_code") > count / 2
 
 
 @pytest.mark.parametrize("seed", sampled(range(4), 1))

@@ -30,11 +30,11 @@ def test_the_hooks_can_be_installed():
 )
 def test_every_loop_that_jax_derives_from_another_keeps_its_mark(transform):
     hooks.install()
-    with requests.asking(Ask.AS_IT_IS):
+    with requests.asking(Ask.DERIVED):
         marked = jax.make_jaxpr(rnn)(W, X)
     jaxpr = jax.make_jaxpr(transform(lambda *a: jaxprs.evaluated(marked, a)[0]))(W, X)
     scans = [one for one in jaxprs.equations_in(jaxpr) if one.primitive.name == "scan"]
-    assert {jaxprs.mark_on(one.params["jaxpr"]) for one in scans} == {Ask.AS_IT_IS}
+    assert {jaxprs.mark_on(one.params["jaxpr"]) for one in scans} == {Ask.DERIVED}
 
 
 @pytest.mark.parametrize(
