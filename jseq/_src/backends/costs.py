@@ -79,8 +79,10 @@ class MachineWork(NamedTuple):
     """The work in a whole loop as machine code."""
 
     instructions: float = 0  # of each thread
-    transposed: float = 0  # the elements that XLA copies, to have the rows last
+    streamed: float = 0  # the bytes of its operands and results
+    transposed: float = 0  # those that XLA copies, to have the rows last
     calls: float = 0
+    threads: float = 0  # that are woken
 
 
 Work = XlaWork | KernelWork | MachineWork
@@ -93,7 +95,7 @@ RATES: tuple[dict[Way, Any], dict[Way, Any]] = (
             14, 25, 0.0018, 0.25, 0, 0.2, 5.2, 0.16,
             0.67, 0.2, 9.5, 450, 0.023, 0.065, 0.11, 2.3, 0.18,
         ),
-        Way.MACHINE_CODE: MachineWork(instructions=0.12, transposed=0.5, calls=500),
+        Way.MACHINE_CODE: MachineWork(0.12, 0.02, 0.1, 500, 3000),
         Way.KERNEL: KernelWork(
             7.9, 2.2, 0.065, 5, 0.088, 2.8, 2.3, 0.0086,
             0.16, 0.00097, 88, 0.011, 0.047, 19000, 0.28,
@@ -104,7 +106,7 @@ RATES: tuple[dict[Way, Any], dict[Way, Any]] = (
             66, 52, 0.2, 0.94, 0.92, 0.4, 10, 0.61,
             0.29, 2.9, 0, 1900, 0.084, 0.69, 0.67, 7.2, 0,
         ),
-        Way.MACHINE_CODE: MachineWork(instructions=0.55, transposed=1.5, calls=1500),
+        Way.MACHINE_CODE: MachineWork(0.55, 0.06, 0.3, 1500, 6000),
         Way.KERNEL: KernelWork(
             17, 9.5, 0.067, 22, 0.31, 6.3, 7.6, 0.066,
             0.054, 1.3, 250, 0.051, 0.076, 31000, 0.12,

@@ -171,6 +171,8 @@ def _small_log1p(f: Value) -> Value:
 
 
 def log(x: Value) -> Value:
+    if x.lanes == 1 and x.dtype != F32:  # For one double, the library's table beats a long series.
+        return ir.from_library("log", x, work=25)
     k, m, _ = _log_parts(x)
     return fma(k, math.log(2), _small_log1p(m - 1))
 
@@ -208,6 +210,8 @@ def _long_log(x: Value) -> tuple[Value, Value]:
 
 
 def power(x: Value, y: Value) -> Value:
+    if x.lanes == y.lanes == 1:
+        return ir.from_library("pow", x, y)
     head, error = _long_log(abs(x))
     product = y * head
     tail = where(abs(product) < 1000, fma(y, error, fma(y, head, -product)), 0)

@@ -16,7 +16,7 @@ import numpy as np
 
 BOOL, I32, I64, U8, U32, U64, F32, F64 = map(np.dtype, "? i4 i8 u1 u4 u8 f4 f8".split())  # noqa: SIM905
 # The functions on doubles in the table that the handler passes, in its order.
-LIBRARY = "sin", "cos", "tan", "fmod", "lgamma", "erf", "erfc"
+LIBRARY = "sin", "cos", "tan", "fmod", "lgamma", "erf", "erfc", "log", "pow"
 
 _current: contextvars.ContextVar["Code"] = contextvars.ContextVar("code")
 
@@ -393,14 +393,14 @@ def rarely(flag: Value, compute: Callable[[], Value], otherwise: Value) -> Value
     return result.get()
 
 
-def from_library(name: str, *operands: Value) -> Value:
+def from_library(name: str, *operands: Value, work: float = 100) -> Value:
     """The C library's function on doubles, called for each lane."""
     first, *_ = doubles = alike(*(a.astype(F64) for a in operands))
     place = instruction(f"getelementptr ptr, ptr %library, i64 {LIBRARY.index(name)}")
     function, result = instruction(f"load ptr, ptr {place}"), Variable(first)
     with counted(first.lanes) as n:
         one = instruction(
-            f"call double {function}({', '.join(str(a.lane(n)) for a in doubles)})", work=100
+            f"call double {function}({', '.join(str(a.lane(n)) for a in doubles)})", work=work
         )
         text = f"insertelement {result.get()}, double {one}, {n}"
         result.set(first.like(text) if first.lanes > 1 else Value(one, F64))

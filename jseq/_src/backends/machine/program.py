@@ -33,6 +33,8 @@ from jseq._src.jax_utils.jaxpr_types import Atom, Body, Parameters
 from jseq._src.rowir.obstacles import Unsupported
 
 _MOST_LINES = 60_000  # of IR
+_LONG_STEP = 600  # equations, which would take too long to compile for several vectors
+_FEW_REGISTERS = 5
 _MOST_TASKS = 256
 _MOST_SUMS = 8  # Each task adds up shares of its own, so that threads cannot change the order.
 _WORK_OF_A_THREAD = 100_000  # instructions, below which waking one does not pay
@@ -93,8 +95,7 @@ class _Written:
         apart.sort(key=_bytes)
         sizes = itertools.accumulate(map(_bytes, apart))
         self._strided = {a for a, size in zip(apart, sizes, strict=True) if size > 2 * spare_bytes}
-        # A second vector hides the latency of a step's chain of operations.
-        self.lanes = min(rows.size, lanes * (2 if rows.size >= 4 * lanes else 1))
+        self.lanes = min(rows.size, lanes * _vectors_for(body, rows, lanes))
         self._vectors = math.ceil(self.lanes / lanes)
         blocks = math.ceil(rows.size / self.lanes)
         self.tasks = min(blocks, _MOST_SUMS if rows.shares else _MOST_TASKS)
@@ -108,9 +109,9 @@ class _Written:
         instructions = self.code.work * self._vectors * blocks
         self.threads = min(self.tasks, math.isqrt(int(instructions / _WORK_OF_A_THREAD)) + 1)
         copied = [a for a in apart if a not in self._strided]
-        self.work = MachineWork(
-            instructions / min(self.threads, 2), sum(a.aval.size for a in copied), 1
-        )
+        shares = min(self.threads, 2)
+        streamed, transposed = (sum(map(_bytes, part)) for part in (ends, copied))
+        self.work = MachineWork(instructions / shares, streamed, transposed, 1, shares - 1)
         self.extra_bytes = sum(map(_bytes, copied)) + self.tasks * sum(
             map(_bytes, rows.shares.intersection(ends))
         )
@@ -214,6 +215,17 @@ class _Written:
             aliases={},
         )
         return list(map(restored, self._body.outvars, results))
+
+
+def _vectors_for(body: Body, rows: Rows, lanes: int) -> int:
+    """For a block. More hide the latency of a step, as long as its carry fits the registers."""
+    (loop,) = body.eqns
+    carry = loop.outvars[: jaxprs.loop_counts(loop.params)[1]]
+    held = sum(var.aval.size / (rows.size if var in rows.axes else 1) for var in carry)
+    is_long = sum(1 for _ in jaxprs.equations_in(body)) > _LONG_STEP
+    most = 1 if is_long else 4 if held <= _FEW_REGISTERS else 2
+    # Two blocks at least, so that two threads have work.
+    return next((n for n in (4, 2) if n <= most and rows.size >= 2 * n * lanes), 1)
 
 
 def _bytes(atom: Atom) -> int:

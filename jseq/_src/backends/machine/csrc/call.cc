@@ -33,6 +33,8 @@ const struct Library {
   Unary sin = std::sin, cos = std::cos, tan = std::tan;
   double (*fmod)(double, double) = std::fmod;
   Unary lgamma = LogGamma, erf = std::erf, erfc = std::erfc;
+  Unary log = std::log;
+  double (*pow)(double, double) = std::pow;
 } kLibrary{};
 
 // XLA destroys it with the program that holds the call.
