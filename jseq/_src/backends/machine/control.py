@@ -186,9 +186,15 @@ class Block:
         assign(homes, given)
         return homes
 
-    def _hoisted(self, body: Body, constants: Sequence[Tensor]) -> tuple[Values, list[Equation]]:
+    def _hoisted(
+        self, body: Body, constants: Sequence[Tensor], is_sure: bool = True
+    ) -> tuple[Values, list[Equation]]:
         """Writes what is the same at every step. Returns its values, and the other equations."""
-        varying = jaxprs.computed_from(body, body.invars[len(constants) :])
+        # Unless the step is sure to run, a `while` in it need not end.
+        endless = (
+            var for one in body.eqns if not is_sure and _holds_a_while(one) for var in one.outvars
+        )
+        varying = jaxprs.computed_from(body, [*body.invars[len(constants) :], *endless])
         rest = [one for one in body.eqns if not varying.isdisjoint(one.outvars)]
         values = dict(zip(body.invars, (a.settled() for a in constants), strict=False))
         kept = [*body.outvars, *(a for one in rest for a in one.invars)]
@@ -217,7 +223,7 @@ class Block:
         settings, (fixed, carried) = equation.params, jaxprs.scan_counts(equation.params)
         body, steps = jaxprs.opened(settings["jaxpr"]), settings["length"]
         constants, first, xs = jaxprs.cut(operands, fixed, carried)
-        hoisted, xs = self._hoisted(body, constants), [a.settled() for a in xs]
+        hoisted, xs = self._hoisted(body, constants, steps > 0), [a.settled() for a in xs]
         homes = self._homes(
             equation.invars[fixed:], equation.outvars[:carried], first, spare[fixed:]
         )
@@ -248,7 +254,10 @@ class Block:
         for_test, for_body, first = jaxprs.cut(
             operands, settings["cond_nconsts"], settings["body_nconsts"]
         )
-        before_test, before_body = self._hoisted(test, for_test), self._hoisted(body, for_body)
+        before_test, before_body = (
+            self._hoisted(test, for_test),
+            self._hoisted(body, for_body, False),
+        )
         homes = self._homes(equation.invars[-len(made) :], made, first, spare[-len(made) :])
         with ir.repeating(INNER_WHILE_STEPS if ir.code().is_in_loop else WHILE_STEPS) as go_on_if:
             old = [home.get() for home in homes]
@@ -285,6 +294,11 @@ class Block:
                     self._step(branch, ({}, list(branch.eqns)), given, homes, equation.outvars),
                 )
         return [home.get() for home in homes]
+
+
+def _holds_a_while(equation: Equation) -> bool:
+    inner = (one for body in jaxprs.bodies_of(equation) for one in jaxprs.equations_in(body))
+    return any(one.primitive.name == "while" for one in (equation, *inner))
 
 
 def _stored(like: Kind) -> Tensor:

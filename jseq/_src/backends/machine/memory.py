@@ -74,7 +74,7 @@ class Memory:
         strides = (self.pitch * math.prod(self.shape[n + 1 :]) for n in range(len(self.shape)))
         terms = [i if stride == 1 else i * stride for i, stride in zip(index, strides, strict=True)]
         # The constant goes last, so that neighbours share all of an address but its displacement.
-        fixed = sum(term for term in terms if isinstance(term, int))
+        fixed = sum(int(term) for term in terms if not isinstance(term, Value))
         moving = [term for term in terms if isinstance(term, Value)]
         offset = functools.reduce(operator.add, moving) if moving else ir.constant(0, I64)
         first = offset if offset.lanes == 1 else offset.first if self.lanes == 1 else None

@@ -174,12 +174,13 @@ def _summed_axes(equation: Equation) -> list[Sequence[Axis]]:
     name, settings, given = equation.primitive.name, equation.params, equation.invars
     if name == "reduce_sum":
         return [[(given[0], axis)] for axis in settings["axes"]]
-    if name == "dot_general":
+    if name == "dot_general" and given[0].aval.dtype != bool:
         return [
             list(zip(given, pair, strict=True))
             for pair in zip(*settings["dimension_numbers"][0], strict=True)
         ]
-    if name == "scatter-add":
+    # An array that is added into itself is needed whole.
+    if name == "scatter-add" and given[0] not in given[1:] and given[0].aval.dtype != bool:
         windows = settings["dimension_numbers"].update_window_dims
         scattered = (axis for axis in range(given[2].aval.ndim) if axis not in windows)
         return [[(given[2], axis), (given[1], n)] for n, axis in enumerate(scattered)]

@@ -72,7 +72,7 @@ def _transpose(like: Kind, a: Tensor, *, permutation: Shape) -> Tensor:
 def _slice(
     like: Kind, a: Tensor, *, start_indices: Shape, strides: Shape | None, **_: Any
 ) -> Tensor:
-    steps = list(zip(start_indices, strides or [1] * len(a.shape), strict=True))
+    steps = list(zip(map(int, start_indices), map(int, strides or [1] * len(a.shape)), strict=True))
     return a.viewed(
         like.shape,
         lambda index: tuple(
@@ -118,7 +118,7 @@ def _concatenate(like: Kind, *parts: Tensor, dimension: int) -> Tensor:
 def _pad(like: Kind, a: Tensor, filler: Tensor, *, padding_config: Sequence[Shape]) -> Tensor:
     def place(index: Index) -> Index:
         return tuple(
-            (i * (gap + 1) if gap else i) + low
+            (i * (int(gap) + 1) if gap else i) + int(low)
             for i, (low, _, gap) in zip(index, padding_config, strict=True)
         )
 

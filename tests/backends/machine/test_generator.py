@@ -1,0 +1,314 @@
+"""Array operations and control flow as machine code, against the plain scan.
+
+The sizes lie either side of a vector, of a block of rows, and of what is kept in registers.
+"""
+
+import contextlib
+from unittest import mock
+
+import emulated
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import run_python
+from jax import lax
+from loops.small_loops import run_on
+
+import jseq
+from jseq._src.backends.costs import Way
+from jseq._src.loops import memory
+
+pytestmark = pytest.mark.cpu
+
+# Rows and widths. With no rows, the step is not mapped.
+SIZES = [
+    *((None, 3), (None, 17), (None, 33), (None, 70), (1, 5), (2, 32), (3, 3), (3, 40)),
+    *((17, 17), (17, 4), (33, 33), (33, 15), (100, 2), (100, 35)),
+]
+STEPS = 4
+
+
+def assert_as_plain(f, *arrays):
+    got = run_on(Way.MACHINE_CODE, jseq.fuse(f, implementation=Way.MACHINE_CODE), *arrays)
+    for a, b in zip(*map(jax.tree.leaves, (got, jax.jit(f)(*arrays))), strict=True):
+        a, b = np.asarray(a), np.asarray(b)
+        if b.dtype.kind == "f":
+            scale = abs(b[np.isfinite(b)]).max(initial=1)
+            np.testing.assert_allclose(a, b, 0, 500 * np.finfo(b.dtype).eps * scale, strict=True)
+        else:
+            np.testing.assert_array_equal(a, b, strict=True)
+
+
+def drawn(rows, width, dtype=np.float32):
+    """A state, inputs, and integers from a little below 0 to a little above the width."""
+    rng, rows = np.random.default_rng(0), () if rows is None else (rows,)
+    h, xs = (rng.normal(size=(*time, *rows, width)).astype(dtype) for time in [(), (STEPS,)])
+    return h, xs, rng.integers(-3, width + 3, (STEPS, *rows)).astype(np.int32)
+
+
+# Each takes one row's state, input and integer, and the time. It gives a new state and any outputs.
+
+
+def layouts(h, x, n, t):
+    one, size = np.int64(1), len(h)  # JAX leaves NumPy's integers in a primitive's parameters.
+    pair = jnp.stack([h, x])
+    return jnp.roll(h, 1) + x[::-1], (
+        lax.slice(h, [one], [np.int64(size)], [one + 1]),
+        jnp.split(x, [1, 2]),
+        lax.pad(h, x[0], [(one, one + 1, one)]),
+        lax.pad(pair, x[0], [(1, -1, 0), (-1, 2, 2)]),
+        pair.T.reshape(2, size) * pair,
+        jnp.tile(h, 2)[1:] + jnp.arange(2 * size - 1),
+        jnp.concatenate([h[:0], x, h[:1]]),
+    )
+
+
+def reductions(h, x, n, t):
+    outer, bits = h[:, None] * x, (x * 100).astype(np.int32)
+    return jnp.tanh(x + outer.mean(0)), (
+        *(outer.max(1), outer.min(), outer.sum(1), (1 + x / 50).prod()),
+        *((x[:, None] * x).argmax(0), x.argmin(), (x > 1).argmax(), jnp.cumsum(x)),
+        *((x > -2).all(), (x[:, None] > x + 1).any(0), lax.reduce_xor(bits, [0])),
+        *(bits.astype(np.uint8).max(), bits.astype(np.int16).min()),
+    )
+
+
+def products(h, x, n, t):
+    w = np.sin(np.arange(len(h) ** 2, dtype=h.dtype)).reshape(len(h), -1) / len(h)
+    outer, bits = h[:, None] * x[:5], (x * 9).astype(np.int32)
+    return jnp.tanh(h @ w + w @ x), (
+        h @ x,
+        outer.T @ outer,
+        w @ outer,
+        bits @ bits,
+        (x > 0) @ (w > 0),
+    )
+
+
+def windows(h, x, n, t):
+    part = lax.dynamic_slice(h, [n], [2])
+    h = lax.dynamic_update_slice(h, x[:2] + part, [t * 9 - 4])
+    return lax.dynamic_update_slice(h, h[1:], [n]), (part, lax.dynamic_slice(x, [t], [len(x) - 1]))
+
+
+def views_of_what_is_overwritten(h, x, n, t):
+    flipped, doubled, same = h[::-1], 2 * h, h.reshape(1, -1)
+    h = h.at[t].set(x[0]).at[n].add(1.0)
+    return h.at[1:].add(h[:-1] / 2), (flipped, doubled, same, h, h)
+
+
+def reversed_in_place(h, x, n, t):
+    return h[::-1] + h * x, ()
+
+
+def inner_loops(h, x, n, t):
+    swapped = lax.fori_loop(0, 3, lambda k, c: (c[1].at[k].add(1.0), c[0][::-1]), (h + 1, x * 2))
+    both = jnp.sin(h)  # It is the carry and a constant.
+    both = lax.fori_loop(0, 3, lambda k, c: c.at[k].set(both[k - 1] + c[0]), both)
+    twice = lax.fori_loop(0, 2, lambda k, c: (c[0].at[k].mul(2.0), c[1] + c[0]), (x + h,) * 2)
+    fresh = lax.scan(lambda c, k: (c, (x * 3).at[0].add(1.0).at[k].add(c)), 1.0, jnp.arange(3))[1]
+    total, partial = lax.scan(lambda c, a: (c + a, c), h[0], x, reverse=True)
+    return swapped[0] / 2, (swapped, both, twice, fresh, total, partial)
+
+
+def branches(h, x, n, t):
+    options = [
+        lambda a, b: (b, a),
+        lambda a, b: (a.at[n].set(b[0]), a),
+        lambda a, b: (a[::-1], a + b),
+        lambda a, b: (b.at[0].add(1.0),) * 2,
+    ]
+    a, b = lax.switch(t, options, jnp.cumsum(h) / len(h), jnp.roll(x, 1))
+    return lax.cond(t % 2, lambda a: a.at[1].set(0.0), lambda _: b, a), (
+        b,
+        lax.switch(n, options, h, x),
+    )
+
+
+def while_loops(h, x, n, t):
+    def counted(a, count):
+        step = lambda c: (c[0][::-1].at[c[1]].add(1.0) / 2, c[1] + 1, ~c[2])  # noqa: E731
+        return lax.while_loop(lambda c: c[1] < count % 4, step, (a, 0, a > 0))
+
+    def halved(a):
+        return lax.while_loop(lambda c: c[1], lambda c: (c[0] / 2, c[0] > 1), (a, a > 0))
+
+    nested = jax.vmap(counted, (None, 0))(x, n + jnp.arange(3))
+    return counted(h + x, n)[0], (counted(x, t), nested, jax.vmap(halved)(9 * x))
+
+
+def flags_and_bytes(h, x, n, t):
+    flags, small = (x > 0).at[n].set(True), (x * 30).astype(np.int8)
+    return jnp.where(flags[::-1], h, x), (
+        *(flags, flags[n], jnp.roll(flags, t), flags.at[jnp.stack([n, t])].max(x[:2] > 0)),
+        *(small[::-2], small[n], small.at[n].add(100), small.astype(np.uint16)[::-1]),
+    )
+
+
+def nothing(h, x, n, t):
+    same, none = lax.scan(lambda c, a: (c + a, c), h, jnp.zeros((0, len(h)), h.dtype))
+    empty = lax.fori_loop(0, 2, lambda _, c: c + 1, x[:0])
+    return same + none.sum(0) + x, (none, empty, h.at[n + jnp.arange(0)].set(empty))
+
+
+def keys(h, x, n, t):
+    several = jax.random.split(jax.random.fold_in(jax.random.key(0), n), len(h))
+    return h + jax.random.uniform(several[t], h.shape, h.dtype), jax.random.key_data(several[n])
+
+
+ROW_STEPS = [
+    *(layouts, reductions, products, windows, views_of_what_is_overwritten, reversed_in_place),
+    *(inner_loops, branches, while_loops, flags_and_bytes, nothing, keys),
+]
+
+
+def scanned(step):
+    def f(h, xs, ns):
+        each = jax.vmap(step, (0, 0, 0, None)) if h.ndim > 1 else step
+        return lax.scan(lambda h, x: each(h, *x), h, (xs, ns, jnp.arange(STEPS, dtype=np.int32)))
+
+    return f
+
+
+@pytest.mark.quick(10)
+@pytest.mark.parametrize("rows, width", SIZES)
+@pytest.mark.parametrize("step", ROW_STEPS)
+def test_steps(step, rows, width):
+    assert_as_plain(scanned(step), *drawn(rows, width))
+
+
+@pytest.mark.parametrize("step", [layouts, views_of_what_is_overwritten])
+def test_an_array_in_memory(step):
+    assert_as_plain(scanned(step), *drawn(17, 35))
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("rows, width", [(None, 35), (19, 5)])
+@pytest.mark.parametrize("step", ROW_STEPS)
+def test_float64(step, rows, width):
+    with jax.enable_x64():
+        assert_as_plain(scanned(step), *drawn(rows, width, np.float64))
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("step", ROW_STEPS)
+def test_operands_that_are_read_where_they_lie(step):
+    with mock.patch.object(memory, "SPARE_BYTES", 0):
+        assert_as_plain(scanned(step), *drawn(19, 34))
+
+
+@emulated.needed
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("rows, width", [(None, 35), (3, 3), (19, 33)])
+@pytest.mark.parametrize("step", ROW_STEPS)
+def test_on_arm(step, rows, width):
+    with emulated.on_arm():
+        assert_as_plain(scanned(step), *drawn(rows, width))
+
+
+@pytest.mark.quick(3)
+@pytest.mark.parametrize(
+    "rows, width, is_on_arm",
+    [(None, 40, False), (19, 3, False), pytest.param(7, 40, True, marks=emulated.needed)],
+)
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"])
+def test_wild_indices(dtype, rows, width, is_on_arm):
+    """Against NumPy, since XLA wraps some unsigned indices round."""
+    ends = np.iinfo(dtype)
+    wild = [0, 1, width - 1, width, ends.max, ends.max // 2 + 1, ends.min, max(ends.min, -1)]
+    h, xs, _ = drawn(rows, width)
+    ns = np.random.default_rng(0).choice(np.array(wild, dtype), (*xs.shape[:-1], 3))
+    reads, writes = (
+        lax.GatherDimensionNumbers((), (0,), (0,)),
+        lax.ScatterDimensionNumbers((), (0,), (0,)),
+    )
+
+    def step(h, x, n, _):
+        modes = "clip", "fill", "promise_in_bounds"
+        read = [lax.gather(x, n[:, None], reads, (1,), mode=m, fill_value=7) for m in modes]
+        return h, (read, [lax.scatter_add(x, n[:, None], h[:3], writes, mode=m) for m in modes])
+
+    with jax.enable_x64(), emulated.on_arm() if is_on_arm else contextlib.nullcontext():
+        f = jseq.fuse(scanned(step), implementation=Way.MACHINE_CODE)
+        read, written = jax.tree.map(np.asarray, run_on(Way.MACHINE_CODE, f, h, xs, ns)[1])
+    near = ns.astype(object).clip(0, width - 1).astype(int)
+    is_within, clipped = ns.astype(object) == near, np.take_along_axis(xs, near, -1)
+    np.testing.assert_array_equal(read, [clipped, np.where(is_within, clipped, 7), clipped])
+    added = (near[..., None] == np.arange(width)) * h[..., :3, None]
+    dropped = xs + (added * is_within[..., None]).sum(-2)
+    np.testing.assert_allclose(written, [xs + added.sum(-2), dropped, dropped], atol=1e-5)
+
+
+# Each takes a total of the shape of one row, and all the rows' inputs and integers.
+SUMS = {
+    "piled up": lambda total, x, n: (0.5 * total + x.sum(0) + 1, (x.sum(), x.T @ x)),
+    "squared": lambda total, x, n: (total + x.sum(0) ** 2, total.max()),
+    "fed back": lambda total, x, n: (total + x.mean(0), x * total),
+    "of a constant": lambda total, x, n: (total + jnp.broadcast_to(x[0, 0], x.shape).sum(0), x),
+    "of integers": lambda total, x, n: (total, (n.sum() * 3 - 1, (n @ n).astype(np.int8), x)),
+    "halved integers": lambda total, x, n: (total, (n.sum() // 2, x)),
+    "of flags": lambda total, x, n: (total, (n > 0) @ (x > 1)),
+    "scattered": lambda total, x, n: (total.at[n].add(x[:, 0]), total),
+    "scattered into itself": lambda total, x, n: (total, (a := x[:, 0]).at[n].add(a)),
+    "rearranged": lambda total, x, n: (
+        jnp.roll(total, 1).at[0].set(x.sum()),
+        jnp.pad(total, 1, constant_values=2),
+    ),
+    "in a branch": lambda total, x, n: (
+        lax.cond(lax.iota(np.int32, 2)[1] > 0, lambda: total + x.sum(0), lambda: 0 * total + 1),
+        lax.fori_loop(0, 3, lambda k, c: c + k * x.sum() + 1, x.dtype.type(2)),
+    ),
+    "steering": lambda total, x, n: (lax.cond(n.sum() % 2, lambda: total + 1, lambda: total), x),
+}
+
+
+@pytest.mark.parametrize(
+    "rows, width",
+    [(19, 3), *(pytest.param(*a, marks=pytest.mark.full) for a in [(3, 3), (33, 33), (300, 5)])],
+)
+@pytest.mark.parametrize("name", SUMS)
+def test_sums_over_rows(name, rows, width):
+    h, xs, ns = drawn(rows, width)
+    assert_as_plain(lambda *a: lax.scan(lambda c, x: SUMS[name](c, *x), a[0], a[1:]), h[0], xs, ns)
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("size", [3, 17, 33])
+def test_sizes_that_coincide(size):
+    h, xs, _ = drawn(size, size)
+    for step in (lambda h, x: h.T + x, lambda h, x: h @ h / size + x, lambda h, x: x + h.sum(1)):
+        assert_as_plain(lambda h, xs: lax.scan(lambda *a: (jnp.tanh(step(*a)),) * 2, h, xs), h, xs)  # noqa: B023
+
+
+def test_an_endless_loop_in_a_step_that_never_runs():
+    program = """
+import jax, jseq
+from jax import lax
+from jseq._src.backends.costs import Way
+
+def f(count, stride):
+    inner = lambda: lax.while_loop(lambda n: n < 10, lambda n: n + stride, 0)
+    return lax.while_loop(lambda n: n < count, lambda n: n + inner(), 0)
+
+print(jax.jit(jseq.fuse(f, implementation=Way.MACHINE_CODE))(0, 0))
+"""
+    assert run_python("-c", "import signal; signal.alarm(15)" + program).strip() == "0"
+
+
+@pytest.mark.full
+def test_the_same_bits_on_any_number_of_threads():
+    program = """
+import hashlib, jax, jseq, numpy as np
+from jseq._src.backends.costs import Way
+
+def loss(w, xs):
+    return jax.lax.scan(lambda h, x: (jax.numpy.tanh(h @ w + x),) * 2, xs[0], xs)[1].sum()
+
+rng = np.random.default_rng(0)
+arrays = np.float32(rng.normal(size=(3, 3))), np.float32(rng.normal(size=(500, 333, 3)))
+f = jax.jit(jax.grad(jseq.fuse(loss, implementation=Way.MACHINE_CODE), (0, 1)))
+print({hashlib.sha1(b"".join(a.tobytes() for a in f(*arrays))).hexdigest() for _ in range(5)})
+"""
+    printed = {run_python("-c", program, JSEQ_NUM_THREADS=count) for count in "123"}
+    assert len(printed) == 1 and "," not in printed.pop()
