@@ -1,11 +1,14 @@
 """Runs a whole loop as machine code, and the two loops of its gradient too."""
 
 import functools
+import inspect
+import traceback
 from collections.abc import Sequence
 
 import jax
 from jax import Array
 from jax.core import ShapedArray
+from jax.experimental import checkify
 from jax.extend.core import Primitive
 
 from jseq._src.backends import costs
@@ -50,7 +53,7 @@ class AsMachineCode(Route):
         with self._as_when_made():
             return (
                 settings | {"jaxpr": self._recomputing}
-                if memory.may_keep_carry(loop, moving)
+                if memory.may_keep_carry(loop, moving) and not _is_under_checkify()
                 else settings
             )
 
@@ -63,6 +66,12 @@ class AsMachineCode(Route):
         return sharded_types.within_shard_map_of(
             body.in_avals, lambda: jax.make_jaxpr(step)(*body.in_avals)
         )
+
+
+def _is_under_checkify() -> bool:
+    """JAX's rule for it raises on a `checkpoint` that holds an index to check."""
+    file, frames = inspect.getfile(checkify.checkify), traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code.co_filename == file for frame, _ in frames)
 
 
 def _is_look_up(primitive: Primitive, *_: object, **__: object) -> bool:
