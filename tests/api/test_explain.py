@@ -85,15 +85,16 @@ def test_the_longest_loop_is_first_and_those_that_only_enclose_others_are_left_o
 def test_a_key_in_the_state_gets_no_remedy_about_its_dtype():
     def step(carry, _):
         key, now = jax.random.split(carry[1])
-        return (jnp.sort(carry[0] + jax.random.normal(now, H.shape)), key), None
+        h = jnp.tile(carry[0] + jax.random.normal(now, H.shape), 3)  # Machine code sorts only 16.
+        return (jnp.sort(h)[:, ::3], key), None
 
     (row,) = jseq.explain(jseq.scan, step, (H, jax.random.PRNGKey(0)), length=9)
     assert "int32" not in str(row) and "sort" in str(row)
 
 
 def awkward_step(h, x):
-    h = jnp.sort(h @ W)
-    return lax.top_k(h + x, 6)[0], None
+    h = jnp.sort(jnp.tile(h @ W, 3))  # Machine code sorts only 16.
+    return lax.top_k(h + x[:, :1], 6)[0], None
 
 
 def test_every_obstacle_has_its_primitive_its_line_and_a_remedy():

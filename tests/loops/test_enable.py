@@ -171,10 +171,11 @@ def test_scan_has_the_arguments_of_jaxs():
     assert [(a.name, a.default) for a in own] == [(a.name, a.default) for a in jaxs]
 
 
-def test_native_refuses_a_while_loop_but_not_a_samplers():
+def test_native_runs_a_while_loop_and_a_samplers():
     native = jseq.fuse(lambda f: f(), implementation="native")
-    with pytest.raises(NotImplementedError, match="while_loop"):
-        native(lambda: lax.while_loop(lambda h: h.max() > 1, lambda h: jnp.tanh(h @ W), H))
+    settle = lambda h: lax.while_loop(lambda h: h.max() > 0.2, lambda h: jnp.tanh(h @ W), h)  # noqa: E731
+    assert "jseq_machine" in text_of(lambda h: native(lambda: settle(h)), H)
+    assert_close(native(lambda: settle(H)), settle(H))
     draw = lambda: jax.random.gamma(jax.random.key(0), 0.7, (3,))  # noqa: E731
     assert_close(native(draw), draw())
 

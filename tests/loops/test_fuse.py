@@ -121,7 +121,13 @@ def test_draws_are_the_scans(way, kind):
         return h, (jax.random.key_data(key), noise)
 
     key = jax.random.key(3, impl=kind)
-    got, expected = run_on(way, jseq.fuse(f, implementation=way), W, key), jax.jit(f)(W, key)
+    if (way, kind) == (Way.MACHINE_CODE, "rbg"):  # Only XLA has this generator.
+        with pytest.raises(NotImplementedError, match="key<rbg>"):
+            run_on(way, jseq.fuse(f, implementation=way), W, key)
+        got = jax.jit(jseq.fuse(f))(W, key)
+    else:
+        got = run_on(way, jseq.fuse(f, implementation=way), W, key)
+    expected = jax.jit(f)(W, key)
     assert_close(got[0], expected[0])
     assert_same(got[1], expected[1])
 
@@ -233,9 +239,9 @@ def test_an_eager_call_compiles_once_and_sees_what_has_changed():
     assert not found
 
 
-def test_a_function_with_no_scan_is_the_same_program():
+def test_a_function_with_no_loop_is_the_same_program():
     def f(w, x):
-        return jax.jit(jax.nn.softmax)(lax.while_loop(lambda a: a.sum() < 9, jnp.exp, x @ w))
+        return jax.jit(jax.nn.softmax)(lax.cond(x.sum() < 9, jnp.exp, jnp.sin, x @ w))
 
     assert jax.jit(jseq.fuse(f)).lower(W, X).as_text() == jax.jit(f).lower(W, X).as_text()
 

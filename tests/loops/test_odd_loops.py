@@ -37,17 +37,20 @@ NOT_FOR_VMAP = {
 }
 
 
-@each_way
 @pytest.mark.parametrize("name", NOT_FOR_VMAP)
 @pytest.mark.quick(3)
-def test_work_before_the_loop_need_not_suit_vmap(way, name):
+def test_work_before_the_loop_need_not_suit_vmap(name):
     def f(x, words):
         return lax.scan(
             lambda h, now: (jnp.tanh(h @ W + NOT_FOR_VMAP[name](*now)),) * 2, H, (x, words)
         )
 
     args = X, np.arange(20, dtype=np.uint32).reshape(5, 4)
-    assert_close(run_on(way, jseq.fuse(f, implementation=way), *args), jax.jit(f)(*args))
+    expected = jax.jit(f)(*args)
+    assert_close(run_on(Way.KERNEL, jseq.fuse(f, implementation=Way.KERNEL), *args), expected)
+    assert_close(jax.jit(jseq.fuse(f))(*args), expected)
+    with pytest.raises(NotImplementedError, match="generator's operations|key<rbg>"):
+        run_on(Way.MACHINE_CODE, jseq.fuse(f, implementation=Way.MACHINE_CODE), *args)
 
 
 def test_nor_need_a_rule_after_it():
@@ -93,10 +96,10 @@ def test_jax_can_still_check_for_reused_keys():
 def test_a_print_hides_no_other_obstacle():
     def step(h, x):
         jax.debug.print("{}", h)
-        return rnn(W, jnp.zeros((40, 4, 6)), jnp.sort(h + x))[-1], None
+        return lax.top_k(jnp.sort(jnp.tile(h + x, 3)), 6)[0], None
 
     outer, _ = jseq.explain(jseq.scan, step, H, X)
-    assert [one.primitive for one in outer.obstacles][1:] == ["sort", "scan"]
+    assert [one.primitive for one in outer.obstacles][1:] == ["sort", "top_k"]
 
 
 def root(a):

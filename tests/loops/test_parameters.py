@@ -57,8 +57,8 @@ def test_a_new_parameter_that_is_none_costs_nothing(way):
     assert_close(run_on(way, jseq.fuse(f, implementation=way), H, X), jax.jit(f)(H, X))
 
 
-@each_way
-def test_outside_the_core_xla_reads_it(way):
+def test_outside_the_kernels_core_xla_reads_it():
+    way = Way.KERNEL
     f = loop_of(lambda h, x: jnp.tanh(h @ W + x.at[:, 1].apply(jnp.cos)))
     assert_close(run_on(way, jseq.fuse(f, implementation=way), H, X), jax.jit(f)(H, X))
 
