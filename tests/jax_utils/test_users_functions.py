@@ -12,7 +12,7 @@ import pytest
 from harness import assert_close, compilations, problem
 
 import jseq
-from jseq._src.jax_utils import jaxprs, trace_cache
+from jseq._src.jax_utils import activations, fingerprints, jaxprs, trace_cache
 
 ARGS = PARAMS, X, STATE = problem("rnn", 3)
 MODULE = types.ModuleType("settings")
@@ -111,6 +111,59 @@ def test_a_changed_derivative_rule_is_seen(rule, entry):
     for slope in (1.0, 3.0, jnp.float32(2), jnp.float32(4), np.full(6, 5, "f4")):
         wanted = np.broadcast_to((slope * PARAMS["l0"]["kernel"]).sum(1), X[:1].shape)
         assert_close(jax.grad(total)(X[:1], identity_with(slope)), wanted)
+
+
+def sine_with(slope, order, rule):
+    """Its derivatives are sines too, up to that of this order, which is `slope`."""
+    inner = sine_with(slope, order - 1, rule) if order > 1 else lambda a: slope
+    if rule == "jvp":
+        function = jax.custom_jvp(jnp.sin)
+        function.defjvp(lambda p, t: (function(p[0]), t[0] * inner(p[0])))
+    else:
+        function = jax.custom_vjp(jnp.sin)
+        function.defvjp(lambda a: (function(a), a), lambda a, d: (d * inner(a),))
+    return function
+
+
+@pytest.mark.parametrize(
+    "entry, order, rule",
+    [
+        ("scan", 2, "jvp"),
+        ("jitted", 2, "jvp"),
+        *(
+            pytest.param(*case, marks=pytest.mark.full)
+            for case in [("scan", 3, "vjp"), ("unroll", 2, "vjp"), ("unroll", 3, "jvp")]
+        ),
+    ],
+)
+def test_a_changed_rule_within_a_rule_is_seen(entry, order, rule):
+    def total(activation, a):
+        x, h = jnp.full((2, 1, 1), a), jnp.zeros((1, 1))
+        if entry == "scan":
+            return jseq.scan(lambda h, x: (h + activation(x), None), h, x)[0].sum()
+        step = lambda _, x, h: (h + activation(x),) * 2  # noqa: E731
+        return jseq.unroll(step, {"l0": {}}, x, h[None], implementation="native")[1].sum()
+
+    for slope in (1.0, 2.0):
+        derivative = partial(total, sine_with(slope, order, rule))
+        derivative = jax.jit(derivative) if entry == "jitted" else derivative
+        for _ in range(order):
+            derivative = jax.grad(derivative)
+        assert_close(derivative(0.5), 2 * slope)
+
+
+@pytest.mark.parametrize("rule", ["jvp", "vjp"])
+@pytest.mark.parametrize("order", [2, 5, 12])
+def test_rules_are_told_apart_at_any_depth(order, rule):
+    functions = [sine_with(slope, order, rule) for slope in (1.0, 1.0, 2.0)]
+    first, same, other = (fingerprints.rules_in(jax.make_jaxpr(f)(0.5)) for f in functions)
+    assert first is None if order == 12 else first == same != other
+    assert not activations.same_function(*functions[1:])
+
+
+@pytest.mark.parametrize("name", ["relu", "relu6", "softplus", "log_sigmoid", "softmax"])
+def test_jaxs_own_rules_come_to_an_end(name):
+    assert fingerprints.rules_in(jax.make_jaxpr(getattr(jax.nn, name))(X)) is not None
 
 
 def test_an_array_changed_in_place_or_held_by_an_inner_jit_is_seen():

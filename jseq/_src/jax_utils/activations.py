@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jseq._src.jax_utils import jaxprs
-from jseq._src.jax_utils.fingerprints import fingerprint, has_users_rule, value_of
+from jseq._src.jax_utils.fingerprints import fingerprint, has_users_rule, rules_in, value_of
 from jseq._src.jax_utils.trace_cache import JAX_MODULES, comes_from_jax, is_jaxs_own
 from jseq._src.jax_utils.user_code import ChangedState
 
@@ -100,7 +100,9 @@ def _trace_alike(f: Function, g: Function, probe: jax.ShapeDtypeStruct) -> bool:
     if not has_users_rule(first.jaxpr):
         return True
     first, second = (_trace(functools.partial(_with_tangent, h), probe, probe) for h in (f, g))
-    return first is not None and second is not None and first.key == second.key
+    if first is None or second is None or first.key != second.key:
+        return False
+    return (deeper := rules_in(first.jaxpr)) is not None and deeper == rules_in(second.jaxpr)
 
 
 _same_jax_function = functools.lru_cache(maxsize=256)(_trace_alike)

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax.extend import backend
 
-from jseq._src.jax_utils import jaxprs, onnx_tracing
+from jseq._src.jax_utils import fingerprints, jaxprs, onnx_tracing
 from jseq._src.jax_utils.fingerprints import fingerprint, has_users_rule, module_of, value_of
 from jseq._src.jax_utils.jaxprs import Traced
 
@@ -103,20 +103,15 @@ def compiled(program: Traced, captured: Sequence[Any], arguments: Any) -> Callab
     if any(isinstance(a, jax.core.Tracer) for a in leaves) and has_users_rule(program.jaxpr):
         # A derivative rule is code that this trace has not run.
         try:
-            both_ways = functools.partial(_pulled_back, program)
+            both_ways = functools.partial(fingerprints.pulled_back, program)
             pull_back, reads = jaxprs.traced(both_ways, captured, *arguments)
             key += fingerprint(pull_back.jaxpr), value_of(reads)
         except Exception:  # A rule reads a tracer or raises, or there is no reverse derivative.
             return program
+        if (deeper := fingerprints.rules_in(pull_back.jaxpr)) is None:
+            return program
+        key += (deeper,)
     return _compiled(_Keyed(key, program))
-
-
-def _pulled_back(program: Traced, *arguments: Any) -> Any:
-    def floats(*arguments: Any) -> list[Any]:
-        return list(filter(jaxprs.is_differentiable, jax.tree.leaves(program(*arguments))))
-
-    results, pull_back = jax.vjp(floats, *arguments)
-    return [a for a in jax.tree.leaves(pull_back(results)) if a.dtype != jax.dtypes.float0]
 
 
 @dataclasses.dataclass(frozen=True)

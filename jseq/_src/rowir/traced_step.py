@@ -167,8 +167,11 @@ def traced_step(program: Traced, types: Arguments) -> TracedStep:
     if fingerprints.has_users_rule(program.jaxpr):  # A rule is code that has not been run yet.
         pull_back = _pull_back(program, types)
         try:
-            is_refused = isinstance(pull_back, Refused)
-            key = key, object() if is_refused else fingerprints.value_of(pull_back)
+            if isinstance(pull_back, Refused):
+                key = object()
+            else:
+                first, deeper = fingerprints.value_of(pull_back), fingerprints.rules_in(pull_back)
+                key = key, first, object() if deeper is None else deeper
         except TypeError:
             raise Unsupported(RULE_READS_A_TRACER) from None
     known = _known(step := TracedStep(key, program, types, pull_back))
