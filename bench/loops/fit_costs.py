@@ -16,8 +16,8 @@ from jseq._src.jax_utils import jaxprs
 from jseq._src.loops.analysis import analysis_of
 from jseq._src.loops.decision import decide
 
-CALL_SECONDS = 1.5e-5  # what JAX takes to start any program
-HOPELESS = 4  # A way that is this many times slower than the scan need not be predicted well.
+CALL_SECONDS = 5e-6  # what JAX takes to start any program
+HOPELESS = 9  # A way that is this many times slower than the scan need not be predicted well.
 OTHER_WAYS = [Way.MACHINE_CODE, Way.KERNEL]
 
 
@@ -28,7 +28,7 @@ def scan_of(f, params):
 
 
 def measured(case, training):
-    """Each way's seconds, and whether XLA made one function of the plain scan by itself."""
+    """Each way's seconds."""
     f, params = case()
     scan = scan_of(f, params)
     ways = {w: jseq.fuse(f, implementation=w) for w in OTHER_WAYS if not scan.obstacles(w)}
@@ -36,29 +36,36 @@ def measured(case, training):
         way: timing.compiled(timing.trained(g) if training else g, params)[0]
         for way, g in ({Way.SCAN: f} | ways).items()
     }
-    seconds = dict(zip(calls, timing.seconds_of(list(calls.values())), strict=True))
-    return seconds, "xla_cpu_small_call" in calls[Way.SCAN].func.as_text()
+    return dict(zip(calls, timing.seconds_of(list(calls.values())), strict=True))
+
+
+def work_of(way, scan, training):
+    """In the whole loop, and the nanoseconds of its stages."""
+    if way is Way.SCAN:
+        return np.multiply(scan.work, scan.length), 0
+    route = scan.route(way)
+    if way is Way.MACHINE_CODE:
+        return np.array(route.loop.work), 0
+    staged = costs.in_stages(route.staged_work, training)
+    return np.multiply(route.work(), scan.length), staged * scan.length
 
 
 def fitted(way, training, cases):
     """By the errors' logarithms, with no rate below zero."""
     works, others = [], []  # as shares of each case's time
-    for scan, seconds, is_tiny in cases.values():
-        own = seconds.get(way, np.inf)
-        is_tiny &= not scan.work.random_bits  # These are drawn in a tiny loop.
-        if own < HOPELESS * seconds[Way.SCAN] and not (way is Way.SCAN and is_tiny):
-            route = None if way is Way.SCAN else scan.route(way)
-            staged = costs.in_stages(route.staged_work, training) if route else 0
-            works.append(
-                np.multiply(route.work() if route else scan.work, scan.length * 1e-9 / own)
-            )
-            others.append((CALL_SECONDS + staged * scan.length * 1e-9) / own)
+    for scan, seconds in cases.values():
+        if (own := seconds.get(way, np.inf)) < HOPELESS * seconds[Way.SCAN]:
+            work, staged = work_of(way, scan, training)
+            works.append(work * 1e-9 / own)
+            others.append((CALL_SECONDS + staged * 1e-9) / own)
     scales = np.where(np.any(works, 0), np.max(works, 0), np.inf)
     works, others = np.divide(works, scales), np.array(others)
     shares = least_squares(
         lambda shares: np.log(works @ shares + others),
         nnls(works, 1 - others)[0] + 1e-3,
         bounds=(0, np.inf),
+        loss="soft_l1",  # XLA has cliffs, which are not to bend the rest.
+        f_scale=0.3,
     ).x
     rates = np.where(shares < 1e-3, 0, shares) / scales
     return type(costs.RATES[training][way])(*(float(f"{rate:.2g}") for rate in rates))
@@ -68,9 +75,10 @@ def report(training, cases):
     print("training:" if training else "inference:")
     for way in Way:
         costs.RATES[training][way] = rates = fitted(way, training, cases)
-        print(f"  {way}: {type(rates).__name__}({', '.join(f'{rate:g}' for rate in rates)}),")
+        named = ", ".join(f"{name}={rate:g}" for name, rate in rates._asdict().items() if rate)
+        print(f"  {way}: {type(rates).__name__}({named}),")
     gains, best = {}, []
-    for name, (scan, seconds, _) in cases.items():
+    for name, (scan, seconds) in cases.items():
         moving = (True,) * len(scan.body.invars) if training else None
         way = decide(scan, Ask.FASTEST, moving, Target()).way
         gains[name, way.value] = seconds[Way.SCAN] / seconds[way]
@@ -83,4 +91,4 @@ def report(training, cases):
 if __name__ == "__main__":
     for training in (False, True):
         cases = grid.FITTED.items()
-        report(training, {k: (scan_of(*case()), *measured(case, training)) for k, case in cases})
+        report(training, {k: (scan_of(*case()), measured(case, training)) for k, case in cases})

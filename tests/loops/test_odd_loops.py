@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from harness import assert_close, normal
 from jax import lax
-from loops.small_loops import H, W, X, each_way, gradient_of, rnn, run_on
+from loops.small_loops import H, W, X, gradient_of, rnn, run_on
 
 import jseq
 from jseq._src.backends.costs import Way

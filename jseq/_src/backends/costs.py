@@ -4,6 +4,7 @@
 always gets the same back end, and gives the same bits.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jseq._src.backends import library
+from jseq._src.backends.machine import linker
 from jseq._src.core.requests import Way
 from jseq._src.jax_utils import jaxprs, primitives
 from jseq._src.jax_utils.primitives import Kind
@@ -19,15 +22,12 @@ from jseq._src.rowir.operations import FLOAT, OF_PRIMITIVE, Form, Op
 from jseq._src.rowir.rules import dot_general
 from jseq._src.rowir.traced_step import TracedStep
 
-_LANES = 8  # floats in a vector, on the CPU that the rates were fitted on
 _SCALAR_IN_XLA = {"sin", "cos", "atan", "erfc", "erf_inv", "lgamma", "digamma"}
 _SCALAR_COST = 30  # An operation that costs this much is not vectorised.
-_KERNELS_LEAST_STEP = 200, 600  # nanoseconds, in inference and in training
-_TINY_LOOP = 80  # elements
-
-
+_KERNELS_LEAST_STEP = 80, 250  # nanoseconds, in inference and in training
 WHILE_STEPS, INNER_WHILE_STEPS = 100, 4  # guesses
-_MARGIN = 0.72  # A way must be expected to take no more than this share of the scan's time.
+# Where machine code is expected to tie with the scan, it mostly wins, and by much on older JAX.
+_LEAST_GAIN = {Way.MACHINE_CODE: 1.0, Way.KERNEL: 1.25}
 
 
 class XlaWork(NamedTuple):
@@ -78,7 +78,10 @@ class KernelWork(NamedTuple):
 class MachineWork(NamedTuple):
     """The work in a whole loop as machine code."""
 
-    instructions: float = 0  # of each thread
+    # For each thread.
+    instructions: float = 0
+    in_products: float = 0  # more of them, which wait for nothing
+    # For the call.
     streamed: float = 0  # the bytes of its operands and results
     transposed: float = 0  # those that XLA copies, to have the rows last
     calls: float = 0
@@ -92,32 +95,47 @@ Work = XlaWork | KernelWork | MachineWork
 RATES: tuple[dict[Way, Any], dict[Way, Any]] = (
     {
         Way.SCAN: XlaWork(
-            14, 25, 0.0018, 0.25, 0, 0.2, 5.2, 0.16,
-            0.67, 0.2, 9.5, 450, 0.023, 0.065, 0.11, 2.3, 0.18,
+            operations=1.4, launches=3.4, elements=0.029, ragged=0.047, nonlinear=0.18, series=0.2,
+            scalars=0.84, moved=0.031, reduced=0.043, searched=1.6, random_bits=1.7, products=63,
+            multiply_adds=0.0031, weights=0.064, by_vector=0.068, along=0.86, across=0.052,
         ),
-        Way.MACHINE_CODE: MachineWork(0.12, 0.02, 0.1, 500, 3000),
+        Way.MACHINE_CODE: MachineWork(
+            instructions=0.094, in_products=0.023, streamed=0.013, transposed=0.041, calls=2000,
+            threads=18000,
+        ),
         Way.KERNEL: KernelWork(
-            7.9, 2.2, 0.065, 5, 0.088, 2.8, 2.3, 0.0086,
-            0.16, 0.00097, 88, 0.011, 0.047, 19000, 0.28,
+            instructions=4.1, row_instructions=1.1, elements=0.014, scalars=2.6, terms=0.03,
+            lines=1.6, ragged_lines=1.1, alone=0.012, inputs=0.067, state=0.0067, products=42,
+            multiply_adds=0.0043, weights=0.017, calls=8200, packed=0.073,
         ),
     },
     {
         Way.SCAN: XlaWork(
-            66, 52, 0.2, 0.94, 0.92, 0.4, 10, 0.61,
-            0.29, 2.9, 0, 1900, 0.084, 0.69, 0.67, 7.2, 0,
+            operations=6.2, launches=11, elements=0.044, ragged=0.11, nonlinear=0.9, series=0.45,
+            moved=0.2, searched=2.5, products=55, multiply_adds=0.01, weights=0.68, by_vector=0.23,
+            along=4.9, across=0.075,
         ),
-        Way.MACHINE_CODE: MachineWork(0.55, 0.06, 0.3, 1500, 6000),
+        Way.MACHINE_CODE: MachineWork(
+            instructions=0.27, in_products=0.26, streamed=0.073, transposed=0.14, calls=12000,
+            threads=17000,
+        ),
         Way.KERNEL: KernelWork(
-            17, 9.5, 0.067, 22, 0.31, 6.3, 7.6, 0.066,
-            0.054, 1.3, 250, 0.051, 0.076, 31000, 0.12,
+            instructions=5.6, row_instructions=5.2, elements=0.026, scalars=10, terms=0.089,
+            lines=3.7, ragged_lines=3.8, alone=0.028, inputs=0.03, state=0.44, products=94,
+            multiply_adds=0.019, weights=0.034, calls=31000, packed=0.087,
         ),
     },
 )
 # fmt: on
 
 
+@functools.cache
+def _lanes() -> int:
+    """The floats in one of this CPU's vectors."""
+    return linker.vector_bytes() // 4 if library.load().symbols and linker.isa() else 4
+
+
 def nanoseconds(way: Way, work: Work, training: bool) -> float:
-    """For one step."""
     return float(np.dot(RATES[training][way], work))
 
 
@@ -131,26 +149,26 @@ def gain(way: Way, work: Work, on_scan: XlaWork, training: bool) -> float:
     return nanoseconds(Way.SCAN, on_scan, training) / nanoseconds(way, work, training)
 
 
-def pays(gain: float, to_beat: float) -> bool:
+def pays(way: Way, gain: float, to_beat: float) -> bool:
     """The one rule by which a way is chosen: it beats the best so far, and the scan by a margin."""
-    return gain > max(to_beat, 1 / _MARGIN)
+    return gain > max(to_beat, _LEAST_GAIN[way])
 
 
 def may_pay(way: Way, on_scan: XlaWork, steps: int, training: bool, to_beat: float) -> bool:
     """Whether a way has a chance, by the scan's work alone."""
     if way is Way.MACHINE_CODE:
-        return pays(steps * gain(way, least_on_machine(on_scan, steps), on_scan, training), to_beat)
-    # XLA makes one function of a tiny loop without being asked.
-    is_tiny = on_scan.moved + on_scan.weights + on_scan.by_vector <= _TINY_LOOP
+        return pays(way, best_gain_on_machine(on_scan, steps, training), to_beat)
     least = KernelWork(terms=on_scan.unshared, calls=1 / steps)
     step = _KERNELS_LEAST_STEP[training] + nanoseconds(way, least, training)
-    return not is_tiny and pays(nanoseconds(Way.SCAN, on_scan, training) / step, to_beat)
+    return pays(way, nanoseconds(Way.SCAN, on_scan, training) / step, to_beat)
 
 
-def least_on_machine(on_scan: XlaWork, steps: int) -> MachineWork:
-    """With full vectors, on two threads."""
-    numbers = on_scan.elements + on_scan.series + on_scan.reduced + 2 * on_scan.multiply_adds
-    return MachineWork(steps * numbers / 32, calls=1)
+def best_gain_on_machine(on_scan: XlaWork, steps: int, training: bool) -> float:
+    """With no lane empty, on two threads."""
+    numbers = (on_scan.elements + on_scan.series + on_scan.reduced) / (2 * _lanes())
+    products = 3 * on_scan.multiply_adds / (2 * _lanes())  # a load and a broadcast with each
+    least = MachineWork(1 + numbers, products, calls=1 / steps)
+    return gain(Way.MACHINE_CODE, least, on_scan, training)
 
 
 def with_more_rows(work: XlaWork, copies: float, owners: int) -> XlaWork:
@@ -214,12 +232,12 @@ def _work_of(equation: Any, varies: list[bool]) -> XlaWork:
     given = [getattr(a.aval, "size", 1) for a in equation.invars]
     shape = getattr(equation.outvars[0].aval, "shape", ()) if equation.outvars else ()
     *rows, width = [n for n in shape if n > 1] or [1]
-    ragged = math.prod(rows) * (width % _LANES)
+    ragged = math.prod(rows) * (width % _lanes())
     if name == "dot_general":
         larger = int(given[1] > given[0])
         side, matrix = dot_general.sides_of(equation)[larger], equation.invars[larger].aval
         batch, _, terms = side.sizes(matrix.shape)
-        product = XlaWork(1, 0, size, ragged * terms / _LANES, products=1)
+        product = XlaWork(1, 0, size, ragged * terms / _lanes(), products=1)
         if terms > 1 and batch > 1:
             is_along = matrix.ndim - 1 in equation.params["dimension_numbers"][0][larger]
             own = {"along": size} if is_along else {"across": size * terms}
@@ -300,7 +318,7 @@ def work_on_kernel(step: TracedStep, steps: int, rows: int) -> KernelWork:
         rows * sum(elements(a) for a in plain if a.op.value.cost >= _SCALAR_COST),
         rows * strided,
         rows * sum(map(lines, nests)),
-        rows * sum(lines(nest) * nest[-1].size for nest in nests if nest[-2].size % _LANES),
+        rows * sum(lines(nest) * nest[-1].size for nest in nests if nest[-2].size % _lanes()),
         (rows == 1) * (vectorised + strided),
         rows * width((*step.types.x, *step.y_types)),
         rows * width(step.types.state),

@@ -63,7 +63,7 @@ def decide(scan: Analysis, request: Request, moving: Moving, target: Target) -> 
         if not scan.may_gain(way, moving, best.gain) or scan.obstacles(way):
             continue
         found = _by(way, scan, moving)
-        if costs.pays(found.gain, best.gain) and scan.can_take(way, moving):
+        if costs.pays(way, found.gain, best.gain) and scan.can_take(way, moving):
             best = found
     return best
 

@@ -63,17 +63,10 @@ def _always_wins(layer: ReadLayer, steps: int) -> bool:
     step = layer.spec.steps[0]
     rows = math.prod(step.batch)
     on_xla, on_kernel = costs.work_on_xla(step), costs.work_on_kernel(step, steps, rows)
-    on_machine = costs.least_on_machine(on_xla, steps)
     for training in (False, True):
-        rival = (
-            1
-            if linker.missing()
-            else steps * costs.gain(Way.MACHINE_CODE, on_machine, on_xla, training)
-        )
-        own = costs.gain(Way.KERNEL, on_kernel, on_xla, training)
-        if not (
-            costs.may_pay(Way.KERNEL, on_xla, steps, training, rival) and costs.pays(own, rival)
-        ):
+        # Machine code reaches about half of its best.
+        rival = 1 if linker.missing() else costs.best_gain_on_machine(on_xla, steps, training) / 2
+        if not costs.pays(Way.KERNEL, costs.gain(Way.KERNEL, on_kernel, on_xla, training), rival):
             return False
     state, x = ([shape for shape, _ in layer.forms[n].leaves] for n in (2, 1))
     if memory.has_matrix_state(state, x, steps * rows):

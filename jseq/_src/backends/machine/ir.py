@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 BOOL, I32, I64, U8, U32, U64, F32, F64 = map(np.dtype, "? i4 i8 u1 u4 u8 f4 f8".split())  # noqa: SIM905
-# The functions on doubles in the table that the handler passes, in its order.
-LIBRARY = "sin", "cos", "tan", "fmod", "lgamma", "erf", "erfc", "log", "pow"
+# The functions in the table that the handler passes, in its order.
+LIBRARY = "sin", "cos", "tan", "fmod", "lgamma", "erf", "erfc", "log", "pow", "powf"
 
 _current: contextvars.ContextVar["Code"] = contextvars.ContextVar("code")
 
@@ -31,7 +31,9 @@ class Code:
         self.declarations: dict[str, None] = {}
         self.known: collections.ChainMap[str, str] = collections.ChainMap()
         self.scratch = 0  # bytes
-        self.work = 0.0  # about how many instructions it executes
+        # About how many instructions it executes, by the fields of `costs.MachineWork`.
+        self.work: dict[str, float] = collections.defaultdict(float)
+        self._field = "instructions"
         self._repeats = 1.0  # how often the present block runs
         self._count = 0
 
@@ -50,8 +52,14 @@ class Code:
     def is_in_loop(self) -> bool:
         return self._repeats != 1
 
-    def add_work(self, instructions: float) -> None:
-        self.work += instructions * self._repeats
+    def add_work(self, count: float) -> None:
+        self.work[self._field] += count * self._repeats
+
+    @contextlib.contextmanager
+    def counted_as(self, field: str) -> Iterator[None]:
+        outer, self._field = self._field, field
+        yield
+        self._field = outer
 
     @contextlib.contextmanager
     def scope(self, repeats: float) -> Iterator[None]:
@@ -210,9 +218,8 @@ def counting(first: Value, lanes: int) -> Value:
     if lanes == 1:
         return first
     steps = f"<{', '.join(f'{type_of(first.dtype)} {n}' for n in range(lanes))}>"
-    work = code().work  # It is mostly an address, and never computed.
-    result = first.spread(lanes).like(f"add {first.spread(lanes)}, {steps}")
-    code().work = work
+    with code().counted_as("free"):  # It is mostly an address, and never computed.
+        result = first.spread(lanes).like(f"add {first.spread(lanes)}, {steps}")
     result.first = first
     return result
 
@@ -394,14 +401,15 @@ def rarely(flag: Value, compute: Callable[[], Value], otherwise: Value) -> Value
 
 
 def from_library(name: str, *operands: Value, work: float = 100) -> Value:
-    """The C library's function on doubles, called for each lane."""
-    first, *_ = doubles = alike(*(a.astype(F64) for a in operands))
-    place = instruction(f"getelementptr ptr, ptr %library, i64 {LIBRARY.index(name)}")
+    """The C library's function, called for each lane."""
+    dtype = F32 if operands[0].dtype == F32 and f"{name}f" in LIBRARY else F64
+    first, *_ = given = alike(*(a.astype(dtype) for a in operands))
+    number, kind = LIBRARY.index(name + "f" * (dtype == F32)), type_of(dtype)
+    place = instruction(f"getelementptr ptr, ptr %library, i64 {number}")
     function, result = instruction(f"load ptr, ptr {place}"), Variable(first)
     with counted(first.lanes) as n:
-        one = instruction(
-            f"call double {function}({', '.join(str(a.lane(n)) for a in doubles)})", work=work
-        )
-        text = f"insertelement {result.get()}, double {one}, {n}"
-        result.set(first.like(text) if first.lanes > 1 else Value(one, F64))
+        arguments = ", ".join(str(a.lane(n)) for a in given)
+        one = instruction(f"call {kind} {function}({arguments})", work=work)
+        text = f"insertelement {result.get()}, {kind} {one}, {n}"
+        result.set(first.like(text) if first.lanes > 1 else Value(one, dtype))
     return result.get().astype(operands[0].dtype)

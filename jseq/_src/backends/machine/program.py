@@ -20,6 +20,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core.primitives import scan_p, while_p
 
+from jseq._src.backends import costs
 from jseq._src.backends.costs import MachineWork
 from jseq._src.backends.machine import arrays, call, elementwise, ir, linker, simplify
 from jseq._src.backends.machine.arrays import Tensor
@@ -28,6 +29,7 @@ from jseq._src.backends.machine.ir import I64, Value
 from jseq._src.backends.machine.memory import Index, Memory
 from jseq._src.backends.machine.parts import dtypes_of
 from jseq._src.backends.machine.rows import Rows, rows_of
+from jseq._src.core.requests import Way
 from jseq._src.jax_utils import jaxprs
 from jseq._src.jax_utils.jaxpr_types import Atom, Body, Parameters
 from jseq._src.rowir.obstacles import Unsupported
@@ -51,13 +53,15 @@ class MachineLoop:
         primitive = scan_p if "length" in settings else while_p
         program, self._captured = simplify.simplified(primitive, settings, types)
         self.body: Body = program.jaxpr
-        rows = next(rows_of(self.body), Rows())
+        options = list(itertools.islice(rows_of(self.body), 2))
         # Too few rows leave lanes empty, which the elements of a wide state may fill.
-        options = [rows, *[Rows()] * (1 < rows.size < self._lanes)]
+        options += [Rows()] * all(rows.size < self._lanes for rows in options)
         written = (
             _Written(self.body, self._captured, one, self._lanes, spare_bytes) for one in options
         )
-        self.written = min(written, key=lambda one: one.work.instructions)
+        self.written = min(
+            written, key=lambda one: costs.nanoseconds(Way.MACHINE_CODE, one.work, False)
+        )
         self.work, self.extra_bytes = self.written.work, self.written.extra_bytes
 
     def __str__(self) -> str:
@@ -106,12 +110,17 @@ class _Written:
                 self._write(captured, block, block == start)
         if len(self.code.lines) > _MOST_LINES:
             raise Unsupported("the step is too long to compile")
-        instructions = self.code.work * self._vectors * blocks
+        counts = {name: n * self._vectors * blocks for name, n in self.code.work.items()}
+        instructions = counts.get("instructions", 0) + counts.get("in_products", 0) / 4
         self.threads = min(self.tasks, math.isqrt(int(instructions / _WORK_OF_A_THREAD)) + 1)
-        copied = [a for a in apart if a not in self._strided]
-        shares = min(self.threads, 2)
-        streamed, transposed = (sum(map(_bytes, part)) for part in (ends, copied))
-        self.work = MachineWork(instructions / shares, streamed, transposed, 1, shares - 1)
+        copied, sharers = [a for a in apart if a not in self._strided], min(self.threads, 2)
+        self.work = MachineWork(
+            **{name: n / sharers for name, n in counts.items() if name in MachineWork._fields},
+            streamed=sum(map(_bytes, ends)),
+            transposed=sum(map(_bytes, copied)),
+            calls=1,
+            threads=sharers - 1,
+        )
         self.extra_bytes = sum(map(_bytes, copied)) + self.tasks * sum(
             map(_bytes, rows.shares.intersection(ends))
         )

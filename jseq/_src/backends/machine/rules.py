@@ -12,14 +12,12 @@ from jax import lax
 
 from jseq._src.backends.machine import arrays, elementwise, ir
 from jseq._src.backends.machine.arrays import SMALL, UNROLLED_WORK, Kind, Tensor, computed, replaced
-from jseq._src.backends.machine.ir import BOOL, I64, U64, Value
+from jseq._src.backends.machine.ir import BOOL, I32, I64, U64, Value
 from jseq._src.backends.machine.memory import Index, Memory
 from jseq._src.core.checks import Shape
 
 _TILE = 8  # sums that are made together, to share an operand and to hide latency
 _FEW_TERMS = 4
-
-State = tuple[Value, ...]
 
 
 def applied(
@@ -130,50 +128,40 @@ def _pad(like: Kind, a: Tensor, filler: Tensor, *, padding_config: Sequence[Shap
 def _folded(
     like: Kind,
     terms: Shape,
-    first: State,
-    step: Callable[[State, Index, Index], State],
-    work: float,
+    first: Value,
+    step: Callable[[Value, Index, Index], Value],
     operands: Sequence[Tensor],
-    combine: Callable[[Value, Value], Value] | None = None,
+    combine: Callable[[Value, Value], Value] | None,
 ) -> Tensor:
-    """Each element is the last entry of a state that `step(state, its index, a term's)` updates.
+    """Each element starts as `first`, and takes in each term by `step(it, its index, the term's)`.
 
     With `combine`, an array without rows is vectorised along its terms, and that joins the lanes.
     """
     count, size = math.prod(terms), math.prod(like.shape)
 
     def unrolled(index: Index) -> Value:
-        return functools.reduce(lambda state, k: step(state, index, k), np.ndindex(terms), first)[
-            -1
-        ]
+        return functools.reduce(lambda total, k: step(total, index, k), np.ndindex(terms), first)
 
-    result = computed(like, unrolled, count * work, operands)
-    result = dataclasses.replace(result, work=count * (result.work - count * work + work))
-    along = result.width if combine and terms and max(terms) >= result.width / 2 else 1
-    if count <= _FEW_TERMS or (
-        along == 1 and size <= SMALL and size * result.work <= UNROLLED_WORK
-    ):
-        return result
+    one = computed(like, unrolled, 1, operands)
+    along = one.width if combine and terms and max(terms) >= one.width / 2 else 1
+    is_short = along == 1 and size <= SMALL and size * count * one.work <= UNROLLED_WORK
+    if count <= _FEW_TERMS or is_short:
+        return dataclasses.replace(one, work=max(count, 1) * one.work)
     memory = Memory.in_scratch(*like)
-    tile = max(1, min(_TILE, UNROLLED_WORK // math.ceil(4 * result.work / count)))
-    for indices in arrays.tiles(like.shape, result.width if along == 1 else 1, tile):
-        # Along the terms, the last vector is shorter, and has sums of its own.
-        sums: dict[tuple[int, int], list[ir.Variable]] = {}
+    tile = max(1, min(_TILE, UNROLLED_WORK // math.ceil(4 * one.work)))
+    for indices in arrays.tiles(like.shape, one.width if along == 1 else 1, tile):
+        # By their lanes. Along the terms, the last vector is shorter and has a total of its own.
+        totals: list[dict[int, ir.Variable]] = [{} for _ in indices]
         before = ir.code().placeholder()
         for (k,) in arrays.tiles(terms, along):
-            for n, index in enumerate(indices):
+            for index, own in zip(indices, totals, strict=True):
                 lanes = max(like.lanes, *(getattr(i, "lanes", 1) for i in (*index, *k)))
-                if (n, lanes) not in sums:
+                if lanes not in own:
                     with before():
-                        sums[n, lanes] = [ir.Variable(a, lanes) for a in first]
-                for one, value in zip(
-                    sums[n, lanes],
-                    step(tuple(a.get() for a in sums[n, lanes]), index, k),
-                    strict=True,
-                ):
-                    one.set(value)
-        for n, index in enumerate(indices):
-            values = [state[-1].get() for key, state in sums.items() if key[0] == n]
+                        own[lanes] = ir.Variable(first, lanes)
+                own[lanes].set(step(own[lanes].get(), index, k))
+        for index, own in zip(indices, totals, strict=True):
+            values = [total.get() for total in own.values()]
             if combine and along > 1:
                 values = [functools.reduce(combine, (ir.across(combine, a) for a in values))]
             memory.store(index, values[0])
@@ -202,26 +190,28 @@ def _reduce(name: str, like: Kind, a: Tensor, *, axes: Shape, **_: Any) -> Tenso
     first = ir.constant({"mul": 1, "and": -1}.get(name, 0), like.dtype)
     first = _extreme(like.dtype, name == "min") if name in ("min", "max") else first
 
-    def step(state: State, index: Index, k: Index) -> State:
-        return (combine(state[0], a.at(_interleaved(len(a.shape), axes, k, index))),)
+    def step(total: Value, index: Index, k: Index) -> Value:
+        return combine(total, a.at(_interleaved(len(a.shape), axes, k, index)))
 
     is_along = arrays.last_axis(a.shape) in axes
     return _folded(
-        like, tuple(a.shape[n] for n in axes), (first,), step, 1, [a], combine if is_along else None
+        like, tuple(a.shape[n] for n in axes), first, step, [a], combine if is_along else None
     )
 
 
-def _search(is_max: bool, like: Kind, a: Tensor, *, axes: Shape, **_: Any) -> Tensor:
-    def step(state: State, index: Index, k: Index) -> State:
-        best, value = state[0], a.at(_interleaved(len(a.shape), axes, k, index))
-        is_better = value > best if is_max else value < best
-        if a.dtype.kind == "f":  # The first NaN wins.
-            is_better |= (value != value) & (best == best)
-        place = arrays.as_value(k[0]).astype(like.dtype)
-        return ir.where(is_better, value, best), ir.where(is_better, place, state[1])
+def _search(name: str, like: Kind, a: Tensor, *, axes: Shape, **_: Any) -> Tensor:
+    """The first place that has the extreme, or a NaN. Both passes read the same stored values."""
+    a, (axis,) = a.settled(), axes
+    best = _reduce(name, like._replace(dtype=a.dtype), a, axes=axes).settled()
 
-    first = _extreme(a.dtype, not is_max), ir.constant(0, like.dtype)
-    return _folded(like, (a.shape[axes[0]],), first, step, 6, [a])
+    def place(index: Index) -> Value:
+        value = a.at(index)
+        is_best = (value == best.at((*index[:axis], *index[axis + 1 :]))) | (value != value)
+        return ir.where(is_best, arrays.as_value(index[axis]).astype(I32), a.shape[axis] - 1)
+
+    places = computed(Kind(a.shape, I32, like.lanes), place, 4, [a, best])
+    first = _reduce("min", like._replace(dtype=I32), places, axes=axes)
+    return computed(like, lambda index: first.at(index).astype(like.dtype), 1, [first])
 
 
 def _product(like: Kind, *operands: Tensor, dimension_numbers: Any, **_: Any) -> Tensor:
@@ -234,27 +224,21 @@ def _product(like: Kind, *operands: Tensor, dimension_numbers: Any, **_: Any) ->
     batch, rows = len(paired[0]), len(left.shape) - len(summed[0])
     multiply, add = elementwise.RULES["mul"], elementwise.RULES["add"]
 
-    def step(state: State, index: Index, k: Index) -> State:
-        a, b = (
-            one.at(
-                _interleaved(len(one.shape), (*paired[n], *summed[n]), (*index[:batch], *k), free)
+    def step(total: Value, index: Index, k: Index) -> Value:
+        sides = zip((left, right), paired, summed, (index[batch:rows], index[rows:]), strict=True)
+        with ir.code().counted_as("in_products"):
+            a, b = (
+                one.at(_interleaved(len(one.shape), (*own, *inner), (*index[:batch], *k), free))
+                for one, own, inner, free in sides
             )
-            for n, (one, free) in enumerate([(left, index[batch:rows]), (right, index[rows:])])
-        )
-        return (add(state[0], multiply(a, b)),)
+            return add(total, multiply(a, b))
 
     terms = tuple(left.shape[n] for n in summed[0])
     is_along = all(
         arrays.last_axis(a.shape) in axes for a, axes in zip((left, right), summed, strict=True)
     )
     return _folded(
-        like,
-        terms,
-        (ir.constant(0, like.dtype),),
-        step,
-        1,
-        [left, right],
-        add if is_along else None,
+        like, terms, ir.constant(0, like.dtype), step, [left, right], add if is_along else None
     )
 
 
@@ -395,8 +379,8 @@ WRITES: dict[str, Callable[..., Tensor]] = {
     },
 }
 RULES: dict[str, Callable[..., Tensor]] = {
-    "argmax": functools.partial(_search, True),
-    "argmin": functools.partial(_search, False),
+    "argmax": functools.partial(_search, "max"),
+    "argmin": functools.partial(_search, "min"),
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
     "dot_general": _product,

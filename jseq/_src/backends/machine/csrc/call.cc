@@ -35,6 +35,7 @@ const struct Library {
   Unary lgamma = LogGamma, erf = std::erf, erfc = std::erfc;
   Unary log = std::log;
   double (*pow)(double, double) = std::pow;
+  float (*powf)(float, float) = std::pow;
 } kLibrary{};
 
 // XLA destroys it with the program that holds the call.
