@@ -6,6 +6,7 @@
 #   make test-toolchain        compile for GPUs with NVRTC and XLA, and emulate under sanitizers
 #   make bench [ARGS="..."]    race other frameworks; ARGS go to `python -m bench`
 #   make bench-loops [ARGS=..] race loops under jseq.fuse against themselves
+#   make bench-loop-peers      race seven of them against Numba and Dr.Jit
 #   make bench-programs        race whole programs under jseq.enable(); ARGS names some
 #   make gpu-test              test the kernel on an NVIDIA GPU, within eight minutes
 #   make gpu-race              race it against cuDNN and Flax, within eight minutes
@@ -58,7 +59,7 @@ pytest = env -u PYTHONDONTWRITEBYTECODE OPENBLAS_NUM_THREADS=1 XLA_PYTHON_CLIENT
 	$(python) -m pytest \
 	$(if $(has_xdist),--numprocesses=$(WORKERS) --maxprocesses=8 --dist=loadfile)
 
-.PHONY: help demo test test-peers test-toolchain bench bench-loops bench-programs gpu-test gpu-race lint notebooks kernel python offline clean
+.PHONY: help demo test test-peers test-toolchain bench bench-loops bench-loop-peers bench-programs gpu-test gpu-race lint notebooks kernel python offline clean
 .NOTPARALLEL:
 
 help:
@@ -75,6 +76,9 @@ test-toolchain: kernel $(call needs,emulator test nvrtc cuda-plugin)
 
 bench-loops: kernel $(call needs,bench-loops)
 	$(python) -m bench.loops $(ARGS)
+
+bench-loop-peers: kernel $(call needs,bench-loop-peers)
+	$(python) -m bench.loops.peers $(ARGS)
 
 bench-programs: kernel $(call needs,bench-loops)
 	$(python) -m bench.programs $(ARGS)

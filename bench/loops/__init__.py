@@ -1,1 +1,4 @@
-"""Loops under `jseq.fuse`, each raced against itself without it. A case gives `(f, params)`."""
+"""Loops under `jseq.fuse`, each raced against itself without it.
+
+A case gives `(f, params)`, or a `timing.Problem`.
+"""
