@@ -105,7 +105,6 @@ else
 test-peers: kernel $(call needs,demo emulator test peers)
 	$(pytest) tests/peers \
 		'tests/release/test_manual.py::test_examples_run[docs/conversion.md]' \
-		'tests/release/test_manual.py::test_examples_run[docs/fuse.md]' \
 		'tests/release/test_manual.py::test_examples_run[docs/migration.md]' \
 		'tests/release/test_manual.py::test_examples_run[docs/serving.md]' \
 		tests/api/test_long_sequences.py::test_error_is_at_most_twice_pytorchs $(ARGS)

@@ -108,7 +108,7 @@ def running_squares(carry, x):
     return jnp.stack([0.9 * carry[0] + 0.1 * x[0], d @ d / 8192, *carry[2:]])
 
 
-# XLA could not compile these as one function: with the number of rows that `vmap` is to give them.
+# Loops that are hard to compile whole: with the number of rows that `vmap` is to give them.
 TOO_MUCH_FOR_MACHINE_CODE = {
     "a while for each row": (4, lambda h, x: h.at[0].set(root(1 + h[0] ** 2 + x[0] ** 2))),
     "a long dot": (0, running_squares),

@@ -136,7 +136,7 @@ def test_each_operation_gives_xlas_result(way, name):
     pairs = np.array(list(itertools.product(values_of(dtype), repeat=2)), dtype)
     if way is Way.MACHINE_CODE:  # which takes no large reduction, and no half precision
         if dtype.itemsize == 2 and jnp.issubdtype(dtype, jnp.floating):
-            pytest.skip("one function has no half precision")
+            pytest.skip("machine code has no half precision")
         operations = {key: f for key, f in operations.items() if "float16" not in key}
     first, second = (np.asarray(as_bits(a)).reshape(-1, len(values_of(dtype))) for a in pairs.T)
 

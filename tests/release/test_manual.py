@@ -120,7 +120,7 @@ def test_the_architecture_shows_what_the_printers_print(capsys):
     page = (ROOT / "docs/architecture.md").read_text("utf-8")
     exec(script_of(page), {})
     shown = re.findall(r"(?ms)^print\(.*?^```text\n(.*?)^```$", page)
-    assert len(shown) == 2 and capsys.readouterr().out == "".join(shown)
+    assert len(shown) == 3 and capsys.readouterr().out == "".join(shown)
 
 
 def test_a_wrong_example_fails(run_script):
