@@ -10,7 +10,7 @@ import traceback
 import jax
 import jax.numpy as jnp
 import numpy as np
-from loops.random_loops import random_loop
+from loops.random_loops import Writer, random_loop
 from loops.small_loops import ways_in
 
 import jseq
@@ -22,6 +22,8 @@ QUICKLY = {"xla_backend_optimization_level": 0}
 TOLERANCE, NEAR_TIE = 2e-4, 1e-3
 # Both are prime, so they leave a short chunk. At the second, one stacked float a row is 122 MiB.
 LENGTHS, ROWS = (10_007, 1_000_003), (32,)
+# Rows fill several blocks, and arrays outgrow the registers. The last is only for widths.
+WIDE_SIZES = 1, 2, 3, 4, 7, 17, 17, 33, 40
 
 
 def with_gradient(f):
@@ -137,7 +139,10 @@ def main():
     parser.add_argument("count", type=int)
     parser.add_argument("--on", nargs="+", choices=IMPLEMENTATIONS, default=list(IMPLEMENTATIONS))
     parser.add_argument("--memory", action="store_true", help="check that, and not the results")
+    parser.add_argument("--wide", action="store_true", help="draw larger sizes")
     options, has_failed = parser.parse_args(), False
+    if options.wide:
+        Writer.sizes = WIDE_SIZES
     check = check_memory if options.memory else check_results
     for seed in range(options.first, options.first + options.count):
         for name in options.on:

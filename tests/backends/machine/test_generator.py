@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 from harness import run_python
 from jax import lax
-from loops.small_loops import run_on
 
 import jseq
 from jseq._src.backends.costs import Way
+from jseq._src.backends.machine import call
 from jseq._src.loops import memory
 
 pytestmark = pytest.mark.cpu
@@ -29,8 +29,15 @@ SIZES = [
 STEPS = 4
 
 
+def as_machine_code(f, *arrays):
+    with mock.patch.object(call, "run", wraps=call.run) as run:
+        results = jax.jit(jseq.fuse(f, implementation=Way.MACHINE_CODE))(*arrays)
+    assert run.called
+    return results
+
+
 def assert_as_plain(f, *arrays):
-    got = run_on(Way.MACHINE_CODE, jseq.fuse(f, implementation=Way.MACHINE_CODE), *arrays)
+    got = as_machine_code(lambda *a: f(*a), *arrays)
     for a, b in zip(*map(jax.tree.leaves, (got, jax.jit(f)(*arrays))), strict=True):
         a, b = np.asarray(a), np.asarray(b)
         if b.dtype.kind == "f":
@@ -230,8 +237,7 @@ def test_wild_indices(dtype, rows, width, is_on_arm):
         return h, (read, [lax.scatter_add(x, n[:, None], h[:3], writes, mode=m) for m in modes])
 
     with jax.enable_x64(), emulated.on_arm() if is_on_arm else contextlib.nullcontext():
-        f = jseq.fuse(scanned(step), implementation=Way.MACHINE_CODE)
-        read, written = jax.tree.map(np.asarray, run_on(Way.MACHINE_CODE, f, h, xs, ns)[1])
+        read, written = jax.tree.map(np.asarray, as_machine_code(scanned(step), h, xs, ns)[1])
     near = ns.astype(object).clip(0, width - 1).astype(int)
     is_within, clipped = ns.astype(object) == near, np.take_along_axis(xs, near, -1)
     np.testing.assert_array_equal(read, [clipped, np.where(is_within, clipped, 7), clipped])
