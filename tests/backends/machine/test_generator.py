@@ -4,6 +4,7 @@ The sizes lie either side of a vector, of a block of rows, and of what is kept i
 """
 
 import contextlib
+import re
 from unittest import mock
 
 import emulated
@@ -285,6 +286,15 @@ def test_sizes_that_coincide(size):
     h, xs, _ = drawn(size, size)
     for step in (lambda h, x: h.T + x, lambda h, x: h @ h / size + x, lambda h, x: x + h.sum(1)):
         assert_as_plain(lambda h, xs: lax.scan(lambda *a: (jnp.tanh(step(*a)),) * 2, h, xs), h, xs)  # noqa: B023
+
+
+def test_the_shares_of_a_large_total_count_against_the_bound_on_memory():
+    def f(total, ns):
+        return lax.scan(lambda total, n: (total.at[n].add(1.0), None), total, ns)
+
+    types = jax.ShapeDtypeStruct((2_000_000,), "f4"), jax.ShapeDtypeStruct((100_000, 64), "i4")
+    text = jax.jit(jseq.fuse(f)).lower(*types).as_text()
+    assert all(int(size) < 64 << 20 for size in re.findall(r"scratch_bytes = (\d+)", text))
 
 
 def test_an_endless_loop_in_a_step_that_never_runs():

@@ -115,6 +115,8 @@ class _Written:
         self.extra_bytes = sum(map(_bytes, copied)) + self.tasks * sum(
             map(_bytes, rows.shares.intersection(ends))
         )
+        # XLA's own count leaves this out, and a share has a copy in it for each lane.
+        self.extra_bytes += self.threads * self.code.scratch
 
     def _write(self, captured: Sequence[Any], number: Value, is_first_of_task: Value) -> None:
         body, lanes, count = self._body, self.lanes, self.rows.size
