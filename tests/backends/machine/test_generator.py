@@ -4,6 +4,7 @@ The sizes lie either side of a vector, of a block of rows, and of what is kept i
 """
 
 import contextlib
+import re
 from unittest import mock
 
 import emulated
@@ -13,10 +14,10 @@ import numpy as np
 import pytest
 from harness import run_python
 from jax import lax
-from loops.small_loops import run_on
 
 import jseq
 from jseq._src.backends.costs import Way
+from jseq._src.backends.machine import call
 from jseq._src.loops import memory
 
 pytestmark = pytest.mark.cpu
@@ -29,8 +30,15 @@ SIZES = [
 STEPS = 4
 
 
+def as_machine_code(f, *arrays):
+    with mock.patch.object(call, "run", wraps=call.run) as run:
+        results = jax.jit(jseq.fuse(f, implementation=Way.MACHINE_CODE))(*arrays)
+    assert run.called
+    return results
+
+
 def assert_as_plain(f, *arrays):
-    got = run_on(Way.MACHINE_CODE, jseq.fuse(f, implementation=Way.MACHINE_CODE), *arrays)
+    got = as_machine_code(lambda *a: f(*a), *arrays)
     for a, b in zip(*map(jax.tree.leaves, (got, jax.jit(f)(*arrays))), strict=True):
         a, b = np.asarray(a), np.asarray(b)
         if b.dtype.kind == "f":
@@ -230,8 +238,7 @@ def test_wild_indices(dtype, rows, width, is_on_arm):
         return h, (read, [lax.scatter_add(x, n[:, None], h[:3], writes, mode=m) for m in modes])
 
     with jax.enable_x64(), emulated.on_arm() if is_on_arm else contextlib.nullcontext():
-        f = jseq.fuse(scanned(step), implementation=Way.MACHINE_CODE)
-        read, written = jax.tree.map(np.asarray, run_on(Way.MACHINE_CODE, f, h, xs, ns)[1])
+        read, written = jax.tree.map(np.asarray, as_machine_code(scanned(step), h, xs, ns)[1])
     near = ns.astype(object).clip(0, width - 1).astype(int)
     is_within, clipped = ns.astype(object) == near, np.take_along_axis(xs, near, -1)
     np.testing.assert_array_equal(read, [clipped, np.where(is_within, clipped, 7), clipped])
@@ -279,6 +286,15 @@ def test_sizes_that_coincide(size):
     h, xs, _ = drawn(size, size)
     for step in (lambda h, x: h.T + x, lambda h, x: h @ h / size + x, lambda h, x: x + h.sum(1)):
         assert_as_plain(lambda h, xs: lax.scan(lambda *a: (jnp.tanh(step(*a)),) * 2, h, xs), h, xs)  # noqa: B023
+
+
+def test_the_shares_of_a_large_total_count_against_the_bound_on_memory():
+    def f(total, ns):
+        return lax.scan(lambda total, n: (total.at[n].add(1.0), None), total, ns)
+
+    types = jax.ShapeDtypeStruct((2_000_000,), "f4"), jax.ShapeDtypeStruct((100_000, 64), "i4")
+    text = jax.jit(jseq.fuse(f)).lower(*types).as_text()
+    assert all(int(size) < 64 << 20 for size in re.findall(r"scratch_bytes = (\d+)", text))
 
 
 def test_an_endless_loop_in_a_step_that_never_runs():
