@@ -1,7 +1,9 @@
 """`enable`, `fuse` and `scan`: run the loops of existing code on their fastest back ends."""
 
 import functools
+import inspect
 import sys
+import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -75,8 +77,27 @@ def fuse(
         if nnx := sys.modules.get("flax.nnx"):  # so that a module may hold it as it would hold `f`
             nnx.register_data_type(_Fused)
         return fused
-    # A function, so that it can be a method too.
-    return functools.wraps(f, updated=())(lambda *args, **kwargs: fused(*args, **kwargs))
+    if inspect.isfunction(f) and "." in f.__qualname__:  # Equinox knows a method by its type.
+        return functools.wraps(f, updated=())(lambda *args, **kwargs: fused(*args, **kwargs))
+    return functools.wraps(f, updated=())(_FusedFunction(fused))
+
+
+class _FusedFunction:
+    """It binds as a function does. A function would pickle only as a decorator's result."""
+
+    def __init__(self, fused: "_Fused") -> None:
+        self._fused = fused
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._fused(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        name = getattr(self, "__qualname__", "")
+        has_taken_the_name = getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if has_taken_the_name else super().__reduce_ex__(protocol)
 
 
 @jax.tree_util.register_pytree_with_keys_class
