@@ -20,7 +20,7 @@ from jseq._src.core.requests import Ask, Request, Way
 from jseq._src.dispatch.choose import Refusal
 from jseq._src.dispatch.notes import AS_ASKED, Note
 from jseq._src.dispatch.user_step import ReadLayer, Run, Step, on_cpu_only, read_layer
-from jseq._src.jax_utils import trace_cache
+from jseq._src.jax_utils import jaxprs, sharded_types, trace_cache
 from jseq._src.loops import hooks, memory
 from jseq._src.reference.directed import Tree
 from jseq._src.rowir.obstacles import MIXES_ROWS, Unsupported
@@ -47,7 +47,7 @@ def run_steps(spec: StepSpec, step: Step, layer: StepLayer, scan: Run) -> tuple[
                 return _fused(scan, Way.KERNEL)
         raise Refusal(str(reason)) from None
     has_choice = not is_named and any(backend.platform for backend in spec.backends)
-    if has_choice and not _always_wins(on_kernel, steps):
+    if has_choice and not _always_wins(on_kernel, steps) and _can_scan(layer, scan):
         return _fused(scan, Ask.FASTEST)
     return on_cpu_only(spec, layer, functools.partial(on_kernel, layer), scan)
 
@@ -56,6 +56,16 @@ def _fused(scan: Run, request: Request) -> tuple[Tree, Tree]:
     hooks.install()
     with requests.asking(request):
         return scan()
+
+
+def _can_scan(layer: StepLayer, scan: Run) -> bool:
+    """JAX refuses some explicit shardings in a product or a carry. The kernel gathers them."""
+    if sharded_types.explicit_mesh_of(map(jax.typeof, jax.tree.leaves(layer))):
+        try:
+            jaxprs.traced(scan)
+        except Exception:
+            return False
+    return True
 
 
 def _always_wins(layer: ReadLayer, steps: int) -> bool:

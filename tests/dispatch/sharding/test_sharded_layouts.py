@@ -192,6 +192,7 @@ def test_parameters_that_are_stored_sharded(over, cell, axis_type):
         ("lstm", "xla", "model", 0),
         ("variant", None, "model", -1),
         ("own", "native", "model", 0),
+        ("own", None, "model", 0),
     ],
 )
 def test_stored_shardings_that_no_product_could_take(cell, implementation, over, axis):
