@@ -85,15 +85,15 @@ def test_the_longest_loop_is_first_and_those_that_only_enclose_others_are_left_o
 def test_a_key_in_the_state_gets_no_remedy_about_its_dtype():
     def step(carry, _):
         key, now = jax.random.split(carry[1])
-        return (jnp.sort(carry[0] + jax.random.normal(now, H.shape)), key), None
+        return (jnp.sort(carry[0] + jax.random.normal(now, (4, 40))), key), None
 
-    (row,) = jseq.explain(jseq.scan, step, (H, jax.random.PRNGKey(0)), length=9)
+    (row,) = jseq.explain(jseq.scan, step, (jnp.ones((4, 40)), jax.random.PRNGKey(0)), length=9)
     assert "int32" not in str(row) and "sort" in str(row)
 
 
 def awkward_step(h, x):
-    h = jnp.sort(h @ W)
-    return lax.top_k(h + x, 6)[0], None
+    h = jnp.sort(jnp.tile(h @ W, 4))
+    return lax.top_k(h, 6)[0] + x, None
 
 
 def test_every_obstacle_has_its_primitive_its_line_and_a_remedy():
@@ -102,6 +102,99 @@ def test_every_obstacle_has_its_primitive_its_line_and_a_remedy():
     lines = [line for line in str(row).splitlines() if line.startswith("Obstacle")]
     for line, (primitive, offset) in zip(lines, [("sort", 1), ("top_k", 2)], strict=True):
         assert primitive in line and line_of(awkward_step, offset) in line and "Remedy" in line
+
+
+def drawn_with(key, h):
+    return h + jax.random.normal(key, h.shape)
+
+
+def halved(h):
+    return lax.while_loop(lambda h: abs(h).max() > 1, lambda h: h / 2, h)
+
+
+# Words of each remedy, a part of a step that is given it, and the part once it has been followed.
+REMEDIES = {
+    "use float32": (lambda h, _: jnp.sin(h.astype("f8")).astype("f4"), lambda h, _: jnp.sin(h)),
+    "use int32": (
+        lambda h, _: ((9 * h).astype("i8") + 1).astype("f4"),
+        lambda h, _: ((9 * h).astype("i4") + 1).astype("f4"),
+    ),
+    "imaginary parts apart": (lambda h, _: (lax.complex(h, -h) * h).real, lambda h, _: h * h),
+    "product by its matrix": (
+        lambda h, _: jnp.fft.fft(h).real,
+        lambda h, _: h @ np.fft.fft(np.eye(h.shape[1])).real.astype("f4"),
+    ),
+    "default keys": (
+        lambda h, _: drawn_with(jax.random.key(h[0].argmax(), impl="rbg"), h),
+        lambda h, _: drawn_with(jax.random.key(h[0].argmax()), h),
+    ),
+    "without reading the state": (
+        lambda h, key: drawn_with(jax.random.fold_in(key, h[0].argmax()), h),
+        lambda h, key: drawn_with(jax.random.fold_in(key, 1), h),
+    ),
+    "fixed count": (
+        lambda h, _: halved(h),
+        lambda h, _: lax.fori_loop(0, 4, lambda _, h: jnp.where(abs(h) > 1, h / 2, h), h),
+    ),
+    "use max": (lambda h, _: h - jnp.sort(h)[:, -1:], lambda h, _: h - h.max(1, keepdims=True)),
+    "sum of slices": (
+        lambda h, _: jax.vmap(lambda row: jnp.convolve(row, jnp.ones(2, "f4"))[:-1])(h),
+        lambda h, _: h + jnp.pad(h[:, :-1], [(0, 0), (1, 0)]),
+    ),
+}
+
+
+def row_with(part, width=256):
+    def f(w, h, keys):
+        return lax.scan(lambda h, key: (part(jnp.tanh(h @ w), key), None), h, keys)[0]
+
+    w, h = (jax.ShapeDtypeStruct((rows, width), np.float32) for rows in (width, 8))
+    keys = jax.random.split(jax.random.key(0), 100)
+    return next(row for row in jseq.explain(jseq.fuse(f), w, h, keys) if "T=100" in row.sizes)
+
+
+@pytest.mark.parametrize("remedy", REMEDIES)
+def test_a_remedy_works(remedy):
+    with jax.enable_x64(remedy in ("use float32", "use int32")):
+        before, after = (row_with(f, 8 if "default" in remedy else 256) for f in REMEDIES[remedy])
+    given = [line for line in before.remarks() if "Remedy" in line]
+    assert "scan" in passes(before) and given and all(remedy in line for line in given)
+    assert "scan" not in passes(after)
+
+
+@pytest.mark.parametrize(
+    "primitive, part",
+    [
+        ("gamma", lambda h, key: jax.random.gamma(key, 1 + h * h)),
+        ("asinh", lambda h, _: jnp.arcsinh(h * 1j).real),
+    ],
+)
+def test_an_obstacle_that_nothing_removes_is_named_without_a_remedy(primitive, part):
+    text = str(row_with(part))
+    assert "Obstacle" in text and "Remedy" not in text and "it has no" not in text
+    assert primitive in text or jax.__version_info__ < (0, 11)  # whose draw is a while loop
+
+
+def test_a_loop_that_runs_again_and_again_is_printed_once():
+    def f(w, x, h):
+        return [rnn(w, x, h + n) for n in range(3)], lax.scan(lambda h, _: (h @ w, None), h, x)
+
+    report = jseq.explain(jseq.fuse(f), *WIDE)
+    _, first, second = (line for line in str(report).splitlines() if not line.startswith(" "))
+    assert len(report) == 4 and ", 3 times" in first and "times" not in second
+    assert report._repr_html_().count(line_of(rnn)) == 1
+
+
+def test_the_while_loops_of_a_custom_gradient_each_have_a_row():
+    def backward(_, d):
+        return (halved(halved(d)[0])[None],)
+
+    f = jax.custom_vjp(halved)
+    f.defvjp(lambda h: (halved(h), None), backward)
+    report = jseq.explain(jseq.fuse(jax.value_and_grad(lambda h: f(h).sum())), H[:1])
+    assert all(row.is_differentiated for row in report)
+    runs = sorted(tuple(cell != "-" for cell in row.cells()[2:]) for row in report)
+    assert runs == [(False, True), (False, True), (True, False)]
 
 
 def test_jseqs_own_calls_are_listed():

@@ -1,5 +1,6 @@
 """`explain`: what runs each recurrence in a function, and why."""
 
+import collections
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -11,7 +12,7 @@ from jax.extend import core
 from jax.extend.core.primitives import scan_p
 from jax.interpreters import partial_eval as pe
 
-from jseq._src.api.report import Pass, Recurrence, Report
+from jseq._src.api.report import BackwardOnly, ForwardOnly, Pass, Recurrence, Report
 from jseq._src.backends import costs
 from jseq._src.backends.cpu import cost
 from jseq._src.backends.cpu.compiler import passes
@@ -67,7 +68,10 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     jaxpr = traced.jaxpr.jaxpr
     jaxpr = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
     found = _paired(_sightings(jaxpr, _Scope(targets)))
-    return Report(tuple(one.row for one in sorted(found, key=lambda one: -one.nanoseconds)))
+    times: dict[str, float] = collections.defaultdict(float)  # Rows that are alike print as one.
+    for one in found:
+        times[str(one.row)] += one.nanoseconds
+    return Report(tuple(sorted((one.row for one in found), key=lambda row: -times[str(row)])))
 
 
 class _Scope(NamedTuple):
@@ -107,13 +111,16 @@ def _paired(sightings: Iterator[_Sighting]) -> list[_Sighting]:
             if (old.key, old.row.where) == (seen.key, seen.row.where)
         ]
         if not (seen.is_backward and alike):
-            found.append(seen)
+            found.append(seen._replace(row=BackwardOnly(*seen.row)) if seen.is_backward else seen)
         elif waiting := [n for n in alike if not found[n].is_backward]:
             row = found[waiting[-1]].row
             obstacles = tuple(dict.fromkeys(row.obstacles + seen.row.obstacles))
             row = row._replace(backward=seen.row.backward, obstacles=obstacles)
             found[waiting[-1]] = seen._replace(row=row)
-    return [one._replace(row=one.row._replace(is_differentiated=one.is_backward)) for one in found]
+    return [
+        one._replace(row=one.row._replace(is_differentiated=True)) if one.is_backward else one
+        for one in found
+    ]
 
 
 def _sightings(jaxpr: Any, outer: _Scope) -> Iterator[_Sighting]:
@@ -155,9 +162,7 @@ def _of_loop(equation: Any, scope: _Scope) -> Iterator[_Sighting]:
     inner = [one for one in inner if one.steps != 1]
     is_training = "transpose" not in scope.transforms and any(one.is_backward for one in inner)
     enclosed = sum(one.nanoseconds for one in inner)
-    is_jaxs = "length" not in equation.params and source_lines.is_jaxs_loop(
-        source_lines.files_of(equation)
-    )
+    is_jaxs = "length" not in equation.params and source_lines.is_surely_jaxs_loop(equation)
     if not (is_jaxs or is_training or enclosed > (1 - _OWN_SHARE) * seen.nanoseconds):
         yield seen._replace(nanoseconds=seen.nanoseconds - enclosed)
     yield from inner
@@ -193,6 +198,10 @@ def _of_one_loop(equation: Any, scope: _Scope) -> _Sighting:
     steps = _steps_of(equation, scope) if scan.is_while else scan.length
     time = scan.nanoseconds(is_training) * steps * scope.repeats / passes[0].expected_gain
     once = (id(note), scope.path, is_backward) if note else None
+    if scan.is_while:  # JAX cannot reverse one, so a backward pass has loops of its own.
+        if "jvp" in scope.transforms and not is_backward:
+            row = ForwardOnly(*row._replace(is_differentiated=True))
+        return _Sighting(row, time, steps, is_backward, object())
     return _Sighting(row, time, steps, is_backward, id(note) if note else steps, once)
 
 

@@ -1,5 +1,6 @@
 """What `explain` returns, and how it looks as text and in a notebook."""
 
+import collections
 import dataclasses
 import html
 import re
@@ -11,15 +12,18 @@ from jseq._src.rowir.obstacles import MIXES_ROWS, Obstacle
 
 _HEADINGS = "Recurrence", "Sizes", "Forward", "Backward"
 _NOTHING = "No recurrence was found."
-# By a pattern in an obstacle. The first that matches is given.
+# By a pattern in an obstacle. The first that matches is given. The kernel's obstacles are named
+# only for a loop that machine code could run, but that is too wide to gain by it.
 _REMEDIES = {
     "side effect": "return the value from the step, and print or store it after the loop",
     "^custom_vmap": "apply the function before or after the loop",
-    r"\bfloat64": "use float32",
-    r"\bint64": "use int32, with dtype= or astype",
-    r"\bcomplex": "hold the real and imaginary parts apart, or use jseq.linear_recurrence",
-    "^random_": "split the keys without reading the state, or pass them in xs",
-    "^while ": "give the loop a fixed count of at most 32, with lax.fori_loop",
+    "(computes in|has no) float64": "use float32",
+    "(computes in|has no) int64": "use int32, with dtype= or astype",
+    "^complex |(computes in|has no) complex": "hold the real and imaginary parts apart",
+    "^fft ": "write a short transform as a product by its matrix",
+    "key<u?rbg>": "use JAX's default keys, threefry2x32",
+    "^random_(bits|fold_in|seed|split|wrap) .*kernel's": "make the keys without reading the state",
+    "^while .*kernel's": "give the loop a fixed count of at most 32, with lax.fori_loop",
     "^(sort|top_k) ": "use max or argmax if only the greatest is needed",
     "^conv_general": "write a short filter as a sum of slices",
     MIXES_ROWS: "take statistics within each row, or after the loop",
@@ -70,6 +74,20 @@ class Recurrence(NamedTuple):
         return "\n".join(["  ".join(self.cells()), *self.remarks()])
 
 
+class ForwardOnly(Recurrence):
+    """A while loop in a derivative. Any loop that goes back over it is another row."""
+
+    def cells(self) -> list[str]:
+        return [self.where, self.sizes, str(self.forward), "-"]
+
+
+class BackwardOnly(Recurrence):
+    """A loop of a backward pass, which is not known to go back over any one other."""
+
+    def cells(self) -> list[str]:
+        return [self.where, self.sizes, "-", str(self.backward)]
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report(Sequence[Recurrence]):
     rows: tuple[Recurrence, ...]
@@ -80,12 +98,21 @@ class Report(Sequence[Recurrence]):
     def __len__(self) -> int:
         return len(self.rows)
 
+    def _entries(self) -> list[tuple[list[str], tuple[str, ...]]]:
+        """The cells and the remarks of each row, with those that are alike given once."""
+        counts = collections.Counter((tuple(row.cells()), tuple(row.remarks())) for row in self)
+        return [
+            ([where, sizes + f", {count} times" * (count > 1), *passes], remarks)
+            for ((where, sizes, *passes), remarks), count in counts.items()
+        ]
+
     def __repr__(self) -> str:
-        table = [_HEADINGS, *(row.cells() for row in self)]
+        entries = self._entries()
+        table = [_HEADINGS, *(cells for cells, _ in entries)]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         heading, *lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
         parts = (
-            "\n    ".join([line, *row.remarks()]) for line, row in zip(lines, self, strict=True)
+            "\n    ".join([line, *more]) for line, (_, more) in zip(lines, entries, strict=True)
         )
         return "\n".join([heading, *parts]) if self.rows else _NOTHING
 
@@ -96,9 +123,7 @@ class Report(Sequence[Recurrence]):
             return f"<tr>{''.join(f'{start}{html.escape(text)}</{tag}>' for text in cells)}</tr>"
 
         lines = [line("th", _HEADINGS)]
-        for row in self:
-            lines.append(line("td", row.cells()))
-            lines += [
-                line("td", [remark], f' colspan="{len(_HEADINGS)}"') for remark in row.remarks()
-            ]
+        for cells, remarks in self._entries():
+            lines.append(line("td", cells))
+            lines += [line("td", [remark], f' colspan="{len(_HEADINGS)}"') for remark in remarks]
         return f"<table>{''.join(lines)}</table>" if self.rows else f"<p>{_NOTHING}</p>"

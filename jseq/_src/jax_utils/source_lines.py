@@ -34,6 +34,12 @@ def is_jaxs_loop(files: Iterable[str]) -> bool:
     return next(callers, _JAXS_FILES).startswith(_JAXS_FILES)
 
 
+def is_surely_jaxs_loop(equation: Any) -> bool:
+    """One in a `custom_vjp` may have lost the frames that made it."""
+    files = files_of(equation)
+    return any(_CONTROL_FLOW in file for file in files) and is_jaxs_loop(files)
+
+
 def files_of(equation: Any) -> list[str]:
     return [frame.file_name for frame in getattr(equation.source_info.traceback, "frames", ())]
 

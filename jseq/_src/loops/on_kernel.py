@@ -12,7 +12,7 @@ from jax.core import ShapedArray
 
 from jseq._src.backends import costs, library
 from jseq._src.backends.specs import StepSpec
-from jseq._src.core import requests
+from jseq._src.core import checks, requests
 from jseq._src.core.operands import StepLayer
 from jseq._src.core.requests import Ask, Way
 from jseq._src.dispatch import choose
@@ -25,7 +25,7 @@ from jseq._src.loops.flatten import flattened
 from jseq._src.loops.loop import Loop
 from jseq._src.loops.route import Moving, Route
 from jseq._src.loops.rows import RowLayout
-from jseq._src.rowir.obstacles import RULE_READS_A_TRACER, Obstacle, Unsupported
+from jseq._src.rowir.obstacles import RULE_READS_A_TRACER, UNKNOWN, Obstacle, Unsupported
 from jseq._src.rowir.traced_step import TracedStep
 from jseq._src.rowir.values import Refused
 
@@ -55,6 +55,9 @@ class OnKernel(Route):
         self.layout, self.stages, core = layout, layout.stages, layout.stages.core
         if not core.body.outvars:
             raise Unsupported("nothing in the loop depends on a state")
+        draws = [one for one in core.body.eqns if one.primitive.name.startswith("random_")]
+        if draws and any(checks.is_key(var.aval) for var in (*core.carry, *core.xs)):
+            raise Unsupported(*(Obstacle.at(one, UNKNOWN) for one in draws))
         for var in (*core.carry, *core.xs, *core.ys):
             split = {axis for axis, entry in enumerate(var.aval.sharding.spec) if entry}
             if split.difference(layout.rows.get(var, ())):
