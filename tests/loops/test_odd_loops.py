@@ -49,7 +49,7 @@ def test_work_before_the_loop_need_not_suit_vmap(name):
     expected = jax.jit(f)(*args)
     assert_close(run_on(Way.KERNEL, jseq.fuse(f, implementation=Way.KERNEL), *args), expected)
     assert_close(jax.jit(jseq.fuse(f))(*args), expected)
-    with pytest.raises(NotImplementedError, match="generator's operations|key<rbg>"):
+    with pytest.raises(NotImplementedError, match=r"generator's operations|key<rbg>"):
         run_on(Way.MACHINE_CODE, jseq.fuse(f, implementation=Way.MACHINE_CODE), *args)
 
 

@@ -39,7 +39,7 @@ _LONG_STEP = 600  # equations, which would take too long to compile for several 
 _FEW_REGISTERS = 5
 _MOST_TASKS = 256
 _MOST_SUMS = 8  # Each task adds up shares of its own, so that threads cannot change the order.
-_WORK_OF_A_THREAD = 100_000  # instructions, below which waking one does not pay
+_WORK_OF_A_THREAD = 400_000  # instructions, below which waking one does not pay
 
 
 class MachineLoop:

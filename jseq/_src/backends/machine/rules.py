@@ -320,7 +320,12 @@ def _updated(
         for (index,) in arrays.tiles(updates.shape, width):
             target, exists = place(index)
             old = memory.load(target)
-            memory.store(target, ir.where(exists, combine(old, updates.at(index)), old))
+            new = combine(old, updates.at(index))
+            if exists.lanes > 1:
+                memory.store(target, ir.where(exists, new, old))
+            else:  # Unlike a select, a branch adds no latency.
+                with ir.when(exists):
+                    memory.store(target, new)
         return a
     assert a.elements is not None
     elements = a.elements.copy()
