@@ -79,6 +79,19 @@ def test_new_lambdas_over_new_arrays_compile_once(entry):
     assert counts[0] and not any(counts[1:])
 
 
+@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.softplus])
+def test_eager_gradients_of_a_scan_with_an_ordinary_rule_compile_once(activation):
+    def total(x):
+        return jseq.scan(lambda h, x: (activation(h + x) / 3, None), x[0], x)[0].sum()
+
+    def gradient():
+        with compilations() as compiled:
+            jax.grad(total)(X)
+        return len(compiled)
+
+    assert gradient() and not gradient()
+
+
 def test_gradients_outside_jit_compile_once_too():
     def gradient():
         run = lambda p: jseq.rnn(p, X, activation=lambda a: jax.nn.relu(a) / 2)[0].sum()  # noqa: E731
@@ -144,11 +157,13 @@ def test_a_changed_rule_within_a_rule_is_seen(entry, order, rule):
         step = lambda _, x, h: (h + activation(x),) * 2  # noqa: E731
         return jseq.unroll(step, {"l0": {}}, x, h[None], implementation="native")[1].sum()
 
+    # In reverse mode, an older JAX's own scan drops a `custom_jvp` that a rule calls.
+    differentiate = jax.jacfwd if rule == "jvp" and jax.__version_info__ < (0, 12) else jax.grad
     for slope in (1.0, 2.0):
         derivative = partial(total, sine_with(slope, order, rule))
         derivative = jax.jit(derivative) if entry == "jitted" else derivative
         for _ in range(order):
-            derivative = jax.grad(derivative)
+            derivative = differentiate(derivative)
         assert_close(derivative(0.5), 2 * slope)
 
 

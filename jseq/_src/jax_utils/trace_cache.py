@@ -108,7 +108,7 @@ def compiled(program: Traced, captured: Sequence[Any], arguments: Any) -> Callab
             key += fingerprint(pull_back.jaxpr), value_of(reads)
         except Exception:  # A rule reads a tracer or raises, or there is no reverse derivative.
             return program
-        if (deeper := fingerprints.rules_in(pull_back.jaxpr)) is None:
+        if (deeper := fingerprints.rules_in(program.jaxpr)) is None:
             return program
         key += (deeper,)
     return _compiled(_Keyed(key, program))

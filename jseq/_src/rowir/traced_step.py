@@ -170,8 +170,8 @@ def traced_step(program: Traced, types: Arguments) -> TracedStep:
             if isinstance(pull_back, Refused):
                 key = object()
             else:
-                first, deeper = fingerprints.value_of(pull_back), fingerprints.rules_in(pull_back)
-                key = key, first, object() if deeper is None else deeper
+                rules = fingerprints.rules_in(program.jaxpr) or object()
+                key = key, fingerprints.value_of(pull_back), rules
         except TypeError:
             raise Unsupported(RULE_READS_A_TRACER) from None
     known = _known(step := TracedStep(key, program, types, pull_back))
