@@ -4,6 +4,7 @@ The sizes lie either side of a vector, of a block of rows, and of what is kept i
 """
 
 import contextlib
+import functools
 import re
 from unittest import mock
 
@@ -286,6 +287,116 @@ def test_sizes_that_coincide(size):
     h, xs, _ = drawn(size, size)
     for step in (lambda h, x: h.T + x, lambda h, x: h @ h / size + x, lambda h, x: x + h.sum(1)):
         assert_as_plain(lambda h, xs: lax.scan(lambda *a: (jnp.tanh(step(*a)),) * 2, h, xs), h, xs)  # noqa: B023
+
+
+def tangle(seed):
+    """A random loop of views, writes, sums and control flow, and its operands.
+
+    It is on integers, which wrap round, so that any order of a sum gives the same bits.
+    """
+    rng = np.random.default_rng(seed)
+    rows, width = (int(rng.choice([1, 2, 3, 5, 17, 19, 33, 40])) for _ in range(2))
+    is_mixed = seed % 4 == 0  # Otherwise it has rows.
+
+    def step(rng, carry, others, t, depth=0):
+        """`carry` has two arrays with rows, and two totals of the shape of a row."""
+        arrays, totals = [*others, *carry[:2]], list(carry[2:])
+        pick = lambda options: options[rng.integers(len(options))]  # noqa: E731
+
+        def inner(c, t, own):
+            return step(
+                np.random.default_rng(own), c, arrays[own % len(arrays) :][:2], t, depth + 1
+            )
+
+        for _ in range(rng.integers(1, 7 - depth)):
+            a, b, s, u = pick(arrays[-3:]), pick(arrays), pick(totals[-2:]), pick(totals)
+            n, own, first = b[:, 0] % (width + 2) - 1, int(rng.integers(1 << 30)), (a, b, s, u)
+            if depth < 2 and rng.random() < 0.25:
+                again = functools.partial(inner, own=own)
+                other = functools.partial(inner, own=own + 1)
+                made = pick(CONTROL_FLOW)(again, other, first, t)
+                arrays, totals = arrays + list(made[:2]), totals + list(made[2:])
+            elif rng.random() < 0.35:
+                totals.append(pick(OF_TOTALS)(s, u, a, n, t))
+            else:
+                arrays.append(pick(OF_ROWS + MIXING * is_mixed)(a, b, s, n, t))
+        return arrays[-1], pick(arrays), totals[-1], pick(totals)
+
+    def f(carry, xs):
+        def outer(carry, x):
+            *results, y, total = (
+                *(new := step(np.random.default_rng([seed, 1]), carry, [x[0]], x[1])),
+                *[new[1::2], carry[::2]][seed % 3 == 0],
+            )
+            return tuple(results), (y, total)
+
+        return lax.scan(outer, carry, (xs, jnp.arange(3)), reverse=seed % 5 == 0)
+
+    draw = lambda *shape: rng.integers(-99, 99, shape, np.int32)  # noqa: E731
+    return f, (draw(rows, width), draw(rows, width), draw(width), draw(width)), draw(3, rows, width)
+
+
+def for_each_row(a, n):
+    step = lambda c: (c[0].at[c[1]].add(c[0][-1])[::-1], c[1] + 1)  # noqa: E731
+    return lax.while_loop(lambda c: c[1] < n % 3, step, (a, 0))[0]
+
+
+OF_ROWS = [
+    lambda a, b, s, n, t: a + b,
+    lambda a, b, s, n, t: a * 3 - t,
+    lambda a, b, s, n, t: a[:, ::-1],
+    lambda a, b, s, n, t: jnp.where(a > b, a, b[:, ::-1]),
+    lambda a, b, s, n, t: a.at[:, t].set(b[:, -1]),
+    lambda a, b, s, n, t: a.at[:, 1:].add(b[:, :-1]),
+    lambda a, b, s, n, t: a[:, None].at[:, 0, t].add(1)[:, 0],
+    lambda a, b, s, n, t: lax.dynamic_update_slice(a, b[:, -2:], (0, t)),
+    lambda a, b, s, n, t: jax.vmap(lambda a, n: a.at[n].add(5))(a, n),
+    lambda a, b, s, n, t: jnp.take_along_axis(a, b % 50, 1, mode="clip"),
+    lambda a, b, s, n, t: jnp.roll(a, 1, 1) - b.max(1, keepdims=True),
+    lambda a, b, s, n, t: jnp.broadcast_to(a[:, t, None], a.shape),
+    lambda a, b, s, n, t: a + lax.broadcasted_iota(np.int32, a.shape, 0),
+    lambda a, b, s, n, t: jnp.cumsum(a, 1),
+    lambda a, b, s, n, t: jax.vmap(for_each_row)(a, n),
+]
+MIXING = [
+    lambda a, b, s, n, t: a + s,
+    lambda a, b, s, n, t: a[::-1],
+    lambda a, b, s, n, t: a.T.reshape(a.shape),
+    lambda a, b, s, n, t: a.reshape(a.shape[::-1]).T,
+    lambda a, b, s, n, t: a.ravel().at[t].add(1).reshape(a.shape),
+    lambda a, b, s, n, t: a.at[n].add(b),
+    lambda a, b, s, n, t: a.at[t].set(s),
+    lambda a, b, s, n, t: a[n],
+    lambda a, b, s, n, t: a @ (b.T @ a),
+]
+OF_TOTALS = [
+    lambda s, u, a, n, t: s + a.sum(0),
+    lambda s, u, a, n, t: s - n @ a,
+    lambda s, u, a, n, t: s * t + u + 1,
+    lambda s, u, a, n, t: s.at[n].add(a[:, 0]),
+    lambda s, u, a, n, t: s.at[t].set(u[0]),
+    lambda s, u, a, n, t: s.at[t].add(7),
+    lambda s, u, a, n, t: s[::-1],
+    lambda s, u, a, n, t: jnp.pad(s, (1, 0), constant_values=3)[:-1],
+    lambda s, u, a, n, t: jnp.where(t > 0, s, u.sum()),
+    lambda s, u, a, n, t: jnp.arange(len(s)) + t,
+]
+CONTROL_FLOW = [
+    lambda f, g, c, t: lax.cond(t % 2, f, g, c, t),
+    lambda f, g, c, t: lax.cond(t > 0, f, lambda c, _: c, c, t),
+    lambda f, g, c, t: lax.fori_loop(0, 2, lambda k, c: f(c, k), c),
+    lambda f, g, c, t: lax.fori_loop(0, 2, lambda _, c: f(c, t), c),
+    lambda f, g, c, t: lax.fori_loop(0, t, lambda k, c: f(c, k), c),
+    lambda f, g, c, t: [
+        a[0] for a in lax.scan(lambda c, k: (f(c, k), c), c, t + jnp.arange(2), reverse=True)[1]
+    ],
+]
+
+
+@pytest.mark.quick(6)
+@pytest.mark.parametrize("seed", range(60))
+def test_tangles(seed):
+    assert_as_plain(*tangle(seed))
 
 
 def test_the_shares_of_a_large_total_count_against_the_bound_on_memory():
