@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from harness import assert_close, normal
 from jax import lax
-from loops.small_loops import H, W, X, each_way, gradient_of, rnn, run_on
+from loops.small_loops import H, W, X, gradient_of, rnn, run_on
 
 import jseq
 from jseq._src.backends.costs import Way
@@ -49,7 +49,7 @@ def test_work_before_the_loop_need_not_suit_vmap(name):
     expected = jax.jit(f)(*args)
     assert_close(run_on(Way.KERNEL, jseq.fuse(f, implementation=Way.KERNEL), *args), expected)
     assert_close(jax.jit(jseq.fuse(f))(*args), expected)
-    with pytest.raises(NotImplementedError, match="generator's operations|key<rbg>"):
+    with pytest.raises(NotImplementedError, match=r"generator's operations|key<rbg>"):
         run_on(Way.MACHINE_CODE, jseq.fuse(f, implementation=Way.MACHINE_CODE), *args)
 
 
@@ -111,7 +111,7 @@ def running_squares(carry, x):
     return jnp.stack([0.9 * carry[0] + 0.1 * x[0], d @ d / 8192, *carry[2:]])
 
 
-# XLA could not compile these as one function: with the number of rows that `vmap` is to give them.
+# Loops that are hard to compile whole: with the number of rows that `vmap` is to give them.
 TOO_MUCH_FOR_MACHINE_CODE = {
     "a while for each row": (4, lambda h, x: h.at[0].set(root(1 + h[0] ** 2 + x[0] ** 2))),
     "a long dot": (0, running_squares),

@@ -20,7 +20,7 @@ from jseq._src.core.requests import Ask, Request, Way
 from jseq._src.dispatch.choose import Refusal
 from jseq._src.dispatch.notes import AS_ASKED, Note
 from jseq._src.dispatch.user_step import ReadLayer, Run, Step, on_cpu_only, read_layer
-from jseq._src.jax_utils import trace_cache
+from jseq._src.jax_utils import jaxprs, sharded_types, trace_cache
 from jseq._src.loops import hooks, memory
 from jseq._src.reference.directed import Tree
 from jseq._src.rowir.obstacles import MIXES_ROWS, Unsupported
@@ -47,7 +47,7 @@ def run_steps(spec: StepSpec, step: Step, layer: StepLayer, scan: Run) -> tuple[
                 return _fused(scan, Way.KERNEL)
         raise Refusal(str(reason)) from None
     has_choice = not is_named and any(backend.platform for backend in spec.backends)
-    if has_choice and not _always_wins(on_kernel, steps):
+    if has_choice and not _always_wins(on_kernel, steps) and _can_scan(layer, scan):
         return _fused(scan, Ask.FASTEST)
     return on_cpu_only(spec, layer, functools.partial(on_kernel, layer), scan)
 
@@ -58,22 +58,25 @@ def _fused(scan: Run, request: Request) -> tuple[Tree, Tree]:
         return scan()
 
 
+def _can_scan(layer: StepLayer, scan: Run) -> bool:
+    """JAX refuses some explicit shardings in a product or a carry. The kernel gathers them."""
+    if sharded_types.explicit_mesh_of(map(jax.typeof, jax.tree.leaves(layer))):
+        try:
+            jaxprs.traced(scan)
+        except Exception:
+            return False
+    return True
+
+
 def _always_wins(layer: ReadLayer, steps: int) -> bool:
     """Whether the kernel, with its tape of every step, is the best for values and for gradients."""
     step = layer.spec.steps[0]
     rows = math.prod(step.batch)
     on_xla, on_kernel = costs.work_on_xla(step), costs.work_on_kernel(step, steps, rows)
-    on_machine = costs.least_on_machine(on_xla, steps)
     for training in (False, True):
-        rival = (
-            1
-            if linker.missing()
-            else steps * costs.gain(Way.MACHINE_CODE, on_machine, on_xla, training)
-        )
-        own = costs.gain(Way.KERNEL, on_kernel, on_xla, training)
-        if not (
-            costs.may_pay(Way.KERNEL, on_xla, steps, training, rival) and costs.pays(own, rival)
-        ):
+        # Machine code reaches about half of its best.
+        rival = 1 if linker.missing() else costs.best_gain_on_machine(on_xla, steps, training) / 2
+        if not costs.pays(Way.KERNEL, costs.gain(Way.KERNEL, on_kernel, on_xla, training), rival):
             return False
     state, x = ([shape for shape, _ in layer.forms[n].leaves] for n in (2, 1))
     if memory.has_matrix_state(state, x, steps * rows):
