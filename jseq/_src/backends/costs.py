@@ -166,7 +166,8 @@ def may_pay(way: Way, on_scan: XlaWork, steps: int, training: bool, to_beat: flo
 def best_gain_on_machine(on_scan: XlaWork, steps: int, training: bool) -> float:
     """With no lane empty, on two threads."""
     numbers = (on_scan.elements + on_scan.series + on_scan.reduced) / (2 * _lanes())
-    products = 3 * on_scan.multiply_adds / (2 * _lanes())  # a load and a broadcast with each
+    # Each has a load and a broadcast. A loop that updates its weights has no rows to share out.
+    products = 3 * (on_scan.multiply_adds + 3 * on_scan.unshared) / (2 * _lanes())
     least = MachineWork(1 + numbers, products, calls=1 / steps)
     return gain(Way.MACHINE_CODE, least, on_scan, training)
 

@@ -55,6 +55,7 @@ class Target(NamedTuple):
     platforms: tuple[str, ...] = ("cpu",)
     reason: str | None = None  # why the program can hold nothing but XLA's own operations
     is_one_device: bool = True
+    is_mapped: bool = False  # whether a `vmap` is still to give the loop more rows
 
     @classmethod
     def of(cls, context: Any) -> "Target":

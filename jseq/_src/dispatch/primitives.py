@@ -108,7 +108,7 @@ class _Operation:
 
     def _lower(self, context: Any, *leaves: Any, call: _Call) -> Any:
         avals = [jax.core.ShapedArray(a.shape, a.dtype) for a in context.avals_in]
-        platforms, reason, is_one_device = notes.Target.of(context)
+        platforms, reason, is_one_device, _ = notes.Target.of(context)
         layer = call.operands.unflatten(avals)[0]
         job = Job(call.spec, layer, call.members, call.wanted, platforms)
         work = FlatJob(job, self._results, call.operands, avals, context.avals_out)

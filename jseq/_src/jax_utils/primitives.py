@@ -86,6 +86,7 @@ _add(
     Kind.ELEMENTWISE, "igamma igammac polygamma regularized_incomplete_beta zeta", is_harmless=False
 )
 _add(Kind.ELEMENTWISE, "add add_any neg sub", is_linear=True)
+_add(Kind.ELEMENTWISE, "cospi sinpi")
 _add(Kind.ELEMENTWISE, "conj", "input_dtype")
 _add(Kind.ELEMENTWISE, "convert_element_type", "new_dtype sharding weak_type", is_linear=True)
 _add(Kind.ELEMENTWISE, "integer_pow", "y")

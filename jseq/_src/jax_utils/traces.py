@@ -20,6 +20,10 @@ def is_eager(trace: Trace) -> bool:
     return EVALUATING in kinds and kinds <= {EVALUATING, FORWARD_MODE, REVERSE_MODE, MAPPING}
 
 
+def is_under_vmap(trace: Trace) -> bool:
+    return MAPPING in map(kind_of, _outwards_from(trace))
+
+
 def is_within_jit() -> bool:
     with take_current_trace() as current:
         frames = (getattr(trace, "frame", None) for trace in _outwards_from(current))

@@ -22,6 +22,7 @@ from jseq._src.rowir.obstacles import Obstacle, Unsupported
 _ROUTES: dict[Way, type[Route]] = {route.way: route for route in (AsMachineCode, OnKernel)}
 _LAYERS = "jseq_forward", "jseq_backward", "jseq_tangent", "jseq_linear_recurrence"
 _TINY_STATE = 64  # elements, for which an inner scan is better compiled with the loop round it
+_SHORT_STEP = 50  # operations
 _WIDE_DTYPES = "float64", "int64", "uint64", "complex128"
 
 
@@ -42,6 +43,16 @@ class Analysis:
     def nanoseconds(self, training: bool) -> float:
         """For a step of the plain scan."""
         return costs.nanoseconds(Way.SCAN, self.work, training)
+
+    @functools.cached_property
+    def is_scalar(self) -> bool:
+        """Whether it is a short step on single numbers, which XLA compiles as well as we can."""
+        work, is_recent = self.work, jax.__version_info__ >= (0, 12)
+        is_short = work.operations <= (_SHORT_STEP if is_recent else _SHORT_STEP / 2)
+        # Before 0.12, XLA does so only if the carry is small too.
+        is_small = is_recent or all(getattr(var.aval, "size", 1) == 1 for var in self.carry)
+        others = work.random_bits + work.products + work.reduced + work.by_vector
+        return is_short and is_small and work.elements <= work.operations and not others
 
     def may_gain(self, way: Way, moving: Moving, to_beat: float) -> bool:
         """From counts alone. Reading a step for a back end can take as long as compiling it."""

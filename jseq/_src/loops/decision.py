@@ -57,7 +57,7 @@ def decide(scan: Analysis, request: Request, moving: Moving, target: Target) -> 
     if request not in (Ask.FASTEST, Ask.DERIVED):
         ways = [way for way in reversed(target.ways) if request in (way, Ask.NATIVE)]
         return _as_named(scan, ways, moving)
-    for way in target.ways:
+    for way in () if scan.is_scalar and not target.is_mapped else target.ways:
         if way is Way.KERNEL and (request is Ask.DERIVED or scan.is_while):
             continue
         if not scan.may_gain(way, moving, best.gain) or scan.obstacles(way):

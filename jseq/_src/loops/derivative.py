@@ -40,12 +40,14 @@ def differentiated(
     moving: tuple[bool, ...],
 ) -> list[Array]:
     # The platform is known only at lowering. A host with a GPU is taken to compile for that.
-    target = Target((jax.default_backend() if request is Ask.FASTEST else "cpu",))
+    platform = jax.default_backend() if request is Ask.FASTEST else "cpu"
+    target = Target((platform,), is_mapped=traces.is_under_vmap(trace))
     decision = decide(analysis_of(settings), request, moving, target)
     route = decision.route
     with Note(decision=decision).scope():
-        if not route:
-            return scan_p.bind(*operands, **requests.on_loop(settings, Way.SCAN))
+        if not route:  # A scalar loop may get rows yet, from a `vmap` round a `jit`.
+            left = Ask.DERIVED if not decision.reason and decision.scan.is_scalar else Way.SCAN
+            return scan_p.bind(*operands, **requests.on_loop(settings, left))
         if alike := route.for_jax_to_differentiate(moving):  # Its two loops inherit the mark.
             derived = Ask.DERIVED if request is Ask.FASTEST else Ask.DERIVED_NATIVE
             return scan_p.bind(*operands, **requests.on_loop(alike, derived))

@@ -10,7 +10,6 @@ from fractions import Fraction
 
 import jax
 import numpy as np
-from numpy.polynomial import chebyshev, polynomial
 
 from jseq._src.backends.machine import ir
 from jseq._src.backends.machine.ir import F32, F64, Operand, Value, fma, intrinsic, where
@@ -35,8 +34,12 @@ _SERIES: dict[str, tuple[Callable[[int], float], float, float, int, int]] = {
 def _coefficients(name: str, dtype: np.dtype) -> list[float]:
     """Of the polynomial that meets the series at Chebyshev's nodes, which is nearly minimax."""
     term, low, high, *counts = _SERIES[name]
-    nodes = low + (high - low) * (chebyshev.chebpts1(counts[dtype == F64]) + 1) / 2
-    return list(polynomial.polydiv(list(map(term, range(50))), polynomial.polyfromroots(nodes))[1])
+    nodes = low + (high - low) * (np.polynomial.chebyshev.chebpts1(counts[dtype == F64]) + 1) / 2
+    return list(
+        np.polynomial.polynomial.polydiv(
+            list(map(term, range(50))), np.polynomial.polynomial.polyfromroots(nodes)
+        )[1]
+    )
 
 
 def _estrin(x: Value, terms: Sequence[Operand]) -> Value:
@@ -262,6 +265,14 @@ def circular(name: str, x: Value) -> Value:
     return ir.rarely(is_far, lambda: ir.from_library(name, x), result)
 
 
+def of_half_turns(name: str, x: Value) -> Value:
+    """The sine or cosine of `pi * x`."""
+    rest = x - (whole := intrinsic("roundeven", x))
+    size = circular("sin", (rest if name == "sin" else 0.5 - abs(rest)) * math.pi)
+    result = where(intrinsic("floor", whole * 0.5) == whole * 0.5, size, -size)
+    return where(size == 0, copysign(0, x) if name == "sin" else abs(size), result)
+
+
 def atan2(y: Value, x: Value) -> Value:
     is_steep = abs(y) > abs(x)
     ratio = where(is_steep, abs(x), abs(y)) / where(is_steep, abs(y), abs(x))
@@ -284,12 +295,14 @@ def remainder(x: Value, y: Value) -> Value:
 @functools.cache
 def _erfc_fits() -> tuple[list[float], list[float]]:
     """For float32: of `log(erfc(a)) / a`, and of `excess / u`, with `u = a / (a + 2)`."""
-    nodes, erfc = (chebyshev.chebpts1(64) + 1) / 2, np.vectorize(math.erfc)
+    nodes, erfc = (np.polynomial.chebyshev.chebpts1(64) + 1) / 2, np.vectorize(math.erfc)
     a, u = 4 * nodes, nodes * 5 / 6
-    near = polynomial.polyfit(a, np.log(erfc(a)) / a, 7, w=a * erfc(a) / (1 - erfc(a)))
+    near = np.polynomial.polynomial.polyfit(
+        a, np.log(erfc(a)) / a, 7, w=a * erfc(a) / (1 - erfc(a))
+    )
     a = 2 * u / (1 - u)
     excess = erfc(a) * np.exp(a * a) * (1 + 2 * a) - 1
-    return list(near), list(polynomial.polyfit(u - 0.5, excess / u, 9))
+    return list(near), list(np.polynomial.polynomial.polyfit(u - 0.5, excess / u, 9))
 
 
 def erf(x: Value) -> Value:

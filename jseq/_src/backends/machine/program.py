@@ -53,15 +53,17 @@ class MachineLoop:
         primitive = scan_p if "length" in settings else while_p
         program, self._captured = simplify.simplified(primitive, settings, types)
         self.body: Body = program.jaxpr
-        options = list(itertools.islice(rows_of(self.body), 2))
-        # Too few rows leave lanes empty, which the elements of a wide state may fill.
-        options += [Rows()] * all(rows.size < self._lanes for rows in options)
-        written = (
-            _Written(self.body, self._captured, one, self._lanes, spare_bytes) for one in options
-        )
-        self.written = min(
-            written, key=lambda one: costs.nanoseconds(Way.MACHINE_CODE, one.work, False)
-        )
+        options = rows_of(self.body)
+
+        def written(rows: Rows) -> _Written:
+            return _Written(self.body, self._captured, rows, self._lanes, spare_bytes)
+
+        found = [first := written(next(options, Rows()))]
+        if 1 < first.rows.size <= self._lanes // 4:  # A wide state may fill the lanes better.
+            found.append(written(Rows()))
+        if first.work.transposed and not _is_long(self.body):  # Another axis may be last already.
+            found += map(written, itertools.islice(options, 1))
+        self.written = min(found, key=lambda a: costs.nanoseconds(Way.MACHINE_CODE, a.work, False))
         self.work, self.extra_bytes = self.written.work, self.written.extra_bytes
 
     def __str__(self) -> str:
@@ -233,10 +235,13 @@ def _vectors_for(body: Body, rows: Rows, lanes: int) -> int:
     (loop,) = body.eqns
     carry = loop.outvars[: jaxprs.loop_counts(loop.params)[1]]
     held = sum(var.aval.size / (rows.size if var in rows.axes else 1) for var in carry)
-    is_long = sum(1 for _ in jaxprs.equations_in(body)) > _LONG_STEP
-    most = 1 if is_long else 4 if held <= _FEW_REGISTERS else 2
+    most = 1 if _is_long(body) else 4 if held <= _FEW_REGISTERS else 2
     # Two blocks at least, so that two threads have work.
     return next((n for n in (4, 2) if n <= most and rows.size >= 2 * n * lanes), 1)
+
+
+def _is_long(body: Body) -> bool:
+    return sum(1 for _ in jaxprs.equations_in(body)) > _LONG_STEP
 
 
 def _bytes(atom: Atom) -> int:

@@ -192,9 +192,8 @@ class _Scope:
         if rule := rewrites.rule_for(equation) or (has_parts and COMPLEX.get(name)):
             return self.inline(_trace(rule, equation, takes), operands, equation)
         if has_parts or name not in LEFT:
-            raise Unsupported(
-                f"works on {takes[0].str_short()}" if has_parts and takes else rewrites.UNKNOWN
-            )
+            is_known = name in LEFT and takes
+            raise Unsupported(f"works on {takes[0].str_short()}" if is_known else rewrites.UNKNOWN)
         if name == "convert_element_type" and takes[0].dtype == gives[0].dtype:
             return operands
         if update := settings.get("update_jaxpr"):
