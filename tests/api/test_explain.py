@@ -156,7 +156,7 @@ def row_with(part, width=256):
 @pytest.mark.parametrize("remedy", REMEDIES)
 def test_a_remedy_works(remedy):
     with jax.enable_x64(remedy in ("use float32", "use int32")):
-        before, after = (row_with(f, 8 if "default" in remedy else 256) for f in REMEDIES[remedy])
+        before, after = (row_with(f, 8 if "default" in remedy else 512) for f in REMEDIES[remedy])
     given = [line for line in before.remarks() if "Remedy" in line]
     assert "scan" in passes(before) and given and all(remedy in line for line in given)
     assert "scan" not in passes(after)

@@ -226,7 +226,7 @@ def test_a_loop_over_epochs_is_not_analysed(monkeypatch, enabled):
         return lax.scan(lambda w, _: lax.scan(update, w, xs), w, length=10)[0]
 
     monkeypatch.setattr(analysis, "_ROUTES", {})
-    assert not kernels_in(text_of(train, WIDE[0], normal(_RNG, 50, 64, 96)))
+    assert not kernels_in(text_of(train, normal(_RNG, 256, 256), normal(_RNG, 50, 128, 256)))
 
 
 def with_slope(kind, slope):

@@ -270,7 +270,7 @@ def _work_of(equation: Any, varies: list[bool]) -> XlaWork:
 def work_of_cell(
     steps: int, rows: int, inputs: int, hidden: int, gates: int
 ) -> tuple[XlaWork, KernelWork]:
-    """A standard cell's, on the scan and on its tuned code."""
+    """A standard cell's, on the scan and on its tuned code, whose call has no bytecode to read."""
     units, weights = rows * gates * hidden, (inputs + hidden) * gates * hidden
     series, steps = units * Op.tanh.value.cost, max(steps, 1)
     products = {"products": 1, "multiply_adds": rows * weights, "weights": gates * hidden**2}
@@ -278,7 +278,7 @@ def work_of_cell(
         XlaWork(
             4 * gates, gates, 4 * units, nonlinear=units, series=series, moved=units, **products
         ),
-        KernelWork(elements=series, calls=1 / steps, packed=weights / steps, **products),
+        KernelWork(elements=series, calls=0.1 / steps, packed=weights / steps, **products),
     )
 
 

@@ -24,6 +24,11 @@ ROWS = 48 * 500
 # Its XLA cannot clamp bools, and reduces NaN to infinity when no bit of the mantissa is kept.
 IS_OLD = jax.__version_info__ < (0, 12)
 
+
+def sine_of_half_turns(x, rest):
+    return np.sin(rest * np.arccos(x.dtype.type(-1))) * (1 - 2 * (np.round(x) % 2))
+
+
 ORACLES = {
     **{name: getattr(np, name) for name in "exp exp2 expm1 log log1p log2 cbrt".split()},  # noqa: SIM905
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
@@ -32,6 +37,8 @@ ORACLES = {
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "pow": np.power,
     "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sinpi": lambda x: np.where(x % 1 == 0, 0 * x, sine_of_half_turns(x, x - np.round(x))),
+    "cospi": lambda x: sine_of_half_turns(x, 0.5 - abs(x - np.round(x))) + 0.0,
 }
 # SciPy has no more than float64, in which its own error is many ulp.
 SCIPY_ORACLES = {

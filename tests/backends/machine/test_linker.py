@@ -95,8 +95,9 @@ def test_a_table_and_constants_over_several_pages(everywhere):
 
 @pytest.mark.parametrize("name", ir.LIBRARY)
 def test_the_c_library(everywhere, name):
-    rest = [0.75] * (name == "fmod")
-    x = (X - 20.25) / 3
+    name = name.replace("powf", "pow")
+    rest = [0.75] * (name in ("fmod", "pow"))
+    x = (X + 0.5 if name in ("log", "pow") else X - 20.25) / 3
 
     def function(a):
         return ir.from_library(name, a, *(ir.constant(b, ir.F32) for b in rest))

@@ -62,7 +62,7 @@ class Code:
         self._field = outer
 
     @contextlib.contextmanager
-    def scope(self, repeats: float) -> Iterator[None]:
+    def scope(self, repeats: float = 1) -> Iterator[None]:
         """For a block whose values cannot be used after it."""
         outer = self.known, self._repeats
         self.known, self._repeats = self.known.new_child(), self._repeats * repeats
