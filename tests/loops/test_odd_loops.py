@@ -98,7 +98,7 @@ def test_a_print_hides_no_other_obstacle():
         jax.debug.print("{}", h)
         return lax.top_k(jnp.sort(jnp.tile(h + x, 3)), 6)[0], None
 
-    outer, _ = jseq.explain(jseq.scan, step, H, X)
+    (outer,) = jseq.explain(jseq.scan, step, H, X)
     assert [one.primitive for one in outer.obstacles][1:] == ["sort", "top_k"]
 
 
