@@ -30,7 +30,8 @@ class Ask(enum.Enum):
 
 # `Way.SCAN` is implementation="xla". Tests and benchmarks name the other ways.
 Request = Ask | Way
-SETTLED = Way.SCAN, Ask.DERIVED, Ask.DERIVED_NATIVE  # JAX differentiates these by itself.
+DERIVED = Ask.DERIVED, Ask.DERIVED_NATIVE
+SETTLED = Way.SCAN, *DERIVED  # JAX differentiates these by itself.
 
 # It is part of the keys of JAX's caches, so a function is traced anew when it changes.
 _switch: Any = jax.make_user_context(None) if hasattr(jax, "make_user_context") else None

@@ -399,6 +399,15 @@ def test_tangles(seed):
     assert_as_plain(*tangle(seed))
 
 
+@pytest.mark.parametrize("scale", [jnp.divide, lambda total, zero: total * (1 / zero)])
+def test_a_sum_over_rows_becomes_infinite_and_not_nan(scale):
+    def f(x, zero):
+        return lax.scan(lambda h, x: (h + x, scale((h + x).sum(), zero)), x[0], x)[1]
+
+    x = np.tile(np.float32([3, -1]), (3, 20))
+    np.testing.assert_array_equal(as_machine_code(f, x, np.float32(0)), np.inf)
+
+
 def test_the_shares_of_a_large_total_count_against_the_bound_on_memory():
     def f(total, ns):
         return lax.scan(lambda total, n: (total.at[n].add(1.0), None), total, ns)

@@ -29,7 +29,7 @@ from jseq._src.backends.machine.ir import I64, Value
 from jseq._src.backends.machine.memory import Index, Memory
 from jseq._src.backends.machine.parts import dtypes_of
 from jseq._src.backends.machine.rows import Rows, rows_of
-from jseq._src.core.requests import Way
+from jseq._src.core.requests import DERIVED, Way
 from jseq._src.jax_utils import jaxprs
 from jseq._src.jax_utils.jaxpr_types import Atom, Body, Parameters
 from jseq._src.rowir.obstacles import Unsupported
@@ -53,7 +53,7 @@ class MachineLoop:
         primitive = scan_p if "length" in settings else while_p
         program, self._captured = simplify.simplified(primitive, settings, types)
         self.body: Body = program.jaxpr
-        options = rows_of(self.body)
+        options = rows_of(self.body, jaxprs.mark_on(jaxprs.loop_body(settings)) in DERIVED)
 
         def written(rows: Rows) -> _Written:
             return _Written(self.body, self._captured, rows, self._lanes, spare_bytes)

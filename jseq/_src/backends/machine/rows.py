@@ -5,6 +5,7 @@ are added when the loop has ended, which is right as long as all that is done to
 """
 
 import collections
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -37,7 +38,7 @@ def additive_operands(equation: Equation) -> range:
     return range(len(equation.invars))[_ADDITIVE.get(equation.primitive.name, slice(0))]
 
 
-def rows_of(program: Body) -> Iterator[Rows]:
+def rows_of(program: Body, is_derivative: bool) -> Iterator[Rows]:
     """The axes that would serve, the longest first."""
     finder = _Finder(program)
     mixed, by_size = finder.mixed(), collections.defaultdict(list)
@@ -49,7 +50,9 @@ def rows_of(program: Body) -> Iterator[Rows]:
         rows = Rows(size)
         for dimension in sorted(by_size[size], key=lambda one: -len(finder.variables[one])):
             if rows.axes.keys().isdisjoint(own := finder.variables[dimension]):
-                rows = finder.with_shares(rows._replace(axes=rows.axes | own)) or rows
+                rows = (
+                    finder.with_shares(rows._replace(axes=rows.axes | own), is_derivative) or rows
+                )
         if not rows.axes.keys().isdisjoint(jaxprs.variables_in(program.outvars)) or rows.shares:
             yield rows
 
@@ -148,7 +151,7 @@ class _Finder(axes.Dimensions):
             earlier.update(self._mixers)
             self._mixers = earlier
 
-    def with_shares(self, rows: Rows) -> Rows | None:
+    def with_shares(self, rows: Rows, is_derivative: bool) -> Rows | None:
         """With the variables that hold shares, unless one of them is needed whole."""
         sums = {id(one): one for (var, axis), one in self._sums if rows.axes.get(var) == axis}
         shares = {one.outvars[0] for one in sums.values()}
@@ -163,6 +166,8 @@ class _Finder(axes.Dimensions):
                 ]
                 if held and equation.primitive.name not in CONTROL_FLOW:
                     if not _is_linear(equation, held, rows, id(equation) in sums):
+                        return None
+                    if not (is_derivative or id(equation) in sums) and _may_blow_up(equation):
                         return None
                     shares.update(equation.outvars)
         if shares & (rows.axes.keys() | jaxprs.variables_in(self._steering)):
@@ -185,6 +190,13 @@ def _summed_axes(equation: Equation) -> list[Sequence[Axis]]:
         scattered = (axis for axis in range(given[2].aval.ndim) if axis not in windows)
         return [[(given[2], axis), (given[1], n)] for n, axis in enumerate(scattered)]
     return []
+
+
+def _may_blow_up(equation: Equation) -> bool:
+    """Times infinity, shares of both signs add up to NaN. A derivative is lost in either case."""
+    is_scaled = equation.primitive.name in ("mul", "div", "dot_general")
+    is_known = any(jaxprs.is_literal(a) and 0 < abs(a.val) < math.inf for a in equation.invars)
+    return is_scaled and not is_known and jaxprs.is_differentiable(equation.outvars[0].aval)
 
 
 def _is_linear(equation: Equation, held: list[int], rows: Rows, sums_rows: bool) -> bool:
