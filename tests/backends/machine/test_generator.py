@@ -408,6 +408,27 @@ def test_a_sum_over_rows_becomes_infinite_and_not_nan(scale):
     np.testing.assert_array_equal(as_machine_code(f, x, np.float32(0)), np.inf)
 
 
+@pytest.mark.parametrize("width", [3, 50])
+def test_the_gradient_of_look_ups_costs_only_the_elements_that_they_read(width):
+    def loss(table, steps=9):
+        def step(h, t):
+            looked_up = table[t] * table[(3 * t) % 9] + table[jnp.stack([t, t])].sum(0)
+            return jnp.tanh(h.sum() + looked_up), None
+
+        return lax.scan(step, table[0], jnp.arange(steps))[0].sum()
+
+    def work(rows, steps):
+        with mock.patch.object(call, "run", wraps=call.run) as run:
+            fused = jseq.fuse(jax.grad(loss), implementation=Way.MACHINE_CODE)
+            jax.jit(fused, static_argnums=1).lower(
+                jax.ShapeDtypeStruct((rows, width), np.float32), steps
+            )
+        return run.call_args.args[0].work["instructions"]
+
+    assert_as_plain(jax.grad(loss), np.float32(np.random.default_rng(0).random((9, width)) / width))
+    assert work(1000, 90) - work(1000, 9) == pytest.approx(work(100, 90) - work(100, 9))
+
+
 def test_the_shares_of_a_large_total_count_against_the_bound_on_memory():
     def f(total, ns):
         return lax.scan(lambda total, n: (total.at[n].add(1.0), None), total, ns)

@@ -133,6 +133,12 @@ class Block:
             return sum(uses[var] for var, a in values.items() if memory.pointer in a.reads) == 1
 
         for equation in equations:
+            if equation.primitive.name in rules.WRITES:
+                # An update that is made of the array is computed first, so that it can go in place.
+                array, *others = (self.read(values, atom) for atom in equation.invars)
+                for atom, a in zip(equation.invars[1:], others, strict=True):
+                    if a is not array and not a.reads.keys().isdisjoint(array.reads):
+                        values[atom] = _apart(a)
             operands = [self.read(values, atom) for atom in equation.invars]
             takes_over = equation.primitive.name in (*rules.WRITES, *CONTROL_FLOW)
             spare = [takes_over and may_overwrite(atom) for atom in equation.invars]

@@ -1,6 +1,6 @@
 """A loop as machine code. The passes are, in order:
 
-simplify.py   rewrites it into a few primitives on real arrays
+simplify.py   rewrites it into a few primitives on real arrays, with sparse_sums.py
 rows.py       finds an axis whose slices can go through it apart
 control.py    writes LLVM IR that takes a block of those rows through all the steps
 linker.py     compiles that, for call.py to run on XLA's threads

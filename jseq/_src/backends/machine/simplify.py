@@ -19,6 +19,7 @@ from jax.interpreters import partial_eval as pe
 from jseq._src.backends.machine import rewrites
 from jseq._src.backends.machine.elementwise import RULES
 from jseq._src.backends.machine.parts import COMPLEX, KEYS, dtypes_of, parts_of, whole
+from jseq._src.backends.machine.sparse_sums import added_in_place
 from jseq._src.core import requests
 from jseq._src.jax_utils import jaxprs, primitives
 from jseq._src.jax_utils.jaxpr_types import Atom, Body, Equation, Parameters
@@ -86,7 +87,9 @@ class _Scope:
         arguments = [_variables(atom.aval) for atom in jaxprs.opened(jaxpr).invars]
         results = _flat(self.inline(jaxpr, arguments, caller))
         invars = [*(variable for _, variable in self.constants.values()), *_flat(arguments)]
-        return jaxprs.assembled(jaxprs.opened(jaxpr), invars, self.equations, results)
+        return jaxprs.assembled(
+            jaxprs.opened(jaxpr), invars, added_in_place(self.equations, results), results
+        )
 
     def constant(self, array: Any) -> Any:
         aval = ShapedArray(array.shape, array.dtype)
