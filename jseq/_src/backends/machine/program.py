@@ -116,6 +116,7 @@ class _Written:
         instructions = counts.get("instructions", 0) + counts.get("in_products", 0) / 4
         self.threads = min(self.tasks, math.isqrt(int(instructions / _WORK_OF_A_THREAD)) + 1)
         copied, sharers = [a for a in apart if a not in self._strided], min(self.threads, 2)
+        self._moved = {a: rows.axes[a] for a in copied}
         self.work = MachineWork(
             **{name: n / sharers for name, n in counts.items() if name in MachineWork._fields},
             streamed=sum(map(_bytes, ends)),
@@ -143,7 +144,7 @@ class _Written:
                     f"%buffer{n}", atom.aval.shape, like.dtype, lanes, 1, is_operand, apart
                 )
                 return whole.moved_by(first * apart)
-            if self._axis_in(atom) is not None:
+            if not jaxprs.is_literal(atom) and atom in self.rows.axes:
                 return Memory(f"%buffer{n}", *like, count, is_operand).moved_by(first)
             memory = Memory(f"%buffer{n}", like.shape, like.dtype, 1, 1, is_operand)
             return (
@@ -193,10 +194,8 @@ class _Written:
                 block.read(values, atom).write(store, block.kind_of(atom).lanes)
 
     def _axis_in(self, atom: Atom) -> int | None:
-        """Where its rows are, if they are moved last."""
-        return (
-            None if jaxprs.is_literal(atom) or atom in self._strided else self.rows.axes.get(atom)
-        )
+        """Where its rows are, if XLA is to move them last."""
+        return None if jaxprs.is_literal(atom) else self._moved.get(atom)
 
     def _is_share(self, atom: Atom) -> bool:
         return not jaxprs.is_literal(atom) and atom in self.rows.shares
@@ -236,8 +235,15 @@ def _vectors_for(body: Body, rows: Rows, lanes: int) -> int:
     carry = loop.outvars[: jaxprs.loop_counts(loop.params)[1]]
     held = sum(var.aval.size / (rows.size if var in rows.axes else 1) for var in carry)
     most = 1 if _is_long(body) else 4 if held <= _FEW_REGISTERS else 2
-    # Two blocks at least, so that two threads have work.
-    return next((n for n in (4, 2) if n <= most and rows.size >= 2 * n * lanes), 1)
+    steps = loop.params.get("length", costs.WHILE_STEPS)
+    made = (
+        var.aval.size
+        for one in jaxprs.equations_in(jaxprs.loop_body(loop.params))
+        for var in one.outvars
+    )
+    # If a second thread would pay, it needs a block of its own.
+    blocks = 2 if steps * sum(made) / lanes > _WORK_OF_A_THREAD / 10 else 1
+    return next((n for n in (4, 2) if n <= most and rows.size >= blocks * n * lanes), 1)
 
 
 def _is_long(body: Body) -> bool:

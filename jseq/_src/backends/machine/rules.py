@@ -144,7 +144,8 @@ def _folded(
 
     one = computed(like, unrolled, 1, operands)
     along = one.width if combine and terms and max(terms) >= one.width / 2 else 1
-    is_short = along == 1 and size <= SMALL and size * count * one.work <= UNROLLED_WORK
+    # Each term has its operands to load and spread too.
+    is_short = along == 1 and size <= SMALL and size * count * (one.work + 2) <= UNROLLED_WORK
     if count <= _FEW_TERMS or is_short:
         return dataclasses.replace(one, work=max(count, 1) * one.work)
     memory = Memory.in_scratch(*like)
