@@ -224,5 +224,5 @@ def _cases():
 ALL = dict(_cases())
 _ORDER = np.random.default_rng(1).permutation(list(ALL)).tolist()
 # Two samples that have no case in common.
-FITTED = {name: ALL[name] for name in sorted(_ORDER[:300])}
+FITTED = {name: ALL[name] for name in sorted(_ORDER[:200])}
 CASES = {name: ALL[name] for name in sorted(_ORDER[300:380])}

@@ -129,12 +129,17 @@ def in_registers(elements: np.ndarray, dtype: np.dtype, lanes: int) -> Tensor:
         return memory
 
     def at(index: Index) -> Value:
+        if any(isinstance(i, Value) for i in index):
+            return looked_up(index)
+        return elements[index]  # type: ignore[index, return-value]
+
+    def looked_up(index: Index) -> Value:
         index = tuple(
             0 if size == 1 else known(i) for i, size in zip(index, elements.shape, strict=True)
         )
         moving = [(axis, i) for axis, i in enumerate(index) if isinstance(i, Value)]
         if not moving:
-            return elements[index]  # type: ignore[index, return-value]
+            return at(index)
         axis, i = moving[0]
         if len(moving) == 1 and i.first is not None and i.first.number is not None:
             return ir.packed(
