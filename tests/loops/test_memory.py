@@ -126,6 +126,19 @@ def test_the_bound_holds_for_the_gradient_of_wide_xs(steps):
     assert fused <= 2 * plain + (64 << 20)
 
 
+def test_the_gradient_of_wide_xs_is_not_copied_out_of_its_chunks():
+    def loss(w, kernel, xs):
+        def step(h, x):
+            return jnp.tanh(h @ w + lax.conv(x, kernel, (1, 1), "VALID")[:, :, 0, 0]), None
+
+        return lax.scan(step, jnp.ones((8, 32)), xs)[0].sum()
+
+    shapes = (32, 32), (32, 1, 32, 32), (40_000, 8, 1, 32, 32)
+    args = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    plain, fused = (temporaries(jax.grad(f, (0, 1, 2)), *args) for f in (loss, jseq.fuse(loss)))
+    assert fused <= 2 * plain + (64 << 20)
+
+
 @each_way
 @pytest.mark.parametrize("f", LOOPS)
 @pytest.mark.parametrize("steps", [12, 13])

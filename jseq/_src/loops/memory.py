@@ -46,8 +46,8 @@ def for_training(
 
     def bytes_of(chunks: Chunks) -> int:
         held = steps // chunks.most * carry + chunks.most * kept if chunks.replays else steps * kept
-        # With steps left over, the xs that are differentiated are copied whole to be cut up.
-        return held + (steps * cut if steps % chunks.size_for(steps) else 0)
+        # XLA may copy the differentiated xs whole to cut them up, or their gradient to join it.
+        return held + (steps * cut if chunks.most < steps else 0)
 
     if bytes_of(chunks) <= 2 * SPARE_BYTES:
         return chunks, True
