@@ -96,10 +96,8 @@ class Block:
         """As shares, if its target holds those and it does not. The first row has it all."""
         if not self._is_share(target) or self._is_share(source):
             return a
-        is_first, like = (
-            ir.counting(self.first, self.lanes) == 0,
-            Kind(a.shape, a.dtype, self.lanes),
-        )
+        is_first = ir.counting(self.first, self.lanes) == 0
+        like = Kind(a.shape, a.dtype, self.lanes)
         return arrays.computed(like, lambda i: ir.where(is_first, a.at(i), 0), 1, [a], True)
 
     def read(self, values: Values, atom: Atom) -> Tensor:
@@ -260,10 +258,8 @@ class Block:
         for_test, for_body, first = jaxprs.cut(
             operands, settings["cond_nconsts"], settings["body_nconsts"]
         )
-        before_test, before_body = (
-            self._hoisted(test, for_test),
-            self._hoisted(body, for_body, False),
-        )
+        before_test = self._hoisted(test, for_test)
+        before_body = self._hoisted(body, for_body, False)
         homes = self._homes(equation.invars[-len(made) :], made, first, spare[-len(made) :])
         with ir.repeating(INNER_WHILE_STEPS if ir.code().is_in_loop else WHILE_STEPS) as go_on_if:
             old = [home.get() for home in homes]

@@ -205,10 +205,8 @@ class _Written:
             return a if (axis := self._axis_in(atom)) is None else jnp.moveaxis(a, axis, -1)
 
         def type_of(atom: Atom) -> jax.ShapeDtypeStruct:
-            shape, axis = (
-                [self.tasks] * self._is_share(atom) + list(atom.aval.shape),
-                self._axis_in(atom),
-            )
+            shape = [self.tasks] * self._is_share(atom) + list(atom.aval.shape)
+            axis = self._axis_in(atom)
             shape += [] if axis is None else [shape.pop(axis)]
             return jax.ShapeDtypeStruct(tuple(shape), atom.aval.dtype)
 

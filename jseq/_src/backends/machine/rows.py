@@ -59,12 +59,10 @@ def rows_of(program: Body, is_derivative: bool) -> Iterator[Rows]:
 
 def _flows(equation: Equation) -> Iterator[tuple[Atom, Atom, int, int]]:
     """Where control flow hands on an array: from, to, and on each side any axis of time."""
-    name, settings, given, made = (
-        equation.primitive.name,
-        equation.params,
-        equation.invars,
-        equation.outvars,
-    )
+    name = equation.primitive.name
+    settings = equation.params
+    given = equation.invars
+    made = equation.outvars
 
     def pairs(
         sources: Iterable[Atom], targets: Iterable[Atom], *times: int
