@@ -469,3 +469,11 @@ print({hashlib.sha1(b"".join(a.tobytes() for a in f(*arrays))).hexdigest() for _
 """
     printed = {run_python("-c", program, JSEQ_NUM_THREADS=count) for count in "123"}
     assert len(printed) == 1 and "," not in printed.pop()
+
+
+def test_a_quotient_of_constants_is_rounded_once():
+    def step(n, _):
+        return n + (jnp.float32(41) / 41).astype(int), (jnp.float32(20.5) * 2 / 41).astype(int)
+
+    last, ys = as_machine_code(lambda n: lax.scan(step, n, length=3), 0)
+    assert last == 3 and (ys == 1).all()

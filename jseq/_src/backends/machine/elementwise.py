@@ -28,8 +28,10 @@ def _multiply(a: Value, b: Value, out_dtype: np.dtype | None = None) -> Value:
 
 def _divide(name: str, a: Value, b: Value) -> Value:
     if a.dtype.kind == "f":
-        if name == "div" and b.number is not None and 1e-30 < abs(b.number) < 1e30:  # as XLA does
-            return ir.binary("mul", a, 1 / b.number, may_fuse=True)
+        if name == "div" and b.number is not None and 1e-30 < abs(b.number) < 1e30:
+            # As XLA does, LLVM multiplies by the reciprocal, unless it can work the quotient out.
+            a, b = ir.alike(a, b)
+            return a.like(f"fdiv arcp contract {a}, {b.name}")
         return a / b if name == "div" else functions.remainder(a, b)
     traps = b == 0
     if a.dtype.kind == "i":
