@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from harness import assert_close, normal
 from jax import lax
-from loops.small_loops import H, W, X, gradient_of, rnn, run_on
+from jax.experimental import io_callback
+from loops.small_loops import H, W, X, gradient_of, rnn, run_on, ways_in
 
 import jseq
 from jseq._src.backends.costs import Way
+from jseq._src.backends.machine import linker, simplify
 
 pytestmark = pytest.mark.cpu
 
@@ -141,3 +143,57 @@ def test_a_rule_may_round_its_cotangent_to_integers():
 
     got = run_on(Way.KERNEL, gradient_of(jseq.fuse(f, implementation=Way.KERNEL)), W, X)
     assert_close(got, gradient_of(f)(W, X))
+
+
+@pytest.mark.parametrize("kind", ["custom_jvp", "custom_vjp"])
+@pytest.mark.parametrize("callback", [jax.debug.callback, lambda f, a: io_callback(f, None, a)])
+def test_an_effect_in_a_rule_happens_as_often_as_in_the_scan(kind, callback):
+    seen = []
+
+    def with_slope(a):
+        callback(seen.append, a)
+        return jnp.sin(a), jnp.cos(a)
+
+    def jvp(primals, tangents):
+        value, slope = with_slope(*primals)
+        return value, slope * tangents[0]
+
+    sine = getattr(jax, kind)(lambda a: jnp.sin(a))
+    if kind == "custom_jvp":
+        sine.defjvp(jvp)
+    else:
+        sine.defvjp(with_slope, lambda slope, d: (slope * d,))
+
+    def f(w, x):
+        return lax.scan(lambda h, x: (sine(h @ w + x),) * 2, H, x)[1]
+
+    def outcome(f):
+        seen.clear()
+        gradients = jax.block_until_ready(jax.jit(gradient_of(f))(W, X))
+        jax.effects_barrier()
+        return gradients, np.float32(len(seen))
+
+    assert_close(outcome(jseq.fuse(f, implementation=Way.MACHINE_CODE)), outcome(f))
+
+
+def test_a_symbolic_size_in_a_condition_alone():
+    def f(x):
+        return lax.while_loop(lambda h: h.sum() < x.sum(), lambda h: jnp.exp(jnp.sin(h)) + h, H)
+
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
+    with pytest.raises(NotImplementedError, match="symbolic size"):
+        jax.jit(jseq.fuse(f, implementation="native")).lower(x)
+
+
+@pytest.mark.parametrize(("module", "name"), [(simplify, "simplified"), (linker, "compiled")])
+def test_a_failure_of_the_generator_leaves_the_loop_plain(module, name, monkeypatch):
+    def made():  # anew, so that nothing is cached
+        return lambda x: lax.scan(lambda h, x: (jnp.sin(h * x + 1), None), x[0], x)[0]
+
+    x = normal(np.random.default_rng(0), 5000, 16)
+    assert ways_in(jax.jit(jseq.fuse(made())).lower(x)) == {Way.MACHINE_CODE}
+    monkeypatch.setattr(module, name, lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="ZeroDivisionError"):
+        assert_close(jax.jit(jseq.fuse(made()))(x), jax.jit(made())(x), 1e-4)
+    with pytest.raises(ZeroDivisionError):
+        jax.jit(jseq.fuse(made(), implementation=Way.MACHINE_CODE))(x)

@@ -88,7 +88,7 @@ def rules_in(jaxpr: Any) -> Hashable | None:
         if depth > _DEEPEST_RULE:
             raise RecursionError
         for one in filter(_has_users_rule, jaxprs.equations_in(jaxpr)):
-            derivative = _derivative_of(one)
+            derivative = derivative_of(one)
             # Two rules that trace alike may yet call different ones, unless they are one function.
             rule = value_of(derivative), frozenset(_functions_in(one.params, set()))
             if rule in numbers:
@@ -113,7 +113,9 @@ def pulled_back(function: Callable[..., Any], *arguments: Any) -> Any:
     return [a for a in jax.tree.leaves(pull_back(results)) if a.dtype != jax.dtypes.float0]
 
 
-def _derivative_of(equation: Any) -> Any:
+def derivative_of(equation: Any) -> Any:
+    """The trace of its `custom_jvp` or `custom_vjp` rule."""
+
     def derivative(*operands: Any) -> Any:
         if jaxprs.name_of(equation) == "custom_vjp_call":
             return pulled_back(lambda *a: jaxprs.bind(equation, list(a)), *operands)

@@ -114,8 +114,9 @@ class Analysis:
 
     @functools.cached_property
     def _types(self) -> list[ShapedArray]:
-        made = (var for one in jaxprs.equations_in(self.body) for var in one.outvars)
-        return [var.aval for var in (*self.body.invars, *made)]
+        bodies = [self.body, *([self._settings["cond_jaxpr"].jaxpr] if self.is_while else [])]
+        made = (var for body in bodies for one in jaxprs.equations_in(body) for var in one.outvars)
+        return [var.aval for var in (*(var for body in bodies for var in body.invars), *made)]
 
     @functools.cached_property
     def _for_any_way(self) -> Unsupported | None:

@@ -1,5 +1,6 @@
 """Runs a whole loop as machine code, and the two loops of its gradient too."""
 
+import contextlib
 import functools
 import inspect
 import traceback
@@ -14,8 +15,8 @@ from jax.extend.core import Primitive
 from jseq._src.backends import costs
 from jseq._src.backends.machine.program import MachineLoop
 from jseq._src.core.requests import Way
-from jseq._src.jax_utils import jaxprs, sharded_types
-from jseq._src.jax_utils.jaxpr_types import Parameters
+from jseq._src.jax_utils import fingerprints, jaxprs, sharded_types
+from jseq._src.jax_utils.jaxpr_types import Body, Parameters
 from jseq._src.loops import memory
 from jseq._src.loops.loop import Loop
 from jseq._src.loops.route import Moving, Route
@@ -51,9 +52,12 @@ class AsMachineCode(Route):
             settings["reverse"],
         )
         with self._as_when_made():
+            may_repeat = not _is_under_checkify() and not sharded_types.within_shard_map_of(
+                body.in_avals, lambda: _has_rule_with_effect(loop.body)
+            )
             return (
                 settings | {"jaxpr": self._recomputing}
-                if memory.may_keep_carry(loop, moving) and not _is_under_checkify()
+                if may_repeat and memory.may_keep_carry(loop, moving)
                 else settings
             )
 
@@ -66,6 +70,17 @@ class AsMachineCode(Route):
         return sharded_types.within_shard_map_of(
             body.in_avals, lambda: jax.make_jaxpr(step)(*body.in_avals)
         )
+
+
+def _has_rule_with_effect(body: Body) -> bool:
+    """A `checkpoint` would repeat it, or refuse it."""
+    for equation in jaxprs.equations_in(body):
+        # A rule may raise anything. It will again if it is needed.
+        with contextlib.suppress(Exception):
+            has_rule = jaxprs.name_of(equation) in ("custom_jvp_call", "custom_vjp_call")
+            if has_rule and fingerprints.derivative_of(equation).effects:
+                return True
+    return False
 
 
 def _is_under_checkify() -> bool:

@@ -25,7 +25,7 @@ from jseq._src.jax_utils import jaxprs, onnx_tracing, source_lines, trace_cache,
 from jseq._src.jax_utils.jaxpr_types import Parameters
 from jseq._src.loops import derivative
 from jseq._src.loops.analysis import analysis_of
-from jseq._src.loops.decision import decide
+from jseq._src.loops.decision import decide, passing_over_failure
 from jseq._src.loops.derivative import Function
 
 LOOPS = scan_p, while_p
@@ -142,6 +142,8 @@ def _lower(jaxs_own: mlir.LoweringRule, context: Any, *operands: Any, **settings
         return route.run(arrays, context.avals_out)
 
     if route.way is Way.MACHINE_CODE:
-        return partition.lower_whole(context, run, *operands)
+        with passing_over_failure(request):  # LLVM sees the code only now.
+            return partition.lower_whole(context, run, *operands)
+        return jaxs_own(context, *operands, **settings)
     with jax.disable_jit(False):
         return mlir.lower_fun(run)(context, *operands)
