@@ -477,3 +477,13 @@ def test_a_quotient_of_constants_is_rounded_once():
 
     last, ys = as_machine_code(lambda n: lax.scan(step, n, length=3), 0)
     assert last == 3 and (ys == 1).all()
+
+
+def test_a_sort_keeps_every_bit_of_what_it_moves():
+    def step(_, bits):
+        values = lax.sort((-jnp.arange(len(bits)), bits.view(np.float32)), num_keys=1)[1]
+        return None, values.view(np.uint32)
+
+    bits = np.uint32([[1, 0x80000002, 0x7F800001, 0xFFC00000, 0x80000000]] * 2)
+    got = as_machine_code(lambda bits: lax.scan(step, None, bits)[1], bits)
+    np.testing.assert_array_equal(got, bits[:, ::-1])

@@ -202,8 +202,14 @@ def _sort(*arrays: Array, dimension: int, num_keys: int, **_: Any) -> list[Array
         is_greater = (a > a.mT) | (jnp.isnan(a) & ~jnp.isnan(a.mT))
         is_after = is_greater | (is_after & ~is_greater.mT)
     goes_to = is_after.sum(-1, np.int32, keepdims=True) == places
-    moved = (jnp.where(goes_to, a, _neutral("max", a.dtype)).max(-2) for a in columns)
-    return [jnp.moveaxis(a, -1, dimension) for a in moved]
+
+    def moved(a: Array) -> Array:
+        if a.dtype.kind == "f":  # Arithmetic would flush a subnormal number to zero.
+            bits = moved(lax.bitcast_convert_type(a, f"i{a.dtype.itemsize}"))
+            return lax.bitcast_convert_type(bits, a.dtype)
+        return jnp.where(goes_to, a, _neutral("max", a.dtype)).max(-2)
+
+    return [jnp.moveaxis(moved(a), -1, dimension) for a in columns]
 
 
 def _top_k(a: Array, *, k: int, axis: int, **_: Any) -> list[Array]:
