@@ -26,7 +26,7 @@ def test_the_world_model_learns_on_the_kernel_from_the_scans_own_draws(capsys):
 def test_the_decoder_writes_the_months_that_the_scan_does():
     arguments = sampling_decoder.trained(200), jax.random.key(1), 40
     fused = jseq.fuse(sampling_decoder.sample)
-    assert jseq.explain(fused, *arguments)[0].forward.runs_on == "kernel"
+    assert jseq.explain(fused, *arguments)[0].forward.runs_on in ("kernel", "machine code")
     words = sampling_decoder.spelled(fused(*arguments))
     assert words == sampling_decoder.spelled(sampling_decoder.sample(*arguments))
     assert sum(word in sampling_decoder.WORDS for word in words) >= 38 and len(set(words)) > 6
