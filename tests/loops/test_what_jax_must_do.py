@@ -82,4 +82,4 @@ f = lambda x: jax.lax.scan(lambda h, x: (h + x, None), 0.0, x)[0]
 print(jseq.fuse(f)(jnp.ones(9)), jseq.explain(f, jnp.ones(9)))
 """
     printed = run_python("-c", program)
-    assert printed.startswith("9.0") and "this version of JAX lacks" in printed
+    assert "9.0 Recurrence" in printed and "this version of JAX lacks" in printed
