@@ -467,7 +467,7 @@ arrays = np.float32(rng.normal(size=(3, 3))), np.float32(rng.normal(size=(500, 3
 f = jax.jit(jax.grad(jseq.fuse(loss, implementation=Way.MACHINE_CODE), (0, 1)))
 print({hashlib.sha1(b"".join(a.tobytes() for a in f(*arrays))).hexdigest() for _ in range(5)})
 """
-    printed = {run_python("-c", program, JSEQ_NUM_THREADS=count) for count in "123"}
+    printed = {run_python("-c", program, JSEQ_NUM_THREADS=n).splitlines()[-1] for n in "123"}
     assert len(printed) == 1 and "," not in printed.pop()
 
 
