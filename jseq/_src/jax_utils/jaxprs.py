@@ -1,5 +1,6 @@
 """Tracing, walking and evaluating jaxprs."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -247,6 +248,12 @@ def is_differentiable(value: Any) -> bool:
 
 def variables_in(atoms: Iterable[Atom]) -> set[Atom]:
     return {atom for atom in atoms if not is_literal(atom)}
+
+
+def uses_in(equations: Iterable[Equation], results: Iterable[Atom]) -> collections.Counter[Atom]:
+    """How often each variable is an operand or a result."""
+    atoms = (*results, *(a for one in equations for a in one.invars))
+    return collections.Counter(a for a in atoms if not is_literal(a))
 
 
 def equations_in(jaxpr: OpenOrClosed) -> Iterator[Equation]:

@@ -1,10 +1,12 @@
 """Where in the user's code, or in a library's, an equation was made."""
 
 import contextlib
+import inspect
 import itertools
 import os
 import re
 import sysconfig
+import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,6 +40,11 @@ def is_surely_jaxs_loop(equation: Any) -> bool:
     """One in a `custom_vjp` may have lost the frames that made it."""
     files = files_of(equation)
     return any(_CONTROL_FLOW in file for file in files) and is_jaxs_loop(files)
+
+
+def calling_files() -> list[str]:
+    """Of the frames on the stack, innermost first."""
+    return [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
 
 
 def files_of(equation: Any) -> list[str]:

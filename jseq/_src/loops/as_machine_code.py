@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import traceback
 from collections.abc import Sequence
 
 import jax
@@ -15,7 +14,7 @@ from jax.extend.core import Primitive
 from jseq._src.backends import costs
 from jseq._src.backends.machine.program import MachineLoop
 from jseq._src.core.requests import Way
-from jseq._src.jax_utils import fingerprints, jaxprs, sharded_types
+from jseq._src.jax_utils import fingerprints, jaxprs, sharded_types, source_lines
 from jseq._src.jax_utils.jaxpr_types import Body, Parameters
 from jseq._src.loops import memory
 from jseq._src.loops.loop import Loop
@@ -85,8 +84,7 @@ def _has_rule_with_effect(body: Body) -> bool:
 
 def _is_under_checkify() -> bool:
     """JAX's rule for it raises on a `checkpoint` that holds an index to check."""
-    file, frames = inspect.getfile(checkify.checkify), traceback.walk_stack(inspect.currentframe())
-    return any(frame.f_code.co_filename == file for frame, _ in frames)
+    return inspect.getfile(checkify.checkify) in source_lines.calling_files()
 
 
 def _is_look_up(primitive: Primitive, *_: object, **__: object) -> bool:

@@ -5,7 +5,6 @@ Everything else that JAX does to a loop, such as `vmap`, is left to JAX's own ru
 
 import functools
 import inspect
-import traceback
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -95,8 +94,9 @@ def _bind(
 
 
 def _for_this_caller(request: Request) -> Request:
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    if request in requests.SETTLED or not source_lines.is_jaxs_loop(files):
+    if request in requests.SETTLED:
+        return request
+    if not source_lines.is_jaxs_loop(files := source_lines.calling_files()):
         return request
     if mlir.lower_fun.__code__.co_filename in files:  # It is how JAX writes out an operation.
         return Way.SCAN

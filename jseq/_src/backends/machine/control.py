@@ -3,7 +3,6 @@
 An array in memory is updated in place if it is the body's own, and nothing reads it afterwards.
 """
 
-import collections
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
@@ -86,15 +85,12 @@ class Block:
     def kind_of(self, atom: Atom) -> Kind:
         axis = None if jaxprs.is_literal(atom) else self.rows.axes.get(atom)
         shape = tuple(1 if n == axis else size for n, size in enumerate(atom.aval.shape))
-        lanes = self.lanes if axis is not None or self._is_share(atom) else 1
+        lanes = self.lanes if axis is not None or self.rows.holds_shares(atom) else 1
         return Kind(shape, atom.aval.dtype, lanes)
-
-    def _is_share(self, atom: Atom) -> bool:
-        return not jaxprs.is_literal(atom) and atom in self.rows.shares
 
     def handed(self, a: Tensor, source: Atom, target: Atom) -> Tensor:
         """As shares, if its target holds those and it does not. The first row has it all."""
-        if not self._is_share(target) or self._is_share(source):
+        if not self.rows.holds_shares(target) or self.rows.holds_shares(source):
             return a
         is_first = ir.counting(self.first, self.lanes) == 0
         like = Kind(a.shape, a.dtype, self.lanes)
@@ -116,11 +112,7 @@ class Block:
         own: Iterable[Home] = (),
     ) -> None:
         """Adds the equations' results to `values`. Only `kept` are read afterwards."""
-        uses = collections.Counter(
-            a
-            for a in (*kept, *(a for one in equations for a in one.invars))
-            if not jaxprs.is_literal(a)
-        )
+        uses = jaxprs.uses_in(equations, kept)
         borrowed = {pointer for a in values.values() for pointer in a.reads}
         borrowed -= {home.memory.pointer for home in own if home.memory}
 

@@ -6,7 +6,6 @@ control.py    writes LLVM IR that takes a block of those rows through all the st
 linker.py     compiles that, for call.py to run on XLA's threads
 """
 
-import collections
 import functools
 import itertools
 import math
@@ -167,15 +166,11 @@ class _Written:
                     [ir.constant(x, var.aval.dtype) for x in a.flat], block.kind_of(var)
                 )
         stores = [
-            functools.partial(add_shares, memory) if self._is_share(atom) else memory.store
+            functools.partial(add_shares, memory) if self.rows.holds_shares(atom) else memory.store
             for n, atom in enumerate(body.outvars, len(body.invars))
             for memory in [buffer(n, atom)]
         ]
-        uses = collections.Counter(
-            a
-            for a in (*body.outvars, *(a for one in body.eqns for a in one.invars))
-            if not jaxprs.is_literal(a)
-        )
+        uses = jaxprs.uses_in(body.eqns, body.outvars)
         ys = {
             var
             for one in body.eqns
@@ -197,21 +192,18 @@ class _Written:
         """Where its rows are, if XLA is to move them last."""
         return None if jaxprs.is_literal(atom) else self._moved.get(atom)
 
-    def _is_share(self, atom: Atom) -> bool:
-        return not jaxprs.is_literal(atom) and atom in self.rows.shares
-
     def run(self, operands: Sequence[Array]) -> list[Array]:
         def rows_last(atom: Atom, a: Array) -> Array:
             return a if (axis := self._axis_in(atom)) is None else jnp.moveaxis(a, axis, -1)
 
         def type_of(atom: Atom) -> jax.ShapeDtypeStruct:
-            shape = [self.tasks] * self._is_share(atom) + list(atom.aval.shape)
+            shape = [self.tasks] * self.rows.holds_shares(atom) + list(atom.aval.shape)
             axis = self._axis_in(atom)
             shape += [] if axis is None else [shape.pop(axis)]
             return jax.ShapeDtypeStruct(tuple(shape), atom.aval.dtype)
 
         def restored(atom: Atom, a: Array) -> Array:
-            if self._is_share(atom):
+            if self.rows.holds_shares(atom):
                 return lax.reduce_sum(a, (0,))
             return a if (axis := self._axis_in(atom)) is None else jnp.moveaxis(a, -1, axis)
 

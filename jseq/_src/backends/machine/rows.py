@@ -32,6 +32,9 @@ class Rows(NamedTuple):
     axes: dict[Atom, int] = {}  # noqa: RUF012
     shares: frozenset[Atom] = frozenset()
 
+    def holds_shares(self, atom: Atom) -> bool:
+        return not jaxprs.is_literal(atom) and atom in self.shares
+
 
 def additive_operands(equation: Equation) -> range:
     """If one of them holds shares, all must."""

@@ -56,7 +56,7 @@ def simplified(
     primitive: core.Primitive, settings: Parameters, avals: Sequence[ShapedArray]
 ) -> tuple[jaxprs.Traced, list[Any]]:
     """A loop as a function of its operands' parts, and the arrays that it reads besides."""
-    body = jaxprs.opened(settings.get("jaxpr") or settings["body_jaxpr"])
+    body = jaxprs.opened(jaxprs.loop_body(settings))
     results: list[Any] = [atom.aval for atom in body.outvars]
     if "length" in settings:
         carry = jaxprs.scan_counts(settings)[1]

@@ -1,6 +1,5 @@
 """Turns `total + zeros.at[i].add(x)`, the gradient of a look-up, into `total.at[i].add(x)`."""
 
-import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +12,7 @@ from jseq._src.jax_utils.jaxpr_types import Atom
 
 def added_in_place(equations: Sequence[Any], results: Sequence[Atom]) -> list[Any]:
     """The writes into zeros are left for the removal of dead code."""
-    atoms = (*results, *(a for one in equations for a in one.invars))
-    uses = collections.Counter(a for a in atoms if not jaxprs.is_literal(a))
+    uses = jaxprs.uses_in(equations, results)
     writes: dict[Atom, list[Any]] = {}  # for each array that is zero but for them
     rewritten = []
     for equation in equations:
