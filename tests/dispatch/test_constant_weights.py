@@ -115,6 +115,40 @@ def test_a_call_that_would_unpack_is_left_alone(steps, options):
     assert "jseq_constant_matrix" not in str(traced)
 
 
+@pytest.mark.parametrize("kind", FUSED_KINDS)
+@pytest.mark.parametrize("inputs, hidden", [(2, 4), (4, 8), (8, 8), (13, 24), (40, 64)])
+def test_a_streamed_frame_is_cheap_enough_for_jax_to_run_on_the_callers_thread(
+    kind, inputs, hidden
+):
+    params, frames, state = problem(kind, 5, 1, inputs, hidden)
+    expected, pieces = oracle.run(kind, params, frames, state), []
+    run = jax.jit(lambda frame, state: getattr(jseq, kind)(params, frame, state))
+    assert run.lower(frames[:1], state).compile().cost_analysis()["flops"] < 1000
+    for frame in frames:
+        piece, state = run(frame[None], state)
+        pieces.append(np.asarray(piece))
+    assert_close((np.concatenate(pieces), state), expected)
+
+
+LOOPS = {
+    "scan": lambda step, h: jax.lax.scan(lambda h, _: (step(h), None), h, length=3)[0],
+    "fori_loop": lambda step, h: jax.lax.fori_loop(0, 3, lambda _, h: step(h), h),
+    "while_loop": lambda step, h: jax.lax.while_loop(lambda h: h.sum() < 1, step, h),
+    "jit in a loop": lambda step, h: LOOPS["scan"](jax.jit(step), h),
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_in_a_loop_one_small_step_is_left_to_xla(loop):
+    params, x, state = problem("gru", 1, 1, 40, 64)
+
+    def step(h):
+        return jseq.gru(params, h[..., :40] + x, h)[1]
+
+    assert "packed = true" in lowered(step, state)
+    assert "custom_call" not in lowered(lambda h: LOOPS[loop](lambda h: step(h), h), state)
+
+
 def test_numpy_weights_in_float64_are_packed_as_jax_reads_them():
     params, x, _ = usual_problem()
     wide = jax.tree.map(np.float64, params)

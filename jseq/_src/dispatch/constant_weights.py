@@ -20,8 +20,11 @@ from jseq._src.core.matrix_forms import Twice, is_packed
 from jseq._src.core.params import Params
 from jseq._src.jax_utils import sharded_types, trace_cache, traces
 
-# Up to this many weights, one step of one row is faster as XLA's own code than packed.
+# Up to this many weights, one step of one row in a loop is faster as XLA's own code than packed.
 _MOST_LEFT_UNPACKED = 100_000
+# Outside a loop the step may be a whole program. JAX wakes another thread for one of 1,000
+# operations or more, which takes longer than the step, and it counts none for the kernel.
+_MOST_LEFT_UNPACKED_IN_A_STREAM = 300
 _lifetimes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _copies: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
@@ -59,10 +62,11 @@ def can_pack(spec: CellSpec, params: Params, x: Any) -> bool:
         return False
     matrices = [cell[name] for cell in params.values() for name in packing.MATRICES]
     row_steps = math.prod(x.shape[:-1])
+    few = _MOST_LEFT_UNPACKED if traces.is_within_loop() else _MOST_LEFT_UNPACKED_IN_A_STREAM
     return (
         all(_dtype_of(matrix) in packing.DTYPES for matrix in matrices)
         and packing.pays(len(first["recurrent_kernel"]), row_steps)
-        and (row_steps > 1 or sum(matrix.size for matrix in matrices) > _MOST_LEFT_UNPACKED)
+        and (row_steps > 1 or sum(matrix.size for matrix in matrices) > few)
         and jax.sharding.get_abstract_mesh().empty
         # Otherwise `x` is traced only by `grad` or `vmap`, and this would pack on every call.
         and trace_cache.is_staging()

@@ -25,10 +25,18 @@ def is_under_vmap(trace: Trace) -> bool:
 
 
 def is_within_jit() -> bool:
+    return "jit" in _traced_for()
+
+
+def is_within_loop() -> bool:
+    return bool(_traced_for() & {"scan", "fori_loop", "while_body"})
+
+
+def _traced_for() -> set[str | None]:
     with take_current_trace() as current:
         frames = (getattr(trace, "frame", None) for trace in _outwards_from(current))
         origins = (getattr(frame, "debug_info", None) for frame in frames)
-        return any(getattr(origin, "traced_for", None) == "jit" for origin in origins)
+        return {getattr(origin, "traced_for", None) for origin in origins}
 
 
 def _outwards_from(trace: Trace) -> Iterator[Trace]:
