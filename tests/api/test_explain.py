@@ -236,3 +236,14 @@ def test_a_path_stays_text_in_a_notebook():
 def test_a_function_with_no_loop():
     report = jseq.explain(jnp.tanh, X)
     assert (list(report), str(report)) == ([], "No recurrence was found.")
+
+
+@pytest.mark.filterwarnings("ignore:A back end of jseq failed")
+@pytest.mark.parametrize("f", [rnn, jseq.fuse(rnn), gradient_of(jseq.fuse(rnn))])
+def test_a_failure_that_fuse_passes_over_is_a_reason(f, monkeypatch):
+    monkeypatch.setattr("jseq._src.loops.as_machine_code.MachineLoop", lambda *_: 1 / 0)
+    shapes = (3, 3), (101, 37, 3), (37, 3)
+    monkeypatch.setattr("jseq._src.loops.on_kernel.OnKernel.__init__", lambda *_: 1 / 0)
+    (row,) = jseq.explain(f, *(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
+    assert passes(row) == ("scan", "scan")
+    assert f is rnn or "failed on it: ZeroDivisionError" in str(row)

@@ -22,8 +22,10 @@ from jseq._src.core import checks
 from jseq._src.core.requests import Ask, Way
 from jseq._src.dispatch import choose, notes
 from jseq._src.dispatch.choose import Refusal
+from jseq._src.dispatch.machine_code import MachineCode
 from jseq._src.dispatch.notes import Note, Target
 from jseq._src.jax_utils import jaxprs, source_lines
+from jseq._src.linear import machine
 from jseq._src.loops import hooks
 from jseq._src.loops.analysis import analysis_of
 from jseq._src.loops.decision import Decision, decide
@@ -183,7 +185,7 @@ def _of_one_loop(equation: Any, scope: _Scope) -> _Sighting:
     is_backward, note = "transpose" in scope.transforms, scope.decided
     target = scope.targets[equation.params["call"].spec if "call" in equation.params else scan_p]
     if note:
-        decisions = [note.decision.on(target)] * 2
+        decisions = [_with_failure(note.decision.on(target))] * 2
         passes, obstacles = [_pass_of(decisions[0])] * 2, decisions[0].obstacles
     else:
         decisions, passes, obstacles = _undifferentiated(equation, scope, target)
@@ -216,6 +218,7 @@ def _undifferentiated(equation: Any, scope: _Scope, target: Target) -> tuple[Any
             decisions.append(decide(scan, asked or Ask.FASTEST, moving, target))
         except Refusal:  # of a gradient that has not been taken
             decisions.append(Decision(scan, moving))
+    decisions = list(map(_with_failure, decisions))
     obstacles = decisions[0].obstacles + decisions[1].obstacles
     given = [note for note in scope.notes if note.reason or note.obstacles]
     if request not in (None, Way.SCAN):
@@ -231,6 +234,15 @@ def _undifferentiated(equation: Any, scope: _Scope, target: Target) -> tuple[Any
     return decisions, [Pass("scan", f"{_NOT_FUSED}, which {gain}") for gain in gains], obstacles
 
 
+def _with_failure(decision: Decision) -> Decision:
+    """Looking for obstacles repeats any failure that `decide` passed over. That is the reason."""
+    try:
+        _ = decision.obstacles
+    except Exception as error:
+        return decision._replace(reason=f"a back end of jseq failed on it: {error!r}")
+    return decision
+
+
 def _pass_of(decision: Decision) -> Pass:
     is_slower = not (decision.route or decision.reason or decision.obstacles)
     reason = "it would not be faster on another back end" if is_slower else decision.reason
@@ -240,6 +252,9 @@ def _pass_of(decision: Decision) -> Pass:
 def _of_linear_recurrence(equation: Any, scope: _Scope) -> _Sighting:
     steps, *shape = (aval := equation.outvars[0].aval).shape
     own = Pass("scan", "jseq.linear_recurrence has its own loop, which is parallel on accelerators")
+    chain = equation.params["structure"].unflatten(atom.aval for atom in equation.invars)
+    if machine.runs(chain, scope.targets[equation.primitive]):
+        own = Pass(Way.MACHINE_CODE.value, "")
     row = Recurrence(source_lines.place_of(scope.callers), f"T={steps}, state {shape}", own, own)
     time = costs.nanoseconds(Way.SCAN, costs.XlaWork(steps, moved=3 * aval.size), False)
     return _Sighting(row, time * scope.repeats, steps, "transpose" in scope.transforms, row.sizes)
@@ -262,8 +277,11 @@ def _of_layer(equation: Any, scope: _Scope) -> Iterator[_Sighting]:
     def pass_of(job: Job) -> Pass:
         backend, why = choose.verdict(job)
         on_scan, on_kernel = cost.nanoseconds_of(job)
-        is_kernel = backend and backend.platform
-        return Pass("kernel", "", on_scan / on_kernel) if is_kernel else Pass("scan", why)
+        if not (backend and backend.platform):
+            return Pass("scan", why)
+        if isinstance(backend, MachineCode):  # It gains at least as much as the kernel would.
+            return Pass(Way.MACHINE_CODE.value, "", max(on_scan / on_kernel, 1.0))
+        return Pass(Way.KERNEL.value, "", on_scan / on_kernel)
 
     forward, backward = pass_of(job), pass_of(back)
     if equation.primitive.name == "jseq_tangent":

@@ -14,12 +14,13 @@ from jseq._src.backends.xla.taped_scan import SCAN
 from jseq._src.core import checks
 from jseq._src.core.cells import Equations
 from jseq._src.core.dtypes import arithmetic_dtype
+from jseq._src.dispatch.machine_code import MACHINE_CODE
 from jseq._src.jax_utils import onnx_tracing, sharded_types
 
 Implementation = Literal["xla", "native"] | None
 
-BACKENDS = (CUDA, CPU, SCAN)
-_NAMED = {None: BACKENDS, "native": BACKENDS[:-1], "xla": ()}
+BACKENDS = (CUDA, MACHINE_CODE, CPU, SCAN)
+_NAMED = {None: BACKENDS, "native": (CUDA, CPU), "xla": ()}
 _SCANS = {CellSpec: SCAN, StepSpec: STEP_SCAN}
 
 

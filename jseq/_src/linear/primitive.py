@@ -11,8 +11,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jseq._src.core import requests
+from jseq._src.dispatch import notes
+from jseq._src.dispatch.sharding import partition
 from jseq._src.jax_utils import onnx_tracing, sharded_types
-from jseq._src.linear import parallel, sequential
+from jseq._src.linear import machine, parallel, sequential
 from jseq._src.linear.chain import Chain, Decay, Order, at, decayed, delayed, zeroed
 
 _primitive = Primitive("jseq_linear_recurrence")
@@ -21,7 +23,7 @@ _primitive = Primitive("jseq_linear_recurrence")
 def solve(chain: Chain, order: Order) -> Array:
     """`h` at every step, of which there must be at least one."""
     if onnx_tracing.is_active():
-        return sequential.solve_by_scan(chain, order.reverse)
+        return sequential.solve_by_scan(chain, order)
     # XLA's CPU code for the sum over time, in a constant `a`'s gradient, is slower across these.
     if single := [axis for axis, size in enumerate(chain.b.shape) if axis and size == 1]:
         return lax.expand_dims(
@@ -69,11 +71,14 @@ def _abstract_result(*avals: Any, structure: Any, order: Order) -> Any:
 
 
 def _lower(form: Any, context: Any, *leaves: Any, structure: Any, order: Order) -> Any:
-    def run(*leaves: Array) -> list[Array]:
+    def run(form: Any, *leaves: Array) -> list[Array]:
         return [form.solve(structure.unflatten(leaves), order)]
 
+    notes.record(_primitive, target := notes.Target.of(context))
     with jax.disable_jit(False), requests.plain():
-        return mlir.lower_fun(run)(context, *leaves)
+        if machine.runs(structure.unflatten(context.avals_in), target):
+            return partition.lower_whole(context, functools.partial(run, machine), *leaves)
+        return mlir.lower_fun(functools.partial(run, form))(context, *leaves)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, structure: Any, order: Order) -> Any:

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jseq._src.backends.interface import overlaid
 from jseq._src.jax_utils import onnx_tracing
-from jseq._src.linear.chain import Chain, Order, at, decayed
+from jseq._src.linear.chain import Chain, Order, at, decayed, zeroed
 
 
 def solve(chain: Chain, order: Order) -> Array:
@@ -30,13 +31,20 @@ def solve(chain: Chain, order: Order) -> Array:
     return lax.fori_loop(1, b.shape[0], step, b)
 
 
-def solve_by_scan(chain: Chain, reverse: bool) -> Array:
-    """For ONNX Runtime, where updating `b` in place would copy it at every step."""
+def solve_by_scan(chain: Chain, order: Order) -> Array:
+    """For machine code, whose carry is in registers, and ONNX Runtime, which would copy `b`."""
     decay, b, state = chain
+    steps = b.shape[0]
+    varying = jax.tree.map(lambda a: a if a.shape[0] == steps else None, decay)
+    fixed = jax.tree.map(lambda a: a[0], decay)
+    is_first = None if state is not None else jnp.arange(steps) == order.ends(steps)[0]
 
-    def step(h: Array, now: Any) -> tuple[Array, Array]:
-        h = decayed(now[0], h, Order(reverse)) + now[1]
+    def step(carry: Array, now: Any) -> tuple[Array, Array]:
+        decay, b, is_first = overlaid(fixed, now[0]), *now[1:]
+        if order.transposed:  # The carry has been decayed already.
+            return decayed(decay, h := carry + b, order), h
+        h = zeroed(is_first, decayed(decay, carry, order)) + b
         return h, h
 
-    steps = jax.tree.map(lambda a: jnp.broadcast_to(a, (b.shape[0], *a.shape[1:])), decay), b
-    return onnx_tracing.scan(step, state[0], steps, reverse=reverse)[1]
+    first = jnp.zeros_like(b[0]) if state is None else state[0]
+    return onnx_tracing.scan(step, first, (varying, b, is_first), reverse=order.reverse)[1]

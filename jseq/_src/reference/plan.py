@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from jseq._src.core import requests
 from jseq._src.jax_utils.sharded_types import is_symbolic
 
 # Accelerators pay for every trip round a loop, and XLA does not capture loops in CUDA graphs.
@@ -51,6 +52,8 @@ def accelerator_plan(sizes: Sizes) -> ScanPlan:
 
 
 def cpu_plan(sizes: Sizes) -> ScanPlan:
+    if requests.current() is requests.Way.MACHINE_CODE:  # Its sums stay in registers.
+        return ScanPlan("inside", hoist_gradient=False)
     if is_symbolic(sizes):
         return ScanPlan(read_ahead=True)
     if sizes.steps == 0:

@@ -1,0 +1,114 @@
+"""jseq's own scans as machine code, and the back end that this makes for the smallest cells."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.interpreters import partial_eval as pe
+
+from jseq._src.backends.interface import Backend, Job, selected
+from jseq._src.backends.machine import linker
+from jseq._src.backends.machine.program import MachineLoop
+from jseq._src.backends.specs import StepSpec
+from jseq._src.backends.xla.taped_scan import SCAN
+from jseq._src.core import checks, requests
+from jseq._src.core.cells import GATE_PLANES
+from jseq._src.core.operands import Operands, Outputs
+from jseq._src.core.requests import Way
+from jseq._src.jax_utils import jaxprs
+from jseq._src.jax_utils.jaxpr_types import Equation
+
+# The kernel pads a row's units to a vector, whereas machine code has a row in each lane.
+_FEW_WEIGHTS = 64  # in the recurrent matrix, as an LSTM of 4 units has, or a plain RNN of 8
+_FEW_WEIGHTS_ON_MANY_ROWS = 256  # in inference
+_MANY_ROWS = 32
+_FEW_INPUTS = 16
+_ROWS_FOR_TWO_DIRECTIONS = 4  # The kernel gives each direction a thread.
+_LEAST_SLOTS = 4096  # steps times rows, below which the gain does not repay compiling
+# For a call's sequences and tape, of which machine code needs further copies. From about 32 MiB of
+# those in a whole program, XLA takes fresh pages on every call.
+MOST_BYTES = 8 << 20
+
+
+def with_compiled_loops(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, for a program that is being lowered for one CPU."""
+    with requests.asking(Way.MACHINE_CODE):
+        program, captured = jaxprs.traced(function, *arguments)
+    # XLA could not drop a result from a loop that is compiled already.
+    jaxpr, _ = pe.dce_jaxpr(program.jaxpr, [True] * len(program.jaxpr.outvars), instantiate=True)
+    return jaxprs.Traced(jaxpr, program.results)(captured, *arguments, apply=_compiling)
+
+
+def _compiling(equation: Equation, operands: list[Array]) -> Sequence[Array]:
+    if jaxprs.name_of(equation) in jaxprs.CALLS:
+        return jaxprs.evaluated(jaxprs.body_of(equation), operands, _compiling)
+    if branch := jaxprs.branch_for("cpu", equation):
+        return jaxprs.evaluated(branch, operands[1:], _compiling)
+    if equation.primitive.name != "scan":
+        return jaxprs.bind(equation, operands)
+    try:
+        loop = MachineLoop(equation.params, MOST_BYTES)
+        return loop(list(map(jnp.asarray, operands)), [var.aval for var in equation.outvars])
+    except Exception as error:  # Nobody has asked for machine code, so it must not stop them.
+        checks.warn(f"A back end of jseq failed on a loop, which runs without it: {error!r}")
+        return equation.primitive.bind(*operands, **requests.on_loop(equation.params, Way.SCAN))
+
+
+class MachineCode(Backend):
+    """A scan back end with its loops compiled, so it has that one's laws and its tape."""
+
+    platform = "cpu"
+
+    def __init__(self, scan: Backend) -> None:
+        self._scan = scan
+
+    @property
+    def for_traced_steps(self) -> Backend | None:
+        scan = self._scan.for_traced_steps
+        return scan and _OF_SCAN[scan]
+
+    def refuses(self, job: Job) -> str | None:
+        if not job.spec.equations:
+            return "a step of your own gets machine code as a fused scan"
+        if any(a.dtype not in (np.float32, bool) for a in jax.tree.leaves(job.layer)):
+            return "a built-in cell gets machine code only in float32"
+        if not isinstance(job.spec.equations.precision, lax.Precision | tuple):
+            return "machine code takes no algorithm for a product"
+        return linker.missing() if job.is_named or _pays(job) else "the kernel is faster"
+
+    def forward(self, job: Job, layer: Operands) -> Outputs:
+        return self._run(self._scan.forward, job, layer)
+
+    def backward(self, job: Job, layer: Operands, tape: Any, cotangents: Outputs) -> Any:
+        return self._run(self._scan.backward, job, layer, tape, cotangents)
+
+    def _run(self, one_pass: Callable[..., Any], job: Job, *operands: Any) -> Any:
+        return with_compiled_loops(lambda *a: selected(job.wanted, one_pass(job, *a)), *operands)
+
+
+_OF_SCAN = {scan: MachineCode(scan) for scan in (SCAN, SCAN.for_traced_steps)}
+MACHINE_CODE = _OF_SCAN[SCAN]
+
+
+def _pays(job: Job) -> bool:
+    """Whether it beats the kernel. The two passes of a gradient get the same answer."""
+    if job.layer.flags.mask is not None:  # The kernel skips masked steps, however many they are.
+        return False
+    cell = job.layer.cells[0][1] if isinstance(job.spec, StepSpec) else job.layer.cells[0]
+    inputs, (width, units) = cell.kernel.shape[-2], cell.recurrent_kernel.shape[-2:]
+    directions, axes = len(job.spec.reversed), (*job.members, *job.batch)
+    rows, abreast = math.prod(axes), max(axes, default=1)  # Only one axis goes along the lanes.
+    if abreast < min(rows, _MANY_ROWS) or (directions > 1 and rows < _ROWS_FOR_TWO_DIRECTIONS):
+        return False
+    is_easy = abreast >= _MANY_ROWS and not job.is_taped
+    planes = 1 + job.is_taped * (GATE_PLANES + len(job.layer.state))
+    floats = inputs + directions * planes * units // job.spec.equations.kind.gates
+    return (
+        inputs <= _FEW_INPUTS
+        and width * units <= (_FEW_WEIGHTS_ON_MANY_ROWS if is_easy else _FEW_WEIGHTS)
+        and _LEAST_SLOTS <= job.steps * rows <= MOST_BYTES / (4 * floats)
+    )
