@@ -49,7 +49,7 @@ def assert_slope_conforms(function, reference, args):
     "shape, structure, reverse",
     [
         ((4100, 1), {}, True),
-        ((120, 37), {"layers": 2, "bidirectional": True}, False),
+        ((120, 37, 2), {"layers": 2, "bidirectional": True}, False),
         pytest.param((700, 6), {"bias": False}, False, marks=pytest.mark.full),
     ],
 )
@@ -138,7 +138,7 @@ def test_the_kernel_keeps_what_it_does_better_or_alone():
 
 
 def test_constant_and_prepared_weights():
-    params, x, state = small("gru", 64, 64, 8)
+    params, x, state = small("gru", 64, 64)
     expected = oracle.run("gru", params, x, state)
     assert runs_on(lambda x: jseq.gru(params, x), x) == {"machine"}
     assert_close(jax.jit(lambda x: jseq.gru(params, x, state))(x), expected)

@@ -23,11 +23,12 @@ from jseq._src.jax_utils import jaxprs
 from jseq._src.jax_utils.jaxpr_types import Equation
 
 # The kernel pads a row's units to a vector, whereas machine code has a row in each lane.
-_FEW_WEIGHTS = 64  # in the recurrent matrix, as an LSTM of 4 units has, or a plain RNN of 8
-_FEW_WEIGHTS_ON_MANY_ROWS = 256  # in inference
+_FEW_RECURRENT_WEIGHTS = 64  # as an LSTM of 4 units has, or a plain RNN of 8
+_FEW_WEIGHTS = 256  # in both matrices
+_FEW_WEIGHTS_OF_A_VARIANT = 96  # Its gradient repeats the forward pass.
 _MANY_ROWS = 32
-_FEW_INPUTS = 16
-_ROWS_FOR_TWO_DIRECTIONS = 4  # The kernel gives each direction a thread.
+# The kernel gives each direction a thread.
+_FEW_WEIGHTS_OF_EACH_DIRECTION, _ROWS_FOR_TWO_DIRECTIONS = 64, 4
 _LEAST_SLOTS = 4096  # steps times rows, below which the gain does not repay compiling
 # For a call's sequences and tape, of which machine code needs further copies. From about 32 MiB of
 # those in a whole program, XLA takes fresh pages on every call.
@@ -98,17 +99,18 @@ def _pays(job: Job) -> bool:
     """Whether it beats the kernel. The two passes of a gradient get the same answer."""
     if job.layer.flags.mask is not None:  # The kernel skips masked steps, however many they are.
         return False
-    cell = job.layer.cells[0][1] if isinstance(job.spec, StepSpec) else job.layer.cells[0]
+    is_variant = isinstance(job.spec, StepSpec)
+    cell = job.layer.cells[0][1] if is_variant else job.layer.cells[0]
     inputs, (width, units) = cell.kernel.shape[-2], cell.recurrent_kernel.shape[-2:]
     directions, axes = len(job.spec.reversed), (*job.members, *job.batch)
     rows, abreast = math.prod(axes), max(axes, default=1)  # Only one axis goes along the lanes.
     if abreast < min(rows, _MANY_ROWS) or (directions > 1 and rows < _ROWS_FOR_TWO_DIRECTIONS):
         return False
-    is_easy = abreast >= _MANY_ROWS and not job.is_taped
     planes = 1 + job.is_taped * (GATE_PLANES + len(job.layer.state))
     floats = inputs + directions * planes * units // job.spec.equations.kind.gates
+    most = _FEW_WEIGHTS_OF_A_VARIANT if is_variant else _FEW_WEIGHTS
     return (
-        inputs <= _FEW_INPUTS
-        and width * units <= (_FEW_WEIGHTS_ON_MANY_ROWS if is_easy else _FEW_WEIGHTS)
+        width * units <= _FEW_RECURRENT_WEIGHTS
+        and (inputs + width) * units <= (_FEW_WEIGHTS_OF_EACH_DIRECTION if directions > 1 else most)
         and _LEAST_SLOTS <= job.steps * rows <= MOST_BYTES / (4 * floats)
     )
