@@ -24,6 +24,7 @@ WORDS: dict[str, dict] = {
     "gru": {"cell": "gru"},
     "training": {"task": "training"},
     **{flag: {flag: True} for flag in ("ragged", "resets", "stateful")},
+    "streamed": {"stateful": True, "streamed": True},
     **{dtype: {"dtype": dtype} for dtype in ("bfloat16", "float16", "mixed", "int8")},
 }
 
@@ -42,6 +43,8 @@ class Case:
     ragged: bool = False  # lengths uniform in 1..T
     resets: bool = False
     stateful: bool = False  # starts from a random state
+    # As a server calls it: with pauses, NumPy in and out, and the state that the last call left.
+    streamed: bool = False
     # "mixed" is float32 parameters with a bfloat16 input, and "int8" is quantised from float32.
     dtype: str = "float32"
     complex: bool = False  # for the cell "linear"
@@ -61,6 +64,8 @@ class Case:
             )
         if unknown := [word for word in words if word not in WORDS]:
             raise ValueError(f"expected any of {', '.join(WORDS)} after the shape, got {unknown}")
+        if "streamed" in words and {"training", "ragged", "resets"} & set(words):
+            raise ValueError(f"a streamed case is inference on whole chunks, got {text!r}")
         return cls(*shape, **{key: value for w in words for key, value in WORDS[w].items()})
 
     @property
@@ -70,7 +75,13 @@ class Case:
     @property
     def label(self) -> str:
         words = [*filter(None, [self.variant]), self.cell, self.task]
-        flags = "ragged", "resets", "stateful", "complex", "constant"
+        flags = (
+            "ragged",
+            "resets",
+            "streamed" if self.streamed else "stateful",
+            "complex",
+            "constant",
+        )
         words += [flag for flag in flags if getattr(self, flag)]
         words += [self.dtype] * (self.dtype != "float32")
         return f"{','.join(map(str, self.shape))} {' '.join(words)}"

@@ -84,9 +84,10 @@ DENSE = _cases(
 RAGGED = _cases(
     (100, 32, 128, 128, 1, 2), (28, 256, 32, 64, 1, 2), (200, 16, 256, 256, 1, 1), ragged=True
 )
+STREAMED: dict[str, Any] = {"stateful": True, "streamed": True}
 # With a state, or a one-step call could skip the recurrent product altogether.
 SHORT = [
-    Case(steps, batch, 256, 512, 1, directions, stateful=True)
+    Case(steps, batch, 256, 512, 1, directions, **STREAMED)
     for directions, steps, batch in product((1, 2), (1, 5, 8), (1, 8, 16))
 ]
 # Sizes that fit no tile, and deep narrow stacks: they show whether rules were tuned, or shapes.
@@ -107,8 +108,10 @@ ODD_RAGGED = _cases(
     ragged=True,
 )
 ODD_SHORT = _cases(
-    (2, 1, 300, 650), (1, 3, 100, 100), (3, 7, 50, 100, 2, 2), (6, 50, 100, 300), stateful=True
+    (2, 1, 300, 650), (1, 3, 100, 100), (3, 7, 50, 100, 2, 2), (6, 50, 100, 300), **STREAMED
 )
+# One frame through a small model, as in voice detection or keyword spotting.
+FRAMES = _cases((1, 1, 40, 64), (1, 1, 64, 128), (1, 1, 40, 64, 3), (1, 1, 128, 256), **STREAMED)
 # Where the kernel waits for its weights.
 FEW_ROWS = _cases(
     (1, 1, 256, 512),
@@ -265,6 +268,14 @@ def for_cpu() -> list[Suite]:
                 ["linear-scan", "linear-associative"],
             )
             for numbers in ("real", "complex")
+        ),
+        Suite(
+            "frames",
+            "One frame through a small model, with constant weights",
+            _vary(FRAMES, cell=CELLS),
+            PEERS,
+            "jseq-constant",
+            beside=["jseq-prepared"],
         ),
         Suite(
             "rollout",

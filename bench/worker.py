@@ -7,6 +7,7 @@ import re
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -20,6 +21,8 @@ from bench.machine import usable_cores
 
 # A call this long does not gain from the warm caches that a second one would find.
 LONG_CALL_SECONDS = 0.05
+# Between the calls of a stream. XLA's threads fall asleep in it, as they do between real frames.
+PAUSE_SECONDS = 5e-4
 
 
 class Runner:
@@ -58,8 +61,10 @@ class Runner:
         return figures, outputs
 
     def sample(self, name: str, case: Case, budget: float) -> float:
-        """The fastest of the calls that fit into `budget` seconds."""
+        """The fastest of the calls that fit into `budget` seconds, or a stream's median."""
         run, times = self.trials[name, case].run, []
+        if case.streamed:
+            return _median_after_pauses(run, budget)
         while sum(times) < (budget if len(times) > 1 else max(budget, LONG_CALL_SECONDS)):
             start = time.perf_counter()
             run()
@@ -80,6 +85,17 @@ class Runner:
     def clear(self) -> None:
         self.trials.clear()
         gc.collect()
+
+
+def _median_after_pauses(run: Callable[[], Any], budget: float) -> float:
+    end, times = time.perf_counter() + budget, []
+    while len(times) < 3 or time.perf_counter() < end:
+        resumed = time.perf_counter() + PAUSE_SECONDS
+        while (start := time.perf_counter()) < resumed:  # A server has other work, and stays awake.
+            pass
+        run()
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
 
 
 def _forget_programs() -> None:

@@ -24,6 +24,17 @@ class Trial(NamedTuple):
     enqueue: Callable[[], Any] | None = None  # `run`, without waiting for the device
 
 
+def streaming(step: Callable[[Any], tuple[Any, Any]], state: Any) -> Callable[[], Any]:
+    """A trial's `run`, from `step(state) -> (y, state)`. Each call gets the state of the last."""
+
+    def run() -> Any:
+        nonlocal state
+        y, state = step(state)
+        return y
+
+    return run
+
+
 @dataclass(frozen=True)
 class Contender:
     name: str

@@ -29,18 +29,20 @@ def build(case: Case) -> Trial:
             leaves = [leaf[row].astype(dtype) for leaf in data.state]
         return (leaves[1], leaves[0]) if case.cell == "lstm" else leaves[0]
 
-    def forward(data: Data) -> tuple[jax.Array, None]:
-        x = data.x
+    def forward(data: Data) -> tuple[jax.Array, Any]:
+        x, finals = data.x, []
         for layer in range(case.layers):
             halves = []
             for direction, name in enumerate(case.cell_names(layer)):
                 cell = make_cell(data.params[name], layer)
                 carry = initial_carry(data, layer * case.directions + direction)
-                halves.append(_scan(cell, carry, x, data, reverse=direction == 1))
+                carry, y = _scan(cell, carry, x, data, reverse=direction == 1)
+                halves.append(y)
+                finals.append(carry[::-1] if case.cell == "lstm" else (carry,))
             x = jnp.concatenate(halves, axis=-1)
         if case.ragged and case.task == "training":  # Flax's outputs run on through the padding
             x = jnp.where(jnp.arange(case.steps)[:, None, None] < data.lengths[:, None], x, 0)
-        return x, None
+        return x, tuple(map(jnp.stack, zip(*finals, strict=True))) if case.streamed else None
 
     return jax_trials.recurrent_trial(case, forward)
 
@@ -52,10 +54,10 @@ def _cell_graph(case: Case, layer: int) -> nnx.GraphDef:
     )
 
 
-def _scan(cell: nnx.Module, carry: Any, x: jax.Array, data: Data, *, reverse: bool) -> jax.Array:
+def _scan(cell: nnx.Module, carry: Any, x: jax.Array, data: Data, *, reverse: bool) -> Any:
     if data.resets is None:
         rnn = nnx.RNN(cell, time_major=True, reverse=reverse, keep_order=True, rngs=False)
-        return rnn(x, initial_carry=carry, seq_lengths=data.lengths)
+        return rnn(x, initial_carry=carry, seq_lengths=data.lengths, return_carry=True)
 
     def step(carry: Any, inputs: tuple[jax.Array, jax.Array]) -> tuple[Any, jax.Array]:
         x, reset = inputs
@@ -63,4 +65,4 @@ def _scan(cell: nnx.Module, carry: Any, x: jax.Array, data: Data, *, reverse: bo
 
     # Going backwards, an episode begins one step after the flag that opens the next.
     resets = jnp.pad(data.resets[1:], ((0, 1), (0, 0))) if reverse else data.resets
-    return jax.lax.scan(step, carry, (x, resets), reverse=reverse)[1]
+    return jax.lax.scan(step, carry, (x, resets), reverse=reverse)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bench.cases import Arrays, Case, Data, make_data
-from bench.contenders import COMPARED_LEAVES, Trial
+from bench.contenders import COMPARED_LEAVES, Trial, streaming
 
 # Returns `y`, and the final state as a tuple where the contender gives one.
 Forward = Callable[[Data], tuple[jax.Array, Any]]
@@ -58,6 +58,8 @@ def recurrent_trial(
 ) -> Trial:
     data = device_data(case)
     data = data._replace(params=prepare(data.params))
+    if case.streamed:
+        return _streamed_trial(forward, data, constant)
     if constant:
         return jitted_trial(
             lambda rest: forward(rest._replace(params=data.params)),
@@ -72,3 +74,17 @@ def recurrent_trial(
         return squared_sum(forward(rest._replace(params=params))[0])
 
     return jitted_trial(jax.grad(loss), data.params, data._replace(params={}), read=read_gradients)
+
+
+def _streamed_trial(forward: Forward, data: Data, constant: bool) -> Trial:
+    @jax.jit
+    def served(params: Any, x: jax.Array, state: Any) -> Any:
+        return forward(Data(data.params if constant else params, x, state, None, None))
+
+    params, x = None if constant else data.params, np.array(data.x)
+
+    def step(state: Any) -> tuple[np.ndarray, Any]:
+        y, state = served(params, x, state)
+        return np.asarray(y), state
+
+    return Trial(streaming(step, data.state), lambda y: read_y((y,)))

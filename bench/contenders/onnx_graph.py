@@ -14,11 +14,11 @@ OPSET, IR_VERSION = 17, 8
 
 class Graph(NamedTuple):
     model: bytes
-    feeds: Arrays
+    feeds: Arrays  # `x` is the first
 
 
 def build_graph(case: Case, *, padded: bool) -> Graph:
-    """The output is `y` as `[T, D, B, H]`.
+    """The output is `y` as `[T, D, B, H]`, and in a stream then the next value of each other feed.
 
     With `padded`, the recurrent nodes are not told the lengths: they run through the padding, and
     the backward direction is a forward node between two reversals.
@@ -27,6 +27,7 @@ def build_graph(case: Case, *, padded: bool) -> Graph:
     nodes, constants, feeds = [], {}, {"x": data.x}
     if case.ragged and not (padded and case.directions == 1):
         feeds["lengths"] = case.lengths().astype(np.int64 if padded else np.int32)
+    finals: Arrays = {}
     leaves = ["h", "c"] if case.cell == "lstm" else ["h"]
 
     def add(op: str, *inputs: str | np.ndarray, **attributes: object) -> str:
@@ -50,13 +51,18 @@ def build_graph(case: Case, *, padded: bool) -> Graph:
         feeds.update(state)
         bias = np.concatenate([stacked("bias"), np.zeros_like(stacked("bias"))], axis=1)
         lengths = "lengths" if case.ragged and not padded else ""
-        return add(
+        y = add(
             case.cell.upper(),
             *(x, stacked("kernel"), stacked("recurrent_kernel"), bias, lengths, *state),
             hidden_size=case.hidden,
             direction="bidirectional" if len(cells) == 2 else "forward",
             **({"linear_before_reset": 1} if case.cell == "gru" else {}),
         )
+        if case.streamed:
+            following = {f"next_{name}": array for name, array in state.items()}
+            nodes[-1].output.extend(following)
+            finals.update(following)
+        return y
 
     def reverse(x: str) -> str:
         return add("ReverseSequence", x, "lengths", time_axis=0, batch_axis=1)
@@ -86,7 +92,7 @@ def build_graph(case: Case, *, padded: bool) -> Graph:
         nodes,
         case.cell,
         [described(*item) for item in feeds.items()],
-        [described(y, output)],
+        [described(*item) for item in ({y: output} | finals).items()],
         [numpy_helper.from_array(array, name) for name, array in constants.items()],
     )
     opsets = [helper.make_opsetid("", OPSET)]

@@ -1,7 +1,8 @@
-"""OpenVINO, tuned for latency and held to float32, with no copy of its inputs or outputs."""
+"""OpenVINO, tuned for latency and held to float32, with no copies unless it is streamed."""
 
 import time
 
+import numpy as np
 import openvino
 
 from bench.cases import Case
@@ -20,6 +21,18 @@ def build(case: Case, padded: bool = False, threads: int = 0) -> Trial:
     seconds = time.perf_counter() - start
     for name, array in graph.feeds.items():
         request.set_tensor(name, openvino.Tensor(array))
+    if case.streamed:
+        x, *state = (tensor.data for tensor in request.input_tensors)
+        y, *final = (tensor.data for tensor in request.output_tensors)
+
+        def run() -> np.ndarray:
+            np.copyto(x, graph.feeds["x"])
+            request.infer(share_outputs=True)
+            for old, new in zip(state, final, strict=True):
+                np.copyto(old, new)
+            return y.copy()
+
+        return Trial(run, onnx_graph.read_y, seconds)
     return Trial(
         lambda: request.infer(share_outputs=True),
         lambda outputs: onnx_graph.read_y(outputs[0]),

@@ -1,4 +1,4 @@
-"""ONNX Runtime, fully optimised, with its inputs and its output bound in advance."""
+"""ONNX Runtime, fully optimised, with its arrays bound in advance unless it is streamed."""
 
 import os
 import tempfile
@@ -11,7 +11,7 @@ import onnxruntime
 from onnxruntime import quantization
 
 from bench.cases import Case
-from bench.contenders import Trial, Unavailable, onnx_graph
+from bench.contenders import Trial, Unavailable, onnx_graph, streaming
 from bench.machine import usable_cores
 
 onnxruntime.disable_telemetry_events()
@@ -39,6 +39,14 @@ def build(case: Case, padded: bool = False, threads: int = 0) -> Trial:
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     seconds = time.perf_counter() - start
     outputs = session.get_outputs()
+    if case.streamed:
+        names, (x, *first) = [output.name for output in outputs], graph.feeds.values()
+
+        def step(state: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+            y, *state = session.run(names, dict(zip(graph.feeds, (x, *state), strict=True)))
+            return y, state
+
+        return Trial(streaming(step, first), onnx_graph.read_y, seconds)
 
     binding = session.io_binding()
     for name, array in graph.feeds.items():

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from bench.cases import Arrays, Case, make_data
-from bench.contenders import COMPARED_LEAVES, Trial, Unavailable
+from bench.contenders import COMPARED_LEAVES, Trial, Unavailable, streaming
 
 torch.set_flush_denormal(True)  # as XLA does
 torch.backends.cudnn.allow_tf32 = True  # as JAX does by default
@@ -108,6 +108,15 @@ def build(
         model = torch.ao.quantization.quantize_dynamic(model, {nn.LSTM, nn.GRU}, torch.qint8)
     x, mask, lengths = tensor(data.x), tensor(case.mask()), torch.from_numpy(case.lengths()).long()
     state = data.state and [tensor(leaf) for leaf in data.state]
+    if case.streamed:
+
+        @torch.inference_mode()
+        def step(state: Any) -> tuple[np.ndarray, Any]:
+            y, state = model.rnn(tensor(data.x), state)
+            return _numpy(y), state
+
+        model.eval()
+        return Trial(streaming(step, state and _as_state(state)), lambda y: {"y": y})
     packed = case.ragged and not padded
     if packed:  # once, outside the timing
         x = pack_padded_sequence(x, lengths, enforce_sorted=False)

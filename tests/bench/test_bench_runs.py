@@ -1,5 +1,6 @@
 """The benchmark's contenders and processes at toy sizes. No figure is compared with a bound."""
 
+import importlib
 import json
 import re
 import time
@@ -19,6 +20,7 @@ from bench.contenders import (
     COMPARED_LEAVES,
     Contender,
     flax_nnx,
+    for_cpu,
     jax_cudnn,
     jax_trials,
     linear,
@@ -59,6 +61,22 @@ def test_contender_computes_the_case(contender, case):
         pytest.skip("no cuDNN on TPU")
     trial = contender.build(case)
     assert_close(trial.read(trial.run()), expected_outputs(case))
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+@pytest.mark.parametrize("contender", ["jseq", "jseq-constant", "flax", "onnxruntime", "openvino"])
+def test_a_stream_gives_numpy_and_passes_its_state_on(contender, cell):
+    entrant, case = for_cpu()[contender], Case(2, 3, 4, 6, 2, 2, cell, stateful=True, streamed=True)
+    if contender in ("onnxruntime", "openvino"):
+        pytest.importorskip(contender)
+    trial = importlib.import_module(entrant.module).build(case, **entrant.options)
+    params, x, state, *_ = make_data(case)
+    state = state if cell == "lstm" else state[0]
+    for _ in range(3):
+        y, state = oracle.run(cell, params, x, state)
+        result = trial.run()
+        assert isinstance(result, np.ndarray)
+        assert_close(trial.read(result), {"y": y})
 
 
 @pytest.mark.parametrize("constant", [False, True])
