@@ -14,6 +14,7 @@ from jseq._src.backends.interface import Backend, Job, selected
 from jseq._src.backends.machine import linker
 from jseq._src.backends.machine.program import MachineLoop
 from jseq._src.backends.specs import StepSpec
+from jseq._src.backends.xla.step_scan import STEP_SCAN
 from jseq._src.backends.xla.taped_scan import SCAN
 from jseq._src.core import checks, requests
 from jseq._src.core.cells import GATE_PLANES
@@ -39,8 +40,9 @@ def with_compiled_loops(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, for a program that is being lowered for one CPU."""
     with requests.asking(Way.MACHINE_CODE):
         program, captured = jaxprs.traced(function, *arguments)
+    jaxpr: Any = program.jaxpr
     # XLA could not drop a result from a loop that is compiled already.
-    jaxpr, _ = pe.dce_jaxpr(program.jaxpr, [True] * len(program.jaxpr.outvars), instantiate=True)
+    jaxpr, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
     return jaxprs.Traced(jaxpr, program.results)(captured, *arguments, apply=_compiling)
 
 
@@ -68,9 +70,8 @@ class MachineCode(Backend):
         self._scan = scan
 
     @property
-    def for_traced_steps(self) -> Backend | None:
-        scan = self._scan.for_traced_steps
-        return scan and _OF_SCAN[scan]
+    def for_traced_steps(self) -> Backend:
+        return _FOR_VARIANTS
 
     def refuses(self, job: Job) -> str | None:
         if not job.spec.equations:
@@ -91,8 +92,7 @@ class MachineCode(Backend):
         return with_compiled_loops(lambda *a: selected(job.wanted, one_pass(job, *a)), *operands)
 
 
-_OF_SCAN = {scan: MachineCode(scan) for scan in (SCAN, SCAN.for_traced_steps)}
-MACHINE_CODE = _OF_SCAN[SCAN]
+MACHINE_CODE, _FOR_VARIANTS = MachineCode(SCAN), MachineCode(STEP_SCAN)
 
 
 def _pays(job: Job) -> bool:

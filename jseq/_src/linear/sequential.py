@@ -40,7 +40,8 @@ def solve_by_scan(chain: Chain, order: Order) -> Array:
     is_first = None if state is not None else jnp.arange(steps) == order.ends(steps)[0]
 
     def step(carry: Array, now: Any) -> tuple[Array, Array]:
-        decay, b, is_first = overlaid(fixed, now[0]), *now[1:]
+        varying, b, is_first = now
+        decay = overlaid(fixed, varying)
         if order.transposed:  # The carry has been decayed already.
             return decayed(decay, h := carry + b, order), h
         h = zeroed(is_first, decayed(decay, carry, order)) + b
