@@ -92,6 +92,7 @@ def test_an_ensemble(kind):
 def test_a_sharded_batch(kind, axis_type):
     params, *rows = small(kind, batch=36)
     mesh = jax.make_mesh((jax.device_count(),), ("rows",), (axis_type,))
+    params = jax.device_put(params, jax.NamedSharding(mesh, jax.P()))
     args = params, *jax.device_put(rows, jax.NamedSharding(mesh, jax.P(None, "rows")))
     with jax.set_mesh(mesh):
         assert_slope_conforms(

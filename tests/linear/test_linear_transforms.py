@@ -165,7 +165,7 @@ def test_gradient_is_the_recurrence_backwards_and_saves_only_a_and_h(constant, f
 @pytest.mark.cpu
 def test_the_loop_copies_no_whole_sequence():
     """It works in place, and a copy for each step would make its time quadratic in T."""
-    lowered = jax.jit(training).lower(*training_problem(77, (2,), 5))
+    lowered = jax.jit(training).lower(*training_problem(77, (2,), 50))  # too wide for machine code
     program = lowered.compile({"xla_backend_optimization_level": 3}).as_text()
     inner_computations = program.partition("\nENTRY")[0]
     assert "dynamic-update-slice" in inner_computations
