@@ -46,11 +46,10 @@ def run_text(text, buffers, *, tasks=1, scratch_bytes=0):
         ]
 
 
-def run(code, operands, result_types, *, tasks, threads, scratch_bytes, aliases, layouts=None):
+def run(code, operands, result_types, *, tasks, threads, scratch_bytes):
     """`call.run`, emulated. A result that is not written has all its bits set."""
     count, types = len(operands), [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in result_types]
     text = linker.module_text(code, count + len(types))
-    orders = layouts or [None] * (count + len(types))
 
     def on_host(*arrays):
         arrays = [*map(np.asarray, arrays)]
@@ -58,14 +57,7 @@ def run(code, operands, result_types, *, tasks, threads, scratch_bytes, aliases,
             np.full(t.size * t.dtype.itemsize, 255, "u1").view(t.dtype).reshape(t.shape)
             for t in types
         ]
-        for operand, result in aliases.items():
-            arrays[count + result] = arrays[operand]
-        axes = [list(order or range(a.ndim)) for a, order in zip(arrays, orders, strict=True)]
-        buffers = map(np.transpose, arrays, axes)
-        buffers = run_text(text, buffers, tasks=tasks, scratch_bytes=scratch_bytes)
-        return [b.transpose(np.argsort(order)) for b, order in zip(buffers, axes, strict=True)][
-            count:
-        ]
+        return run_text(text, arrays, tasks=tasks, scratch_bytes=scratch_bytes)[count:]
 
     # As bytes, since a callback's thread may not share this one's setting of 64 bits.
     def on_bytes(*arrays):

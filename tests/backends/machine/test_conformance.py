@@ -208,7 +208,7 @@ def written(cases, lanes, shared, rows):
 
 def launched(code, arrays, dtypes):
     types = [jax.ShapeDtypeStruct(arrays[0].shape, dtype) for dtype in dtypes]
-    run = functools.partial(call.run, code, tasks=1, threads=1, scratch_bytes=0, aliases={})
+    run = functools.partial(call.run, code, tasks=1, threads=1, scratch_bytes=0)
     return map(np.asarray, jax.jit(lambda *operands: run(operands, types))(*arrays))
 
 

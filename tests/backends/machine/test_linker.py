@@ -50,7 +50,7 @@ def store(name, index, value):
 
 
 def run(code, operands, results, **options):
-    defaults = {"tasks": 1, "threads": 1, "scratch_bytes": 0, "aliases": {}}
+    defaults = {"tasks": 1, "threads": 1, "scratch_bytes": 0}
     return call.run(code, operands, results, **defaults | options)
 
 
@@ -117,15 +117,15 @@ def test_each_task_runs_once_with_scratch_of_its_own(tasks, threads):
     with ir.Code() as code:
         with ir.counted(1001) as n:
             store("%scratch", n, TASK.astype(ir.I32))
-        total = ir.Variable(load("%buffer1", TASK, ir.I32))
+        # The operand is counted up in place, so that a task which ran twice would show it.
+        total = ir.Variable(load("%buffer0", TASK, ir.I32))
         with ir.counted(1001) as n:
             total.set(total.get() + load("%scratch", n, ir.I32))
-        store("%buffer1", TASK, total.get() + 1)
-    x = np.zeros(1001, "i4")
-    options = {"tasks": tasks, "threads": threads, "scratch_bytes": 4004, "aliases": {0: 0}}
-    (actual,) = run(code, [x], [x], **options)
+        store("%buffer0", TASK, total.get() + 1)
+    x = jnp.zeros(1001, "i4")
+    jax.block_until_ready(run(code, [x], [x], tasks=tasks, threads=threads, scratch_bytes=4004))
     n = np.arange(1001)
-    np.testing.assert_array_equal(actual, (n < tasks) * (1001 * n + 1))
+    np.testing.assert_array_equal(x, (n < tasks) * (1001 * n + 1))
 
 
 def scratches_used(threads):
@@ -166,28 +166,6 @@ def test_the_widest_registers_are_used(isa, register):
     text = linker.assembly(linker.module_text(mapping(lambda a: a * a), 2), isa)
     assert register in text
     assert isa == "avx512" or "zmm" not in text
-
-
-def test_an_aliased_operand_is_the_start_of_its_result_and_is_not_changed(everywhere):
-    with ir.Code() as code:
-        store("%buffer2", TASK, load("%buffer2", TASK) + load("%buffer1", 7 - TASK))
-
-    @jax.jit
-    def function(x):
-        return run(code, [x, x], [x], tasks=8, aliases={0: 0})[0], x
-
-    actual, x = function(jnp.asarray(X))
-    np.testing.assert_array_equal(actual, np.where(X < 8, 7, X))
-    np.testing.assert_array_equal(x, X)
-
-
-def test_layouts(everywhere):
-    x, code = X.reshape(2, 4, 8), mapping(lambda a: a)
-    flat = jax.ShapeDtypeStruct((64,), "f4")
-    (there,) = run(code, [x], [flat], tasks=4, layouts=[(2, 0, 1), None])
-    np.testing.assert_array_equal(there, x.transpose(2, 0, 1).ravel())
-    back = jax.jit(lambda a: run(code, [a], [x], tasks=4, layouts=[None, (2, 0, 1)])[0])(there)
-    np.testing.assert_array_equal(back, x)
 
 
 def test_inside_a_loop():

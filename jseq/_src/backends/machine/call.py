@@ -1,6 +1,6 @@
 """Puts machine code in a JAX program. csrc/call.cc runs it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -23,26 +23,11 @@ def run(
     tasks: int,
     threads: int,
     scratch_bytes: int,
-    aliases: Mapping[int, int],
-    layouts: Sequence[Sequence[int] | None] | None = None,
 ) -> list[Array]:
-    """Runs `code` once for each task, in any order. Each thread has its own scratch, not zeroed.
-
-    `aliases` maps an operand to the result that starts as it. `layouts` has the axes of each
-    operand and then of each result, from the slowest in memory to the fastest, or None for C's.
-    """
-    count, buffers = len(operands), len(operands) + len(result_types)
-    orders = layouts or [None] * buffers
-    call = jax.ffi.ffi_call(
-        TARGET,
-        list(result_types),
-        input_layouts=orders[:count],
-        output_layouts=orders[count:],
-        input_output_aliases=dict(aliases),
-    )
-    results = call(
+    """Runs `code` once for each task, in any order. Each thread has its own scratch, not zeroed."""
+    results = jax.ffi.ffi_call(TARGET, list(result_types))(
         *operands,
-        code=linker.compiled(linker.module_text(code, buffers)),
+        code=linker.compiled(linker.module_text(code, len(operands) + len(result_types))),
         isa=linker.isa(),
         tasks=np.int64(tasks),
         threads=np.int64(threads),

@@ -214,7 +214,6 @@ class _Written:
             tasks=self.tasks,
             threads=self.threads,
             scratch_bytes=self.code.scratch,
-            aliases={},
         )
         return list(map(restored, self._body.outvars, results))
 
