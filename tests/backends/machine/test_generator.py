@@ -18,7 +18,7 @@ from jax import lax
 
 import jseq
 from jseq._src.backends.costs import Way
-from jseq._src.backends.machine import call
+from jseq._src.backends.machine import call, program
 from jseq._src.loops import memory
 
 pytestmark = pytest.mark.cpu
@@ -36,6 +36,13 @@ def as_machine_code(f, *arrays):
         results = jax.jit(jseq.fuse(f, implementation=Way.MACHINE_CODE))(*arrays)
     assert run.called
     return results
+
+
+def code_of(f, *arrays):
+    """That of its last loop."""
+    with mock.patch.object(call, "run", wraps=call.run) as run:
+        jax.jit(jseq.fuse(f, implementation=Way.MACHINE_CODE)).lower(*arrays)
+    return run.call_args.args[0]
 
 
 def assert_as_plain(f, *arrays):
@@ -198,6 +205,32 @@ def test_an_array_in_memory(step):
 def test_float64(step, rows, width):
     with jax.enable_x64():
         assert_as_plain(scanned(step), *drawn(rows, width, np.float64))
+
+
+@pytest.mark.quick(3)
+@pytest.mark.parametrize("rows, width, spare_bytes", [(19, 3, 1 << 20), (40, 5, 0), (17, 17, 0)])
+@pytest.mark.parametrize("step", ROW_STEPS)
+def test_rows_that_meet_at_each_step(step, rows, width, spare_bytes):
+    def f(h, xs, ns):
+        def together(h, x):
+            h, ys = jax.vmap(step, (0, 0, 0, None))(h, *x)
+            return h - h.max() / 9, ys
+
+        return lax.scan(together, h, (xs, ns, jnp.arange(STEPS, dtype=np.int32)))
+
+    with (
+        mock.patch.object(memory, "SPARE_BYTES", spare_bytes),
+        mock.patch.object(program, "_long_axis", return_value=rows),
+    ):
+        assert_as_plain(f, *drawn(rows, width))
+
+
+def test_rows_that_meet_still_fill_the_vectors():
+    def f(h):
+        return lax.scan(lambda h, _: (jnp.tanh(h - h.max()), None), h, length=50)
+
+    tall, wide = (code_of(f, np.zeros(shape, "f4")).work for shape in [(128, 2), (2, 128)])
+    assert tall["instructions"] == pytest.approx(wide["instructions"], rel=0.1)
 
 
 @pytest.mark.quick(2)
@@ -418,12 +451,8 @@ def test_the_gradient_of_look_ups_costs_only_the_elements_that_they_read(width):
         return lax.scan(step, table[0], jnp.arange(steps))[0].sum()
 
     def work(rows, steps):
-        with mock.patch.object(call, "run", wraps=call.run) as run:
-            fused = jseq.fuse(jax.grad(loss), implementation=Way.MACHINE_CODE)
-            jax.jit(fused, static_argnums=1).lower(
-                jax.ShapeDtypeStruct((rows, width), np.float32), steps
-            )
-        return run.call_args.args[0].work["instructions"]
+        table = jax.ShapeDtypeStruct((rows, width), np.float32)
+        return code_of(lambda a: jax.grad(loss)(a, steps), table).work["instructions"]
 
     assert_as_plain(jax.grad(loss), np.float32(np.random.default_rng(0).random((9, width)) / width))
     assert work(1000, 90) - work(1000, 9) == pytest.approx(work(100, 90) - work(100, 9))
@@ -439,7 +468,7 @@ def test_the_shares_of_a_large_total_count_against_the_bound_on_memory():
 
 
 def test_an_endless_loop_in_a_step_that_never_runs():
-    program = """
+    script = """
 import jax, jseq
 from jax import lax
 from jseq._src.backends.costs import Way
@@ -450,12 +479,12 @@ def f(count, stride):
 
 print(jax.jit(jseq.fuse(f, implementation=Way.MACHINE_CODE))(0, 0))
 """
-    assert run_python("-c", "import signal; signal.alarm(15)" + program).strip() == "0"
+    assert run_python("-c", "import signal; signal.alarm(15)" + script).strip() == "0"
 
 
 @pytest.mark.full
 def test_the_same_bits_on_any_number_of_threads():
-    program = """
+    script = """
 import hashlib, jax, jseq, numpy as np
 from jseq._src.backends.costs import Way
 
@@ -467,7 +496,7 @@ arrays = np.float32(rng.normal(size=(3, 3))), np.float32(rng.normal(size=(500, 3
 f = jax.jit(jax.grad(jseq.fuse(loss, implementation=Way.MACHINE_CODE), (0, 1)))
 print({hashlib.sha1(b"".join(a.tobytes() for a in f(*arrays))).hexdigest() for _ in range(5)})
 """
-    printed = {run_python("-c", program, JSEQ_NUM_THREADS=n).splitlines()[-1] for n in "123"}
+    printed = {run_python("-c", script, JSEQ_NUM_THREADS=n).splitlines()[-1] for n in "123"}
     assert len(printed) == 1 and "," not in printed.pop()
 
 

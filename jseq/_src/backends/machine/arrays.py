@@ -1,7 +1,7 @@
 """Arrays as the generator holds them: in registers, in memory, or as a function of an index.
 
 The axis of the rows has size 1, and its elements are vectors. An array that has no rows is
-vectorised along its last axis instead.
+vectorised along its last axis instead, or along the code's long axis if it has that.
 """
 
 import contextlib
@@ -15,8 +15,9 @@ import numpy as np
 
 from jseq._src.backends.machine import ir
 from jseq._src.backends.machine.ir import I64, Value
-from jseq._src.backends.machine.memory import Index, Memory
+from jseq._src.backends.machine.memory import Index, Memory, vector_axis
 from jseq._src.core.checks import Shape
+from jseq._src.jax_utils.jaxprs import Item
 
 SMALL = 32  # An array of up to this many elements is unrolled into registers.
 UNROLLED_WORK = 400  # and an operation, if it takes no more instructions than this
@@ -42,7 +43,7 @@ class Tensor:
 
     @property
     def width(self) -> int:
-        """How many elements of its last axis make a vector."""
+        """How many elements of its vector axis make a vector."""
         return 1 if self.lanes > 1 else ir.code().vector_bytes // max(self.dtype.itemsize, 4)
 
     def viewed(self, shape: Shape, place: Callable[[Index], Index]) -> "Tensor":
@@ -56,7 +57,7 @@ class Tensor:
         if self.size > SMALL or self.size * self.work > UNROLLED_WORK * min(self.width, self.size):
             return self.copied() if self.work else self
         elements, width = np.empty(self.shape, object), self.width if self.work else 1
-        axis = last_axis(self.shape)
+        axis = vector_axis(self.shape)
         if width == 1 or axis is None or self.shape[axis] < _LEAST_VECTOR:
             for index in np.ndindex(self.shape):
                 elements[index] = self.at(index)
@@ -69,8 +70,8 @@ class Tensor:
                     elements[replaced(index, axis, start + n)] = vector.lane(n)  # type: ignore[index]
         return in_registers(elements, self.dtype, self.lanes)
 
-    def copied(self, lanes: int | None = None) -> "Tensor":
-        memory = Memory.in_scratch(self.shape, self.dtype, lanes or self.lanes)
+    def copied(self, lanes: int | None = None, is_row_major: bool = False) -> "Tensor":
+        memory = Memory.in_scratch(self.shape, self.dtype, lanes or self.lanes, is_row_major)
         self.write(memory.store, memory.lanes)
         return in_memory(memory)
 
@@ -169,23 +170,20 @@ def as_value(i: int | Value) -> Value:
     return i if isinstance(i, Value) else ir.constant(i, I64)
 
 
-def replaced(index: Index, axis: int, entry: int | Value) -> Index:
+def replaced(index: tuple[Item, ...], axis: int, entry: Item) -> tuple[Item, ...]:
     return *index[:axis], entry, *index[axis + 1 :]
-
-
-def last_axis(shape: Shape) -> int | None:
-    return max((axis for axis, size in enumerate(shape) if size > 1), default=None)
 
 
 def tiles(shape: Shape, width: int = 1, count: int = 1) -> Iterator[list[Index]]:
     """Writes loops over an array. Their bodies get `count` indices, of `width` elements each."""
-    if (axis := last_axis(shape)) is None or 0 in shape:
+    # One at a time, they go in row-major order, in which XLA applies a scatter's updates.
+    if (axis := vector_axis(shape, None if width > 1 else 0)) is None or 0 in shape:
         if 0 not in shape:
             yield [(0,) * len(shape)]
         return
     with contextlib.ExitStack() as loops:
         outer = tuple(
-            0 if n >= axis else known(loops.enter_context(ir.counted(size)))
+            0 if n == axis or size == 1 else known(loops.enter_context(ir.counted(size)))
             for n, size in enumerate(shape)
         )
 

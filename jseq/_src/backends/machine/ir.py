@@ -24,8 +24,9 @@ _current: contextvars.ContextVar["Code"] = contextvars.ContextVar("code")
 class Code:
     """The body of one function. Within `with`, all operations on values are written to it."""
 
-    def __init__(self, vector_bytes: int = 0) -> None:
+    def __init__(self, vector_bytes: int = 0, long_axis: int = 0) -> None:
         self.vector_bytes = vector_bytes
+        self.long_axis = long_axis  # the size of the axes to vectorise along, if there are no rows
         self.start: list[str] = []  # its allocas
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}

@@ -17,20 +17,39 @@ Index = tuple[int | Value, ...]
 _ALIGNMENT = 64
 
 
+def vector_axis(shape: Shape, long_axis: int | None = None) -> int | None:
+    """The last axis of that size, by default the code's, or else the last that is longer than 1."""
+    long_axis = ir.code().long_axis if long_axis is None else long_axis
+    axes = [axis for axis, size in enumerate(shape) if size > 1]
+    return max(reversed(axes), key=lambda axis: shape[axis] == long_axis, default=None)
+
+
+def strides_of(shape: Shape, order: Sequence[int], pitch: int = 1) -> Shape:
+    """Of a dense array. `order` has its axes, from the slowest to the fastest."""
+    strides = {axis: math.prod(shape[n] for n in order[k + 1 :]) for k, axis in enumerate(order)}
+    return tuple(pitch * strides[axis] * (size > 1) for axis, size in enumerate(shape))
+
+
+def order_with_last(shape: Shape, axis: int | None) -> list[int]:
+    return sorted(range(len(shape)), key=lambda n: n == axis)
+
+
 @dataclasses.dataclass(frozen=True)
 class Memory:
-    """Dense, in row-major order. No index is checked here: whoever computes one clamps it."""
+    """No index is checked here: whoever computes one clamps it."""
 
     pointer: str
     shape: Shape
     dtype: np.dtype
     lanes: int  # of each element
-    pitch: int  # the distance between elements, in numbers
+    strides: Shape  # in numbers, and 0 for an axis of size 1
     is_constant: bool = False
     apart: int = 1  # the distance between lanes
 
     @classmethod
-    def in_scratch(cls, shape: Shape, dtype: np.dtype, lanes: int) -> "Memory":
+    def in_scratch(
+        cls, shape: Shape, dtype: np.dtype, lanes: int, is_row_major: bool = False
+    ) -> "Memory":
         code = ir.code()
         code.start.append(
             f"%{(name := code.name())} = getelementptr i8, ptr %scratch, i64 {code.scratch}"
@@ -38,7 +57,21 @@ class Memory:
         code.scratch += (
             -(-max(math.prod(shape), 1) * lanes * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         )
-        return cls("%" + name, shape, dtype, lanes, lanes)
+        fastest = None if is_row_major else vector_axis(shape)
+        strides = strides_of(shape, order_with_last(shape, fastest), lanes)
+        return cls("%" + name, shape, dtype, lanes, strides)
+
+    def reshaped(self, shape: Shape) -> "Memory | None":
+        """None if its elements would have to move."""
+        old = {n: size for n, size in enumerate(self.shape) if size > 1}
+        steps = [self.strides[n] for n in old]
+        if list(old.values()) == [size for size in shape if size > 1]:
+            strides = tuple(steps.pop(0) if size > 1 else 0 for size in shape)
+        elif self.strides == strides_of(self.shape, range(len(self.shape)), steps[-1]):
+            strides = strides_of(shape, range(len(shape)), steps[-1])
+        else:
+            return None
+        return dataclasses.replace(self, shape=shape, strides=strides)
 
     @property
     def _held(self) -> np.dtype:
@@ -71,8 +104,7 @@ class Memory:
 
     def _find(self, index: Index) -> tuple[str, int, bool]:
         """An element's address and lanes, and whether those lie side by side."""
-        strides = (self.pitch * math.prod(self.shape[n + 1 :]) for n in range(len(self.shape)))
-        terms = [i if stride == 1 else i * stride for i, stride in zip(index, strides, strict=True)]
+        terms = [i if n == 1 else i * n for i, n in zip(index, self.strides, strict=True) if n]
         # The constant goes last, so that neighbours share all of an address but its displacement.
         fixed = sum(int(term) for term in terms if not isinstance(term, Value))
         moving = [term for term in terms if isinstance(term, Value)]

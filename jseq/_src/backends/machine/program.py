@@ -6,6 +6,8 @@ control.py    writes LLVM IR that takes a block of those rows through all the st
 linker.py     compiles that, for call.py to run on XLA's threads
 """
 
+import collections
+import dataclasses
 import functools
 import itertools
 import math
@@ -22,10 +24,15 @@ from jax.extend.core.primitives import scan_p, while_p
 from jseq._src.backends import costs
 from jseq._src.backends.costs import MachineWork
 from jseq._src.backends.machine import arrays, call, elementwise, ir, linker, simplify
-from jseq._src.backends.machine.arrays import Tensor
 from jseq._src.backends.machine.control import Block
 from jseq._src.backends.machine.ir import I64, Value
-from jseq._src.backends.machine.memory import Index, Memory
+from jseq._src.backends.machine.memory import (
+    Index,
+    Memory,
+    order_with_last,
+    strides_of,
+    vector_axis,
+)
 from jseq._src.backends.machine.parts import dtypes_of
 from jseq._src.backends.machine.rows import Rows, rows_of
 from jseq._src.core.requests import DERIVED, Way
@@ -93,18 +100,18 @@ class _Written:
     ) -> None:
         self._body, self.rows = body, rows
         ends = [a for a in (*body.invars, *body.outvars) if not jaxprs.is_literal(a)]
+        long_axis = 0 if rows.axes else _long_axis(body, lanes)
         # XLA moves the rows last. An array that is too large to copy is read where it lies.
-        apart = [
-            a for a in ends if a in rows.axes and math.prod(a.aval.shape[rows.axes[a] + 1 :]) > 1
-        ]
-        apart.sort(key=_bytes)
+        fastest = {a: vector_axis(a.aval.shape, long_axis) for a in ends} | rows.axes
+        apart = sorted((a for a in ends if fastest[a] != vector_axis(a.aval.shape, 0)), key=_bytes)
         sizes = itertools.accumulate(map(_bytes, apart))
-        self._strided = {a for a, size in zip(apart, sizes, strict=True) if size > 2 * spare_bytes}
+        copied = [a for a, size in zip(apart, sizes, strict=True) if size <= 2 * spare_bytes]
+        self._moved = {a: fastest[a] for a in copied}
         self.lanes = min(rows.size, lanes * _vectors_for(body, rows, lanes))
         self._vectors = math.ceil(self.lanes / lanes)
         blocks = math.ceil(rows.size / self.lanes)
         self.tasks = min(blocks, _MOST_SUMS if rows.shares else _MOST_TASKS)
-        with ir.Code(linker.vector_bytes()) as self.code:
+        with ir.Code(linker.vector_bytes(), long_axis) as self.code:
             task = Value("%task", I64)
             start, end = (n * blocks / self.tasks for n in (task, task + 1))
             with ir.counted(end, start) as block:
@@ -114,8 +121,7 @@ class _Written:
         counts = {name: n * self._vectors * blocks for name, n in self.code.work.items()}
         instructions = counts.get("instructions", 0) + counts.get("in_products", 0) / 4
         self.threads = min(self.tasks, math.isqrt(int(instructions / _WORK_OF_A_THREAD)) + 1)
-        copied, sharers = [a for a in apart if a not in self._strided], min(self.threads, 2)
-        self._moved = {a: rows.axes[a] for a in copied}
+        sharers = min(self.threads, 2)
         self.work = MachineWork(
             **{name: n / sharers for name, n in counts.items() if name in MachineWork._fields},
             streamed=sum(map(_bytes, ends)),
@@ -136,19 +142,16 @@ class _Written:
         block, is_new = Block(self.rows, lanes, first), ir.counting(first, lanes) >= number * lanes
 
         def buffer(n: int, atom: Atom) -> Memory:
-            like, is_operand = block.kind_of(atom), n < len(body.invars)
-            if not jaxprs.is_literal(atom) and atom in self._strided:
-                apart = math.prod(atom.aval.shape[self.rows.axes[atom] + 1 :])
-                whole = Memory(
-                    f"%buffer{n}", atom.aval.shape, like.dtype, lanes, 1, is_operand, apart
-                )
-                return whole.moved_by(first * apart)
-            if not jaxprs.is_literal(atom) and atom in self.rows.axes:
-                return Memory(f"%buffer{n}", *like, count, is_operand).moved_by(first)
-            memory = Memory(f"%buffer{n}", like.shape, like.dtype, 1, 1, is_operand)
-            return (
-                memory.moved_by(Value("%task", I64) * atom.aval.size) if like.lanes > 1 else memory
-            )
+            like, shape = block.kind_of(atom), atom.aval.shape
+            strides = strides_of(shape, order_with_last(shape, self._axis_in(atom)))
+            memory = Memory(f"%buffer{n}", shape, like.dtype, 1, strides, n < len(body.invars))
+            if self.rows.holds_shares(atom):
+                return memory.moved_by(Value("%task", I64) * atom.aval.size)
+            if jaxprs.is_literal(atom) or (axis := self.rows.axes.get(atom)) is None:
+                return memory
+            own = arrays.replaced(strides, axis, 0)
+            memory = Memory(memory.pointer, *like, own, memory.is_constant, strides[axis])
+            return memory.moved_by(first * strides[axis])
 
         def add_shares(memory: Memory, index: Index, shares: Value) -> None:
             add = elementwise.RULES["add"]
@@ -156,10 +159,6 @@ class _Written:
             memory.store(index, add(earlier, ir.across(add, ir.where(is_new, shares, 0))))
 
         values = {var: arrays.in_memory(buffer(n, var)) for n, var in enumerate(body.invars)}
-        values |= {
-            var: Tensor(*block.kind_of(var), values[var].at)
-            for var in self._strided & values.keys()
-        }
         for var, a in zip(body.invars, captured, strict=False):
             if isinstance(a, np.ndarray) and a.size <= arrays.SMALL and var not in self.rows.axes:
                 values[var] = arrays.of_values(
@@ -189,7 +188,7 @@ class _Written:
                 block.read(values, atom).write(store, block.kind_of(atom).lanes)
 
     def _axis_in(self, atom: Atom) -> int | None:
-        """Where its rows are, if XLA is to move them last."""
+        """The one that XLA is to move last."""
         return None if jaxprs.is_literal(atom) else self._moved.get(atom)
 
     def run(self, operands: Sequence[Array]) -> list[Array]:
@@ -233,6 +232,23 @@ def _vectors_for(body: Body, rows: Rows, lanes: int) -> int:
     # If a second thread would pay, it needs a block of its own.
     blocks = 2 if steps * sum(made) / lanes > _WORK_OF_A_THREAD / 10 else 1
     return next((n for n in (4, 2) if n <= most and rows.size >= blocks * n * lanes), 1)
+
+
+def _long_axis(body: Body, lanes: int) -> int:
+    """The size of the axes that fill vectors best, or 0 if last axes do nearly as well.
+
+    It serves rows that meet at each step, as particles do, or solves that must end together.
+    """
+    made = (var for one in jaxprs.equations_in(body) for var in one.outvars)
+    shapes = collections.Counter(var.aval.shape for var in made if var.aval.size > arrays.SMALL)
+
+    def vectors_for_each_element(long_axis: int) -> float:
+        sizes = ((s[vector_axis(s, long_axis) or 0], count) for s, count in shapes.items())
+        return sum(count / min(size, lanes) for size, count in sizes)
+
+    options = sorted({size for shape in shapes for size in shape if size >= lanes})
+    best = min(options, key=vectors_for_each_element, default=0)
+    return best if 1.25 * vectors_for_each_element(best) < vectors_for_each_element(0) else 0
 
 
 def _is_long(body: Body) -> bool:

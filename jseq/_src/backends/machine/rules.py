@@ -13,7 +13,7 @@ from jax import lax
 from jseq._src.backends.machine import arrays, elementwise, ir
 from jseq._src.backends.machine.arrays import SMALL, UNROLLED_WORK, Kind, Tensor, computed, replaced
 from jseq._src.backends.machine.ir import BOOL, I32, I64, U64, Value
-from jseq._src.backends.machine.memory import Index, Memory
+from jseq._src.backends.machine.memory import Index, Memory, vector_axis
 from jseq._src.core.checks import Shape
 
 _TILE = 8  # sums that are made together, to share an operand and to hide latency
@@ -51,16 +51,15 @@ def _broadcast(like: Kind, a: Tensor, *, broadcast_dimensions: Shape, **_: Any) 
 def _reshape(like: Kind, a: Tensor, **_: Any) -> Tensor:
     if a.elements is not None:
         return arrays.in_registers(a.elements.reshape(like.shape), a.dtype, a.lanes)
+    if memory := a.memory and a.memory.reshaped(like.shape):
+        return arrays.in_memory(memory)
     old, new = ([n for n, size in enumerate(shape) if size > 1] for shape in (a.shape, like.shape))
-    if not a.memory and [a.shape[n] for n in old] == [like.shape[n] for n in new]:
-        source = dict(zip(old, new, strict=True))
-        return a.viewed(
-            like.shape,
-            lambda i: tuple(i[source[n]] if n in source else 0 for n in range(len(a.shape))),
-        )
-    memory = a.memory or a.copied().memory
-    assert memory
-    return arrays.in_memory(dataclasses.replace(memory, shape=like.shape))
+    if [a.shape[n] for n in old] != [like.shape[n] for n in new]:
+        return _reshape(like, a.copied(is_row_major=True))
+    source = dict(zip(old, new, strict=True))
+    return a.viewed(
+        like.shape, lambda i: tuple(i[source[n]] if n in source else 0 for n in range(len(a.shape)))
+    )
 
 
 def _transpose(like: Kind, a: Tensor, *, permutation: Shape) -> Tensor:
@@ -194,7 +193,7 @@ def _reduce(name: str, like: Kind, a: Tensor, *, axes: Shape, **_: Any) -> Tenso
     def step(total: Value, index: Index, k: Index) -> Value:
         return combine(total, a.at(_interleaved(len(a.shape), axes, k, index)))
 
-    is_along = arrays.last_axis(a.shape) in axes
+    is_along = vector_axis(a.shape) in axes
     return _folded(
         like, tuple(a.shape[n] for n in axes), first, step, [a], combine if is_along else None
     )
@@ -236,7 +235,7 @@ def _product(like: Kind, *operands: Tensor, dimension_numbers: Any, **_: Any) ->
 
     terms = tuple(left.shape[n] for n in summed[0])
     is_along = all(
-        arrays.last_axis(a.shape) in axes for a, axes in zip((left, right), summed, strict=True)
+        vector_axis(a.shape) in axes for a, axes in zip((left, right), summed, strict=True)
     )
     return _folded(
         like, terms, ir.constant(0, like.dtype), step, [left, right], add if is_along else None
@@ -369,8 +368,11 @@ def _scatter(
         target, exists = find(index)
         return target, ir.constant(True, BOOL) if mode == lax.GatherScatterMode.CLIP else exists
 
-    # Two indices may be equal, so only a window's elements are written together.
-    width = a.width if arrays.last_axis(updates.shape) in dimension_numbers[0] else 1
+    # Two indices may be equal, so only the elements of a window or of a batch are written together.
+    in_window, *_, batches = dimension_numbers
+    scattered = [n for n in range(len(updates.shape)) if n not in in_window]
+    is_apart = vector_axis(updates.shape) in (*in_window, *(scattered[n] for n in batches))
+    width = a.width if is_apart else 1
     return _updated(
         a, updates, place, elementwise.RULES[name] if name else lambda _, new: new, width
     )
