@@ -42,7 +42,7 @@ class AsMachineCode(Route):
             return self.loop(operands, types)
 
     def for_jax_to_differentiate(self, moving: Sequence[bool]) -> Parameters:
-        """It keeps only the carry, since a narrow step costs less than storing its residuals."""
+        """It keeps little but the carry: a narrow step costs less than storing its residuals."""
         settings, body = self._settings, self._settings["jaxpr"]
         loop = Loop(
             jaxprs.opened(body),
@@ -64,7 +64,7 @@ class AsMachineCode(Route):
     def _recomputing(self) -> object:
         body = self._settings["jaxpr"]
         step = jax.checkpoint(
-            lambda *a: jaxprs.evaluated(body, a), prevent_cse=False, policy=_is_look_up
+            lambda *a: jaxprs.evaluated(body, a), prevent_cse=False, policy=_is_kept
         )
         return sharded_types.within_shard_map_of(
             body.in_avals, lambda: jax.make_jaxpr(step)(*body.in_avals)
@@ -87,6 +87,6 @@ def _is_under_checkify() -> bool:
     return inspect.getfile(checkify.checkify) in source_lines.calling_files()
 
 
-def _is_look_up(primitive: Primitive, *_: object, **__: object) -> bool:
-    """Its result is kept, or else the whole array that it reads would be."""
-    return primitive.name in ("dynamic_slice", "gather")
+def _is_kept(primitive: Primitive, *_: object, **__: object) -> bool:
+    """A look-up is, or else the whole array that it reads would be."""
+    return primitive.name in ("dynamic_slice", "gather", memory.NORMAL_DRAW)

@@ -10,7 +10,7 @@ from jax import Array
 
 from jseq._src.core.checks import Shape
 from jseq._src.jax_utils import jaxprs, sharded_types
-from jseq._src.jax_utils.jaxpr_types import Atom
+from jseq._src.jax_utils.jaxpr_types import Atom, Body
 from jseq._src.loops.chunks import Chunks
 from jseq._src.loops.loop import Loop
 from jseq._src.loops.stages import Stages
@@ -21,6 +21,7 @@ _CACHED_ELEMENTS = 1 << 19
 SPARE_BYTES = 16 << 20
 # A gradient replays a state that is this many times what a step takes in.
 _MATRIX_STATE = 4
+NORMAL_DRAW = "erf_inv"  # With its hashes, it costs a gradient far more to repeat than to keep.
 
 
 def for_inference(stages: Stages, copied: int) -> Chunks:
@@ -60,11 +61,20 @@ def for_training(
 
 
 def may_keep_carry(loop: Loop, moving: Sequence[bool]) -> bool:
-    """Whether a gradient that keeps each step's carry is within the bound."""
-    excess = loop.length * _bytes(loop.carry) - SPARE_BYTES
+    """Whether a gradient that keeps each step's carry and normal draws is within the bound."""
+    excess = loop.length * (_bytes(loop.carry) + _drawn_bytes(loop.body)) - SPARE_BYTES
     residuals = functools.partial(_residual_bytes, loop, moving)
     return excess <= 0 or excess <= 2 * sharded_types.within_shard_map_of(
         loop.operand_types, residuals
+    )
+
+
+def _drawn_bytes(body: Body) -> int:
+    return sum(
+        _bytes(one.outvars)
+        if one.primitive.name == NORMAL_DRAW
+        else one.params.get("length", 1) * sum(map(_drawn_bytes, jaxprs.bodies_of(one)))
+        for one in body.eqns
     )
 
 

@@ -185,7 +185,7 @@ def written(cases, lanes, shared, rows):
         kind = ir.type_of(dtype)
         return ir.instruction(f"getelementptr {kind}, ptr %buffer{next(buffers)}, {row}")
 
-    with ir.Code() as code, ir.counted(rows // lanes) as block:
+    with ir.Code(vector_bytes=32) as code, ir.counted(rows // lanes) as block:
         row, loaded = block * lanes, {}
         for dtype, n in arrays:
             stored, count = U8 if dtype == BOOL else dtype, 1 if n == shared else lanes

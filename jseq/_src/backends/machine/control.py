@@ -20,6 +20,7 @@ from jseq._src.jax_utils.jaxpr_types import Atom, Body, Equation
 
 Values = dict[Atom, Tensor]
 _MOST_FUSED_WORK = 150  # for an element of a large array, beyond which it is stored
+_CACHED_BYTES = 1 << 17
 _MOST_SELECTS = 64  # for an update in registers
 
 
@@ -67,6 +68,13 @@ def assign(homes: Sequence[Home], values: Sequence[Tensor]) -> None:
 
     for home, a in [(home, a if is_safe(home, a) else _apart(a)) for home, a in moves]:
         home.set(a)
+
+
+def _at_hand(a: Tensor) -> Tensor:
+    """For every step to read. Spread over a buffer, its elements would share few of L1's sets."""
+    is_spread = a.memory and a.memory.is_constant and a.lanes > 1
+    is_cached = SMALL < a.size <= _CACHED_BYTES // (a.lanes * a.dtype.itemsize)
+    return a.copied() if is_spread and is_cached else a.settled()
 
 
 def _apart(a: Tensor) -> Tensor:
@@ -192,7 +200,7 @@ class Block:
         )
         varying = jaxprs.computed_from(body, [*body.invars[len(constants) :], *endless])
         rest = [one for one in body.eqns if not varying.isdisjoint(one.outvars)]
-        values = dict(zip(body.invars, (a.settled() for a in constants), strict=False))
+        values = dict(zip(body.invars, (_at_hand(a) for a in constants), strict=False))
         kept = [*body.outvars, *(a for one in rest for a in one.invars)]
         # Counted twice, they are computed here.
         self.run([one for one in body.eqns if varying.isdisjoint(one.outvars)], values, kept * 2)

@@ -21,6 +21,11 @@ _add = functools.partial(_arithmetic, "add", "or")
 _subtract = functools.partial(_arithmetic, "sub", "xor")
 
 
+def _add_cotangents(a: Value, b: Value) -> Value:
+    """Those of slices are mostly zeros, which LLVM would add for the sake of a zero's sign."""
+    return b if a.number == 0 else a if b.number == 0 else _add(a, b)
+
+
 def _multiply(a: Value, b: Value, out_dtype: np.dtype | None = None) -> Value:
     dtype = a.dtype if out_dtype is None else out_dtype
     return _arithmetic("mul", "and", _convert(a, dtype), _convert(b, dtype))
@@ -171,7 +176,7 @@ _WITHOUT_PARAMETERS: dict[str, Callable[..., Value]] = {
     "abs": abs,
     "acos": lambda x: functions.atan2(_other_leg(x), x),
     "add": _add,
-    "add_any": _add,
+    "add_any": _add_cotangents,
     "asin": lambda x: functions.atan2(x, _other_leg(x)),
     "atan": lambda x: functions.atan2(x, constant(1, x.dtype)),
     "clamp": lambda low, x, high: _extreme("min", _extreme("max", low, x), high),

@@ -22,7 +22,7 @@ _HUGE = 2.0**60  # 1 is nothing beside it, and its square is finite.
 # For each series: its nth coefficient, its interval, and how many terms float32 and float64 need.
 _SERIES: dict[str, tuple[Callable[[int], float], float, float, int, int]] = {
     "exp": (lambda n: 1 / math.factorial(n + 2), -0.347, 0.347, 5, 10),
-    "log": (lambda n: -((-1) ** n) / (n + 2), -0.293, 0.415, 9, 20),
+    "log": (lambda n: -((-1) ** n) / (n + 2), -0.293, 0.415, 9, 0),
     "sin": (lambda n: -((-1) ** n) / math.factorial(2 * n + 3), 0, 0.63, 3, 6),
     "cos": (lambda n: -((-1) ** n) / math.factorial(2 * n + 2), 0, 0.63, 4, 7),
     "atan": (lambda n: -((-1) ** n) / (2 * n + 3), 0, 0.25, 5, 12),
@@ -42,19 +42,22 @@ def _coefficients(name: str, dtype: np.dtype) -> list[float]:
     )
 
 
-def _estrin(x: Value, terms: Sequence[Operand]) -> Value:
-    """The polynomial with those coefficients, lowest first, in a chain of logarithmic length."""
+def _polynomial(x: Value, terms: Sequence[Operand]) -> Value:
+    """Its coefficients are given lowest first. Estrin's scheme has a chain of logarithmic length."""
+    if x.lanes * x.dtype.itemsize > ir.code().vector_bytes:
+        # Several vectors hide the latency, and Horner's rule needs fewer products and registers.
+        return functools.reduce(lambda a, b: fma(a, x, b), terms[-3::-1], fma(x, *terms[:-3:-1]))
     pairs = [fma(x, odd, even) for even, odd in zip(terms[::2], terms[1::2], strict=False)]
-    return pairs[0] if len(terms) == 2 else _estrin(x * x, [*pairs, *terms[2 * len(pairs) :]])
+    return pairs[0] if len(terms) == 2 else _polynomial(x * x, [*pairs, *terms[2 * len(pairs) :]])
 
 
 def _fitted(x: Value, terms: Sequence[float]) -> Value:
     """The same, with one rounding at the size of the result, where the first term is most of it."""
-    return fma(x, _estrin(x, terms[1:]), terms[0])
+    return fma(x, _polynomial(x, terms[1:]), terms[0])
 
 
 def _series(name: str, x: Value) -> Value:
-    return _estrin(x, _coefficients(name, x.dtype))
+    return _polynomial(x, _coefficients(name, x.dtype))
 
 
 def _pieces(number: Fraction, dtype: np.dtype, count: int, spare_bits: int = 0) -> list[float]:
@@ -170,7 +173,10 @@ def _log_parts(x: Value) -> tuple[Value, Value, Value]:
 
 
 def _small_log1p(f: Value) -> Value:
-    return fma(f * f, _series("log", f), f)
+    if f.dtype == F32:
+        return fma(f * f, _series("log", f), f)
+    square = (s := f / (f + 2)) * s  # It is `2 atanh(s)`, whose series is a third as long.
+    return fma(-s, fma(square * -2, fma(square, _series("atanh", square), 1 / 3), f), f)
 
 
 def log(x: Value) -> Value:
@@ -202,7 +208,7 @@ def _long_log(x: Value) -> tuple[Value, Value]:
     cube_error = fma(fma(s, s, -square), s, fma(square, s, -cube))
     third, third_error = _pieces(Fraction(1, 3), x.dtype, 2)
     head = fma(cube, third, s)
-    tail = fma(s_error, _estrin(square, [1, 1, 1]), fma(cube, third, s - head))
+    tail = fma(s_error, _polynomial(square, [1, 1, 1]), fma(cube, third, s - head))
     tail = fma(
         cube, fma(square, _series("atanh", square), third_error), fma(cube_error, third, tail)
     )
@@ -309,7 +315,7 @@ def erf(x: Value) -> Value:
     if x.dtype == F64:
         return ir.from_library("erf", x)
     size, (first, *rest) = _at_most(abs(x), 4), _erfc_fits()[0]
-    q, s = _exp_parts(fma(size, first, size * size * _estrin(size, rest)))
+    q, s = _exp_parts(fma(size, first, size * size * _polynomial(size, rest)))
     return copysign(fma(q, s, s - 1), x)
 
 
@@ -328,7 +334,7 @@ def digamma(x: Value) -> Value:
     z, steps = where(x < 0, 1 - x, x), 4 if x.dtype == F32 else 12
     far = z + steps
     bernoulli = [1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12]  # B(2n) / 2n
-    rest = fma(inverse := 1 / far, _estrin(inverse * inverse, bernoulli), 0.5) * inverse
+    rest = fma(inverse := 1 / far, _polynomial(inverse * inverse, bernoulli), 0.5) * inverse
     result = log(far) - (sum((1 / (z + n) for n in range(steps - 1, 0, -1)), rest) + 1 / z)
     turn = x - intrinsic("roundeven", x)
     result = ir.rarely(x < 0, lambda: result - math.pi / circular("tan", turn * math.pi), result)

@@ -1,8 +1,10 @@
 """Turns LLVM IR into one block of code and constants, which runs from the start of any page."""
 
+import contextlib
 import functools
 import platform
 import struct
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jseq._src.backends import library
@@ -26,6 +28,7 @@ _TARGETS = {
 }
 # llvmlite's `add_..._pass`, in order. The back end moves invariants out of loops by itself.
 _PASSES = "sroa", "instruction_combine", "simplify_cfg"
+_FUNCTIONS_SHARE = 0.05  # of a program's lines, from which latency matters more than spills
 
 
 @functools.cache
@@ -104,6 +107,7 @@ def _emitted(text: str, name: str, emit: str = "emit_object") -> Any:
     # A context never frees its constants, and the global one is Numba's too.
     with (
         machine,
+        _keeping_chains_interleaved(text),
         llvm.create_context() as context,
         llvm.parse_assembly(header + text, context) as module,
         llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()) as builder,
@@ -114,6 +118,24 @@ def _emitted(text: str, name: str, emit: str = "emit_object") -> Any:
             getattr(passes, f"add_{one}_pass")()
         passes.run(module, builder)
         return getattr(machine, emit)(module)
+
+
+@contextlib.contextmanager
+def _keeping_chains_interleaved(text: str) -> Iterator[None]:
+    """To save registers, LLVM runs a block's vectors through a long function one after another.
+
+    The CPU cannot look far enough ahead to overlap them. The only switch is the whole process's.
+    """
+    in_functions = text.count("@llvm.fma.") + text.count("@llvm.fshl.")
+    # LLVM exits on an option that it does not know.
+    if in_functions < _FUNCTIONS_SHARE * text.count("\n") or _llvm().llvm_version_info >= (23,):
+        yield
+        return
+    _llvm().set_option("", "-misched-regpressure=false")
+    try:
+        yield
+    finally:
+        _llvm().set_option("", "-misched-regpressure=true")
 
 
 class _Section(NamedTuple):
