@@ -17,6 +17,14 @@ import jseq
 TESTS = Path(__file__).parent
 FUSED_KINDS = ["lstm", "gru"]
 KINDS = [*FUSED_KINDS, "rnn"]
+# Of each, the kind, the structure of its parameters, and the options of a call.
+VARIANTS = [
+    ("rnn", {}, {}),
+    ("lstm", {"projection": 19}, {}),
+    ("lstm", {"peepholes": True, "bias": False}, {}),
+    ("gru", {}, {"reset_after": False}),
+    ("gru", {}, {"activation": jax.nn.relu}),
+]
 
 
 def normal(rng, *shape):

@@ -11,6 +11,7 @@ import oracle
 import pytest
 from harness import (
     FUSED_KINDS,
+    VARIANTS,
     assert_close,
     assert_same,
     cotangents_for,
@@ -22,6 +23,7 @@ from harness import (
 )
 
 import jseq
+from jseq._src.backends.cpu.compiler.printer import bytecode_in
 from jseq._src.core.matrix_forms import plain_and_packed
 
 ROUNDING = 3e-2  # of the largest value, on these random problems
@@ -57,6 +59,36 @@ def test_stacks_directions_and_flags_are_near_the_oracle(kind):
     x[~flags["mask"]] = np.nan
     outputs = sequence_function(kind, "native")(int8(params), x, state, **flags)
     assert_close(outputs, oracle.run(kind, params, x, state, **flags), ROUNDING)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("hidden", [38, 48])
+@pytest.mark.parametrize("kind, structure, options", VARIANTS)
+def test_a_variant_is_near_the_oracle_and_its_rows_are_apart(kind, structure, options, hidden):
+    params, x, state = problem(kind, 6, 7, 21, hidden, layers=2, bidirectional=True, **structure)
+    prepared, flags = int8(params), random_flags(x)
+    run = jax.jit(sequence_function(kind, "native", **options))
+    program = run.lower(prepared, x, state, **flags)
+    assert all(" of uint8" in code for code in bytecode_in(program))
+    outputs = program.compile()(prepared, x, state, **flags)
+    expected = oracle.run(kind, params, x, state, **flags, **options)
+    assert max(jax.tree.leaves(jax.tree.map(relative_error, outputs, expected))) < 0.02
+
+    def third_row(tree):
+        return jax.tree.map(lambda a: a[:, 2:3], tree)
+
+    assert_same(run(prepared, *third_row((x, state)), **third_row(flags)), third_row(outputs))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("structure", [{"projection": 64}, {"peepholes": True}])
+def test_a_variant_has_the_error_of_the_standard_cell(structure):
+    def error(**structure):
+        params, x, state = problem("lstm", 20, 8, 64, 128, **structure)
+        y, _ = jseq.lstm(int8(params), x, state, implementation="native")
+        return relative_error(y, oracle.run("lstm", params, x, state)[0])
+
+    assert error(**structure) < 1.15 * error()
 
 
 @pytest.mark.kernel
@@ -301,10 +333,6 @@ def test_off_the_kernel_it_runs_on_dequantised_weights():
     assert_close(
         jax.export.export(jax.jit(lambda x: jseq.lstm(prepared, x, state)))(x).call(x), expected
     )
-    relu = {"activation": jax.nn.relu}
-    assert_close(
-        jseq.lstm(prepared, x, state, **relu), oracle.run("lstm", weights, x, state, **relu)
-    )
 
 
 @pytest.mark.parametrize(
@@ -360,23 +388,10 @@ def test_other_spellings_layers_and_pickles():
     assert dtypes == {np.dtype(np.float32)}
 
 
-@pytest.mark.parametrize(
-    "kind, structure, options, cause",
-    [
-        ("rnn", {}, {}, "is a plain RNN"),
-        ("lstm", {"projection": 3}, {}, "has a projection"),
-        ("lstm", {"peepholes": True}, {}, "has peepholes"),
-        ("lstm", {}, {"activation": jax.nn.relu}, "an activation other than tanh"),
-        ("gru", {}, {"gate_activation": jax.nn.hard_sigmoid}, "gate_activation other than"),
-        ("gru", {}, {"reset_after": False}, "has reset_after=False"),
-        ("gru", {"inputs": 65537, "hidden": 1}, {}, "at most 65536 rows"),
-    ],
-)
-def test_a_cell_that_cannot_be_prepared_says_why(kind, structure, options, cause):
-    params, _, _ = problem(kind, 1, 1, **structure)
-    layer = getattr(jseq.nnx, kind.upper()).from_params(params, batch_first=False, **options)
-    with pytest.raises(ValueError, match=cause):
-        int8(layer)
+def test_a_matrix_whose_sums_could_overflow_is_refused():
+    params, _, _ = problem("gru", 1, 1, inputs=65537, hidden=1)
+    with pytest.raises(ValueError, match="at most 65536 rows"):
+        int8(params)
 
 
 def test_mistakes_are_named():

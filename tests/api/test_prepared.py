@@ -2,12 +2,12 @@
 
 import re
 
+import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from flax import nnx
 from harness import (
     FUSED_KINDS,
     assert_close,
@@ -21,6 +21,7 @@ from harness import (
 from implementations import MAIN_IMPLEMENTATIONS, on_every_isa
 
 import jseq
+from jseq._src.backends.cpu.compiler.printer import bytecode_in
 
 # Each gate fills three strips but for two columns.
 HIDDEN = 46
@@ -136,12 +137,27 @@ def test_half_precision_and_odd_sizes_are_packed(kind, steps, hidden, dtype):
     assert_close(run(prepared, x, state), oracle.run(kind, params, x, state), tolerance)
 
 
-@pytest.mark.parametrize("kind, structure", [("rnn", {}), ("lstm", {"projection": 3})])
-def test_cells_without_tuned_code_stay_as_they_are(kind, structure):
-    params, x, state = problem(kind, hidden=16, **structure)
-    prepared = jseq.prepare(params)
-    assert_same(jax.tree.leaves(prepared), jax.tree.leaves(params))
-    assert_close(getattr(jseq, kind)(prepared, x, state), oracle.run(kind, params, x, state))
+@pytest.mark.kernel
+@pytest.mark.parametrize("batch, hidden", [(3, HIDDEN), (1, 48), (2, 300)])
+@pytest.mark.parametrize("kind, structure, options", harness.VARIANTS)
+def test_a_variant_is_packed_too(kind, structure, options, batch, hidden):
+    params, prepared, x, state = packed_problem(
+        kind, 9, batch, hidden, bidirectional=hidden < 100, **structure
+    )
+    program = jax.jit(sequence_function(kind, "native", **options)).lower(prepared, x, state)
+    assert " in strips" in bytecode_in(program)[0]
+    expected = oracle.run(kind, params, x, state, **options)
+    assert_close(program.compile()(prepared, x, state), expected)
+
+
+@pytest.mark.cpu
+def test_derivatives_pass_through_a_variant():
+    params, _, x, state = packed_problem(projection=19)
+    native, definition = (sequence_function("lstm", name) for name in ("native", "xla"))
+    gradients = harness.gradient_of(lambda p, *rest: native(jseq.prepare(p), *rest))
+    assert_close(
+        jax.jit(gradients)(params, x, state), harness.gradient_of(definition)(params, x, state)
+    )
 
 
 VARIANTS = [
@@ -153,18 +169,6 @@ VARIANTS = [
 
 def layer_of(kind, params, **options):
     return getattr(jseq.nnx, kind.upper()).from_params(params, batch_first=False, **options)
-
-
-@pytest.mark.parametrize("kind, options", VARIANTS)
-def test_a_layer_whose_options_make_it_a_variant_is_not_packed(kind, options):
-    params, _, _ = problem(kind)
-    prepared = jseq.prepare(layer_of(kind, params, **options))
-    assert_same(jax.tree.leaves(prepared), jax.tree.leaves(params))
-
-
-def test_a_standard_activation_under_another_name_is_packed():
-    layer = jseq.nnx.GRU(3, 4, activation=lambda a: jnp.tanh(a), batch_first=True, rngs=nnx.Rngs(0))
-    assert jseq.prepare(layer).packed
 
 
 def test_an_argument_overrides_a_layers_option_even_if_it_is_the_default():

@@ -104,7 +104,6 @@ def test_under_vmap_and_in_a_loop_and_as_a_jaxpr():
     "steps, options",
     [
         (4, {"implementation": "xla"}),
-        (4, {"activation": jax.nn.relu}),
         (4, {"recurrent_dropout": 0.5, "key": jax.random.key(0)}),
         (100, {}),  # The padding would cost more than packing does.
     ],

@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jseq._src.core import checks, packing, quantization
-from jseq._src.core.cells import KINDS, Equations
+from jseq._src.core.cells import KINDS
 from jseq._src.core.dtypes import cast, on_device
 from jseq._src.core.matrix_forms import is_quantized, plain_and_packed
 from jseq._src.core.params import FlaxLayer, Layout, Params, Prepared, cell_name, read_params
@@ -31,15 +31,15 @@ def prepare(params: Params | Prepared | FlaxLayer, *, dtype: DTypeLike | None = 
             each call that leaves those arguments out. If it is batch-first, each call must say
             `batch_first`.
         dtype: a float dtype to cast the parameters to, by default a layer's own. Or "int8", which
-            stores the matrices of the standard LSTM and GRU in 8 bits, and lets their products
-            round `x` and `h` too. The rest is then float32, and has no gradient in the parameters.
+            stores each `kernel` and `recurrent_kernel` in 8 bits, and lets their products round
+            `x` and `h` too. The rest is then float32, and has no gradient in the parameters.
 
     Returns:
-        An opaque tree of arrays. Only those of the standard LSTM and GRU change their shape.
+        An opaque tree of arrays.
 
     Raises:
-        ValueError: if the cell cannot be prepared in that dtype, or int8 cannot hold one of its
-            matrices well. If the parameters are traced, the latter is raised as the program runs.
+        ValueError: if int8 cannot hold one of the matrices well. If the parameters are traced, it
+            is raised as the program runs.
 
     Example:
         >>> import jax, jax.numpy as jnp, jseq
@@ -62,14 +62,13 @@ def prepare(params: Params | Prepared | FlaxLayer, *, dtype: DTypeLike | None = 
             dtype = checks.float_dtype("dtype", own)
 
     layout, cells = read_params(params)
-    difference = _equations_of(layout, options).nonstandard(cells["l0"])
     if dtype == np.int8:
-        _check_quantizable(cells, difference)
+        _check_quantizable(cells)
         cells = {name: _quantized(layout, name, cell) for name, cell in cells.items()}
     else:
         cells = on_device(cells)
         cells = cells if dtype is None else cast(cells, dtype)
-        if not difference and all(a.dtype in packing.DTYPES for a in jax.tree.leaves(cells)):
+        if all(a.dtype in packing.DTYPES for a in jax.tree.leaves(cells)):
             cells = {name: _packed(layout, cell) for name, cell in cells.items()}
     return Prepared(cells, layout, tuple(options.items()))
 
@@ -93,18 +92,7 @@ def _unprepared(prepared: Prepared) -> Params:
     return {name: {key: getattr(plain[name], key) for key in cell} for name, cell in cells.items()}
 
 
-def _equations_of(layout: Layout, options: dict[str, Any]) -> Equations:
-    chosen = {name: value for name, value in options.items() if name in Equations._fields}
-    equations = Equations(KINDS[layout.kind], **chosen)
-    return equations.recognised((1, layout.hidden_size), np.dtype(np.float32))
-
-
-def _check_quantizable(cells: Params, difference: str | None) -> None:
-    if difference:
-        raise ValueError(
-            f"dtype='int8' is for the standard LSTM and GRU, but this cell {difference}. "
-            "Prepare it in a float dtype."
-        )
+def _check_quantizable(cells: Params) -> None:
     rows = max(len(cell[name]) for cell in cells.values() for name in packing.MATRICES)
     if rows > quantization.MOST_ROWS:
         raise ValueError(
@@ -114,13 +102,16 @@ def _check_quantizable(cells: Params, difference: str | None) -> None:
 
 
 def _packed(layout: Layout, cell: dict[str, Any]) -> dict[str, Any]:
-    return cell | {key: _pack(cell[key], KINDS[layout.kind].gates) for key in packing.MATRICES}
+    gates = packing.gates_in(cell, KINDS[layout.kind].gates)
+    return cell | {key: _pack(cell[key], count) for key, count in gates.items()}
 
 
 def _quantized(layout: Layout, name: str, cell: dict[str, Any]) -> dict[str, Any]:
     gates, hidden = KINDS[layout.kind].gates, layout.hidden_size
     with jax.ensure_compile_time_eval():  # Constants stay so, and are rounded only once.
         cell = cast(on_device(cell), np.float32)
+        if "projection" in cell:  # No gate would damp its rounding errors.
+            cell["projection"] = _pack(cell["projection"], 1)
         bias = cell.get("bias", np.zeros(gates * hidden, np.float32))
         biases = dict.fromkeys(packing.MATRICES, bias)
         if "candidate_bias" in cell:

@@ -1,6 +1,7 @@
 """`unroll`: layers, directions and the laws for a cell of the user's own."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from jseq._src.core.dropout import Dropout, checked_dropout
 from jseq._src.core.dtypes import arithmetic_dtype, cast, cast_like
 from jseq._src.core.operands import Flags, StepLayer
 from jseq._src.core.params import read_stack
-from jseq._src.dispatch import choose
+from jseq._src.dispatch import choose, constant_weights
 from jseq._src.dispatch.choose import Implementation
 from jseq._src.jax_utils import sharded_types, trace_cache, user_code
 from jseq._src.loops.unrolled import run_steps
@@ -82,7 +83,16 @@ def unroll(
     dropping = checked_dropout(stack.num_layers, key, dropout)
     given = arrays, x, state, reset_state, timing
     backends = choose.able_to_take(choose.backends_named(implementation), given)
-    return _unroll((step, backends, stack, settings), *given, dropping)
+    options = step, backends, stack, settings
+    if not (backends and any(is_constant := constant_weights.constant_matrices(arrays))):
+        return _unroll(options, *given, dropping)
+
+    def run(traced: list[Any], *others: Any) -> tuple[Tree, Tree]:
+        leaves = (a if b is None else b for a, b in zip(arrays, traced, strict=True))
+        return inspect.unwrap(_unroll)(options, list(leaves), *others)
+
+    traced = [None if flag else a for a, flag in zip(arrays, is_constant, strict=True)]
+    return trace_cache.inlined(run)(traced, *given[1:], dropping)
 
 
 def _split_params(params: Mapping[str, Any]) -> tuple[list[Any], tuple[Any, tuple[Any, ...]]]:

@@ -1,4 +1,4 @@
-"""The forms in which a standard cell's matrices reach a layer: plain, packed, in int8, or twice."""
+"""The forms in which a built-in cell's matrices reach a layer: plain, packed, in int8, or twice."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jseq._src.core.cells import Weights
-from jseq._src.core.packing import MATRICES, unpack
+from jseq._src.core.packing import MATRICES, gates_in, unpack
 from jseq._src.core.quantization import Quantized, dequantize
 
 
@@ -28,14 +28,20 @@ def plain_and_packed(cell: Mapping[str, Any]) -> tuple[Weights, Weights | None]:
     """The cell, and its matrices as the CPU kernel takes them. XLA drops whichever is not read."""
     if is_quantized(cell):
         cell = jax.lax.stop_gradient(dict(cell))
-    given = Weights(**cell)
-    matrices = [cell[name] for name in MATRICES]
-    if isinstance(given.kernel, Twice):
-        plain, matrices = [m.plain for m in matrices], [m.packed for m in matrices]
-    elif is_quantized(cell):
-        plain = [dequantize(m, len(given.recurrent_kernel.rows)) for m in matrices]
+    forms = {name: cell[name] for name in gates_in(cell, 1)}
+    if isinstance(cell["kernel"], Twice):
+        plain, forms = ({name: both[n] for name, both in forms.items()} for n in (0, 1))
     elif is_packed(cell):
-        plain = [unpack(m, given.recurrent_kernel.shape[2]) for m in matrices]
+        rows = {
+            k: len(m.rows) if isinstance(m, Quantized) else m.shape[2] for k, m in forms.items()
+        }
+        hidden = rows.get("projection", fed := rows["recurrent_kernel"])
+        plain = {
+            name: (dequantize if isinstance(m, Quantized) else unpack)(
+                m, hidden if name in MATRICES else fed
+            )
+            for name, m in forms.items()
+        }
     else:
-        return given, None
-    return given._replace(kernel=plain[0], recurrent_kernel=plain[1]), Weights(*matrices)
+        return Weights(**cell), None
+    return Weights(**{**cell, **plain}), Weights(**forms)

@@ -45,6 +45,7 @@ class StepLayer(NamedTuple):
     flags: Flags = Flags()
     keep: Any = ()  # each [D, *batch, width], the same at every step
     reset_state: Any = None  # each [D, width]
+    packed: tuple[Weights, ...] | None = None  # as in a `Layer`, if the steps are a built-in cell's
 
     @property
     def first_x(self) -> Any:
@@ -52,10 +53,10 @@ class StepLayer(NamedTuple):
 
     @property
     def weights(self) -> Any:
-        return self.cells, self.reset_state
+        return self.cells, self.packed, self.reset_state
 
     def without_caches(self) -> "StepLayer":
-        return self
+        return self._replace(packed=None)
 
 
 Operands = Layer | StepLayer

@@ -1,5 +1,6 @@
 """Matrices cut into the strips that the CPU kernel multiplies by: `[G, strips, rows, 16]`."""
 
+from collections.abc import Container
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,6 +20,11 @@ _SHORT_CALL = 256
 
 def packed_shape(rows: int, gates: int, hidden: int) -> Shape:
     return gates, -(-hidden // STRIP), rows, STRIP
+
+
+def gates_in(cell: Container[str], gates: int) -> dict[str, int]:
+    """For each of the cell's matrices."""
+    return dict.fromkeys(MATRICES, gates) | ({"projection": 1} if "projection" in cell else {})
 
 
 def pays(hidden: int, row_steps: int) -> bool:

@@ -151,25 +151,27 @@ def read_params(params: Any, kind: str | None = None) -> tuple[Layout, dict[str,
 
     def leaf_shapes(input_size: int) -> dict[str, Shape]:
         shapes, gates = layout.leaf_shapes(input_size), KINDS[layout.kind].gates
-        for name in packing.MATRICES if params.packed else ():
-            shapes[name] = packing.packed_shape(shapes[name][0], gates, layout.hidden_size)
+        for name, count in packing.gates_in(shapes, gates).items() if params.packed else ():
+            rows, columns = shapes[name]
+            shapes[name] = packing.packed_shape(rows, count, columns // count)
         return shapes
 
     # Any function may have been mapped over the leaves since.
     if matrix_forms.is_quantized(params.cells["l0"]):
-        _check_quantized(params.cells, layout)
+        _check_quantized(params.cells, layout, leaf_shapes)
     else:
         _check_cells(params.cells, layout, leaf_shapes)
     return layout, params.cells
 
 
-def _check_quantized(cells: Params, layout: Layout) -> None:
-    for name, shapes in _shapes_of_cells(layout, layout.leaf_shapes):
+def _check_quantized(
+    cells: Params, layout: Layout, leaf_shapes: Callable[[int], dict[str, Shape]]
+) -> None:
+    for name, shapes in _shapes_of_cells(layout, leaf_shapes):
         for key, shape in shapes.items():
             expected: Any = jax.ShapeDtypeStruct(shape, np.float32)
             if key in packing.MATRICES:
-                gates = KINDS[layout.kind].gates
-                expected = quantization.quantized_types(shape[0], gates, layout.hidden_size)
+                expected = quantization.quantized_types(shape[2], shape[0], layout.hidden_size)
             wanted, found = (
                 [f"{a.dtype}{list(a.shape)}" for a in jax.tree.leaves(tree)]
                 for tree in (expected, cells[name][key])

@@ -54,8 +54,8 @@ def _run_variant(spec: CellSpec, layer: Layer) -> tuple[Array, State]:
     # A user's activation may read anything, so only its trace can stand for it.
     is_known = all(map(trace_cache.is_fixed, (equations.activation, equations.gate_activation)))
     steps = StepSpec((), spec.reversed, spec.backends, equations=equations if is_known else None)
-    cells, x, state, flags, keep, _, reset_state = with_state(equations, layer)
-    operands = StepLayer(cells, x, state, flags, keep, reset_state)
+    cells, x, state, flags, keep, packed, reset_state = with_state(equations, layer)
+    operands = StepLayer(cells, x, state, flags, keep, reset_state, packed)
     try:
         on_kernel = None if 0 in x.shape else read_layer(steps, step, operands, x.ndim - 2)
     except Unsupported as reason:

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import math
+import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +16,6 @@ from jax.interpreters import mlir
 
 from jseq._src.backends.specs import CellSpec
 from jseq._src.core import packing
-from jseq._src.core.checks import Shape
 from jseq._src.core.matrix_forms import Twice, is_packed
 from jseq._src.core.params import Params
 from jseq._src.jax_utils import sharded_types, trace_cache, traces
@@ -25,6 +25,7 @@ _MOST_LEFT_UNPACKED = 100_000
 # Outside a loop the step may be a whole program. JAX wakes another thread for one of 1,000
 # operations or more, which takes longer than the step, and it counts none for the kernel.
 _MOST_LEFT_UNPACKED_IN_A_STREAM = 300
+_PURE = "add|broadcast_in_dim|concatenate|constant|convert|multiply|reshape|slice|transpose"
 _lifetimes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _copies: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
@@ -55,37 +56,73 @@ def can_pack(spec: CellSpec, params: Params, x: Any) -> bool:
     if all(backend.platform != "cpu" for backend in spec.backends):
         return False
     first = params["l0"]
-    if is_packed(first) or spec.equations.nonstandard(first):
+    if is_packed(first):
         return False
     # A parameter that is traced may be differentiated, or mapped.
     if not all(map(_is_on_one_cpu, jax.tree.leaves(params))):
         return False
-    matrices = [cell[name] for cell in params.values() for name in packing.MATRICES]
+    matrices = [cell[name] for cell in params.values() for name in packing.gates_in(cell, 1)]
     row_steps = math.prod(x.shape[:-1])
     few = _MOST_LEFT_UNPACKED if traces.is_within_loop() else _MOST_LEFT_UNPACKED_IN_A_STREAM
     return (
         all(_dtype_of(matrix) in packing.DTYPES for matrix in matrices)
-        and packing.pays(len(first["recurrent_kernel"]), row_steps)
+        and packing.pays(first["kernel"].shape[1] // spec.equations.kind.gates, row_steps)
         and (row_steps > 1 or sum(matrix.size for matrix in matrices) > few)
-        and jax.sharding.get_abstract_mesh().empty
-        # Otherwise `x` is traced only by `grad` or `vmap`, and this would pack on every call.
-        and trace_cache.is_staging()
-        and not trace_cache.constants_become_arguments()
+        and _can_hold_constants()
         # An eager loop keeps its trace too, but passes it the NumPy arrays anew on every call.
         and (not _has_numpy(matrices) or traces.is_within_jit())
+    )
+
+
+def constant_matrices(leaves: Sequence[Any]) -> list[bool]:
+    """Which of a step's arrays are worth `embedded`."""
+    flags = [
+        np.ndim(a) > 1 and _is_on_one_cpu(a) and _dtype_of(a) in packing.DTYPES for a in leaves
+    ]
+    can = any(flags) and traces.is_within_jit() and _can_hold_constants()
+    return [can and flag for flag in flags]
+
+
+def embedded(array: Any) -> Any:
+    """The array as a constant that stays one. JAX may make an argument of any other."""
+    return _primitive.bind(matrix=_Matrix(array, None), lifetime=_lifetime(array))[0]
+
+
+def is_constant(value: Any) -> bool:
+    """Whether a value of a program that is being lowered is the same in every call."""
+    waiting, seen = [value], {value}
+    while waiting:
+        name = getattr(maker := waiting.pop().owner, "name", "")
+        is_embedded = name == "func.call" and _primitive.name in str(maker.attributes["callee"])
+        if not (is_embedded or re.fullmatch(rf"stablehlo\.({_PURE})", name)):
+            return False
+        waiting += set(maker.operands) - seen
+        seen.update(maker.operands)
+    return True
+
+
+def _can_hold_constants() -> bool:
+    return (
+        jax.sharding.get_abstract_mesh().empty
+        # Otherwise only `grad` or `vmap` is tracing, and this would pack on every call.
+        and trace_cache.is_staging()
+        and not trace_cache.constants_become_arguments()
     )
 
 
 def run_packed(run: Callable[..., Any], gates: int, params: Params, *arrays: Any) -> Any:
     """`run(params, *arrays)`. Its derivatives never see the packed matrices."""
 
-    def twice(matrix: Any) -> Twice:
+    def twice(matrix: Any, gates: int) -> Twice:
         return Twice(*_primitive.bind(matrix=_Matrix(matrix, gates), lifetime=_lifetime(matrix)))
 
     @jax.custom_jvp
     def served(*arrays: Any) -> Any:
         cells = {
-            name: {**cell, **{key: twice(cell[key]) for key in packing.MATRICES}}
+            name: {
+                **cell,
+                **{k: twice(cell[k], n) for k, n in packing.gates_in(cell, gates).items()},
+            }
             for name, cell in params.items()
         }
         return run(cells, *arrays)
@@ -126,10 +163,12 @@ class _Matrix:
     """Equal for the same array, so that a layer that is called often is lowered once."""
 
     array: Any = dataclasses.field(repr=False)
-    gates: int
+    gates: int | None  # None if it is not to be packed
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Matrix) and self.array is other.array
+        return (
+            isinstance(other, _Matrix) and self.array is other.array and self.gates == other.gates
+        )
 
     def __hash__(self) -> int:
         return id(self.array)
@@ -137,35 +176,29 @@ class _Matrix:
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self.array, dtype)
 
-    @property
-    def hidden(self) -> int:
-        return self.array.shape[1] // self.gates
-
-    @property
-    def shapes(self) -> tuple[Shape, Shape]:
-        return self.array.shape, packing.packed_shape(len(self.array), self.gates, self.hidden)
+    def forms(self, plain: Any) -> list[Any]:
+        return [plain, packing.pack(plain, self.gates)] if self.gates else [plain]
 
 
 def _abstract_results(*, matrix: _Matrix, lifetime: Any) -> list[Any]:
-    return [jax.core.ShapedArray(shape, _dtype_of(matrix.array)) for shape in matrix.shapes]
+    shapes, gates = [shape := matrix.array.shape], matrix.gates
+    shapes += [packing.packed_shape(shape[0], gates, shape[1] // gates)] if gates else []
+    return [jax.core.ShapedArray(shape, _dtype_of(matrix.array)) for shape in shapes]
 
 
 def _run_eagerly(*, matrix: _Matrix, lifetime: Any) -> list[Any]:
-    return [plain := jnp.asarray(matrix.array), packing.pack(plain, matrix.gates)]
+    return matrix.forms(jnp.asarray(matrix.array))
 
 
 def _lower(on_cpu: bool, context: Any, *, matrix: _Matrix, lifetime: Any) -> Any:
     """Only the form that the program will read is a constant. The other is dead code."""
-    packs = on_cpu and not context.module_context.lowering_parameters.for_export
-    array = np.asarray(matrix, _dtype_of(matrix.array))
-    constant = mlir.ir_constant(packing.pack(array, matrix.gates) if packs else array)
-
-    def both(a: Any) -> list[Any]:
-        return (
-            [packing.unpack(a, matrix.hidden), a] if packs else [a, packing.pack(a, matrix.gates)]
-        )
-
-    return mlir.lower_fun(both)(context.replace(avals_in=[context.avals_out[packs]]), constant)
+    array, gates = np.asarray(matrix, _dtype_of(matrix.array)), matrix.gates
+    if not (gates and on_cpu) or context.module_context.lowering_parameters.for_export:
+        given = context.replace(avals_in=context.avals_out[:1])
+        return mlir.lower_fun(matrix.forms)(given, mlir.ir_constant(array))
+    both = mlir.lower_fun(lambda a: [packing.unpack(a, array.shape[1] // gates), a])
+    given = context.replace(avals_in=context.avals_out[1:])
+    return both(given, mlir.ir_constant(packing.pack(array, gates)))
 
 
 # It has no operands, so it needs no rule for any transform.

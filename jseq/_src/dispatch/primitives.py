@@ -110,6 +110,8 @@ class _Operation:
         avals = [jax.core.ShapedArray(a.shape, a.dtype) for a in context.avals_in]
         platforms, reason, is_one_device, _ = notes.Target.of(context)
         layer = call.operands.unflatten(avals)[0]
+        if isinstance(call.spec, StepSpec) and not is_one_device:  # Each may get its own share.
+            call = call._replace(spec=call.spec._replace(constant=()))
         job = Job(call.spec, layer, call.members, call.wanted, platforms)
         work = FlatJob(job, self._results, call.operands, avals, context.avals_out)
         if not (reason or is_one_device or self is _tangent):

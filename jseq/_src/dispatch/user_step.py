@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from jseq._src.backends.interface import EXPORTED, are_named
 from jseq._src.backends.specs import StepSpec
 from jseq._src.core.checks import Shape
 from jseq._src.core.operands import StepLayer
+from jseq._src.dispatch import constant_weights
 from jseq._src.dispatch.notes import Note
 from jseq._src.dispatch.primitives import run_layer
 from jseq._src.jax_utils import jaxprs, sharded_types, trace_cache
@@ -106,21 +108,28 @@ class ReadLayer:
     y: _Flat
     captured: tuple[tuple[Any, ...], ...]  # the arrays that each direction's step reads
 
-    def __call__(self, layer: StepLayer) -> tuple[Tree, Tree]:
+    def __call__(self, layer: StepLayer, constant: Sequence[Any] = ()) -> tuple[Tree, Tree]:
+        """`constant` has those tracers among the cells that are known to be constants."""
         flat = _flattened(self.spec, layer, self.forms)
-        cells = tuple(
-            map(self._cell, self.spec.steps, self.captured, flat.cells, [flat.flags.mask] * 2)
-        )
-        y, final = run_layer(self.spec, flat._replace(cells=cells))
+        cell = functools.partial(_whole_cell, flat.flags.mask, set(map(id, constant)))
+        cells, flags = zip(*map(cell, self.spec.steps, self.captured, flat.cells), strict=True)
+        spec = self.spec._replace(constant=flags if any(map(any, flags)) else ())
+        y, final = run_layer(spec, flat._replace(cells=cells))
         return self.y.restored(y, len(cells)), self.forms[2].restored(final)
 
-    @staticmethod
-    def _cell(step: TracedStep, captured: Any, cell: Tree, mask: Array | None) -> Tree:
-        """XLA computes with a row's constants even if the kernel never runs that row."""
-        leaves, structure = jax.tree.flatten((captured, cell))
-        if mask is not None and step.is_tied_to_its_batch(differentiated=False):
-            leaves = padding.without_unused(mask.any(0), step.program, leaves)
-        return jax.tree.unflatten(structure, leaves)
+
+def _whole_cell(
+    mask: Array | None, constant: set[int], step: TracedStep, captured: Any, cell: Tree
+) -> tuple[Tree, tuple[bool, ...]]:
+    """All that a step reads, and which of its leaves are constants."""
+    leaves, structure = jax.tree.flatten((captured, cell))
+    if mask is not None and step.is_tied_to_its_batch(differentiated=False):
+        # XLA computes with a row's constants even if the kernel never runs that row.
+        leaves = padding.without_unused(mask.any(0), step.program, leaves)
+    known = list(zip(leaves, constant_weights.constant_matrices(leaves), strict=True))
+    leaves = [constant_weights.embedded(a) if flag else a for a, flag in known]
+    flags = tuple(flag or id(a) in constant for a, flag in known)
+    return jax.tree.unflatten(structure, leaves), flags
 
 
 def read_layer(spec: StepSpec, step: Step, layer: StepLayer, rank: int) -> ReadLayer:

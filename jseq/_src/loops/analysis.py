@@ -44,6 +44,10 @@ class Analysis:
         """For a step of the plain scan."""
         return costs.nanoseconds(Way.SCAN, self.work, training)
 
+    @property
+    def is_short(self) -> bool:
+        return not _is_long(self.length)
+
     @functools.cached_property
     def is_scalar(self) -> bool:
         """Whether it is a short step on single numbers, which XLA compiles as well as we can."""

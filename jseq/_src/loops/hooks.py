@@ -5,6 +5,8 @@ Everything else that JAX does to a loop, such as `vmap`, is left to JAX's own ru
 
 import functools
 import inspect
+import itertools
+import operator
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -17,7 +19,7 @@ from jax.interpreters import ad, mlir
 
 from jseq._src.core import requests
 from jseq._src.core.requests import Ask, Request, Way
-from jseq._src.dispatch import notes
+from jseq._src.dispatch import constant_weights, notes
 from jseq._src.dispatch.notes import Target
 from jseq._src.dispatch.sharding import partition
 from jseq._src.jax_utils import jaxprs, onnx_tracing, source_lines, trace_cache, traces
@@ -28,6 +30,7 @@ from jseq._src.loops.decision import decide, passing_over_failure
 from jseq._src.loops.derivative import Function
 
 LOOPS = scan_p, while_p
+_MANY_WEIGHTS = 4096
 
 
 @functools.cache
@@ -43,9 +46,9 @@ def install() -> str | None:
         return f"this version of JAX lacks {' and '.join(lacking)}, so its loops stay plain"
     for primitive in LOOPS:
         entry = mlir._lowerings[primitive]
-        mlir.register_lowering(
-            primitive, functools.partial(_lower, entry.rule), inline=entry.inline
-        )
+        # A rule that JAX caches cannot see which of its operands are constants.
+        rule = functools.partial(_lower, entry.rule)
+        mlir.register_lowering(primitive, rule, inline=entry.inline, cacheable=primitive is while_p)
         primitive.def_bind_with_trace(
             functools.partial(_bind, primitive, primitive.bind_with_trace)
         )
@@ -90,6 +93,8 @@ def _bind(
                 return program(*operands)
             if any(moving):
                 return derivative.differentiated(trace, operands, settings, request, moving)
+            if not mark and traces.kind_of(trace) == traces.STAGING:
+                operands = _with_embedded_matrices(operands, settings, request)
     return jaxs_own(trace, operands, avals, settings)
 
 
@@ -101,6 +106,23 @@ def _for_this_caller(request: Request) -> Request:
     if mlir.lower_fun.__code__.co_filename in files:  # It is how JAX writes out an operation.
         return Way.SCAN
     return Ask.FASTEST if request is Ask.NATIVE else request  # No user can rewrite it.
+
+
+def _with_embedded_matrices(
+    operands: Sequence[Array], settings: Parameters, request: Request
+) -> Sequence[Array]:
+    """So that the kernel can pack them once. A long loop would not repay the slower compiling."""
+    is_constant = constant_weights.constant_matrices(operands[: jaxprs.scan_counts(settings)[0]])
+    weights = sum(a.size for a in itertools.compress(operands, is_constant))
+    if weights >= _MANY_WEIGHTS and (scan := analysis_of(settings)).is_short:
+        with passing_over_failure(request):
+            if scan.work.products + scan.work.by_vector and not scan.obstacles(Way.KERNEL):
+                flags = map(operator.and_, is_constant, scan.route(Way.KERNEL).matrices)
+                return [
+                    constant_weights.embedded(a) if flag else a
+                    for a, flag in itertools.zip_longest(operands, flags)
+                ]
+    return operands
 
 
 def _can_compile_apart(trace: traces.Trace, body: core.Jaxpr) -> bool:
@@ -139,7 +161,8 @@ def _lower(jaxs_own: mlir.LoweringRule, context: Any, *operands: Any, **settings
         return jaxs_own(context, *operands, **settings)
 
     def run(*arrays: Array) -> list[Array]:
-        return route.run(arrays, context.avals_out)
+        known = route.knowing(list(map(constant_weights.is_constant, operands)))
+        return known.run(arrays, context.avals_out)
 
     if route.way is Way.MACHINE_CODE:
         with passing_over_failure(request):  # LLVM sees the code only now.

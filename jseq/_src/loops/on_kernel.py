@@ -1,8 +1,10 @@
 """Runs the core of a loop on the CPU kernel."""
 
+import copy
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -26,12 +28,14 @@ from jseq._src.loops.loop import Loop
 from jseq._src.loops.route import Moving, Route
 from jseq._src.loops.rows import RowLayout
 from jseq._src.rowir.obstacles import RULE_READS_A_TRACER, UNKNOWN, Obstacle, Unsupported
+from jseq._src.rowir.operations import Op
 from jseq._src.rowir.traced_step import TracedStep
-from jseq._src.rowir.values import Refused
+from jseq._src.rowir.values import Refused, given_in
 
 
 class OnKernel(Route):
     way = Way.KERNEL
+    _constant: Container[Atom] = ()
 
     def __init__(self, settings: Parameters) -> None:
         super().__init__(settings)
@@ -107,6 +111,19 @@ class OnKernel(Route):
             results = in_chunks(self.stages.whole, run, [*self.captured, *operands], chunks, flags)
         return [sharded_types.resharded(a, t.sharding) for a, t in zip(results, types, strict=True)]
 
+    @property
+    def matrices(self) -> Sequence[bool]:
+        reading, constants = self.step.inference, self.stages.core.constants
+        read = given_in(node.detail.array for node in reading.nodes if node.op is Op.product)
+        own = zip(constants[::-1], reading.parameters[::-1], strict=False)
+        found = {var for var, parameter in own if parameter in read}
+        return [var in found for var in self.stages.whole.constants[len(self.captured) :]]
+
+    def knowing(self, constant: Sequence[bool]) -> Route:
+        route, flags = copy.copy(self), [True] * len(self.captured) + list(constant)
+        route._constant = set(itertools.compress(self.stages.whole.constants, flags))
+        return route
+
     def obstacles(self, moving: Moving) -> tuple[Obstacle, ...]:
         if moving is None:
             return ()
@@ -158,7 +175,9 @@ class OnKernel(Route):
         return 4 * (sum(copied) + (0 if core.xs else math.prod(self.layout.batch)))
 
     def _run_core(self, core: Loop, operands: Sequence[Array]) -> list[Array]:
-        ys, last = self._read(self._layer(core, operands))
+        layer = self._layer(core, operands)
+        arrays = zip(core.constants, layer.cells[0], strict=True)
+        ys, last = self._read(layer, [a for var, a in arrays if var in self._constant])
         return [
             *(self._rows_back(a[0], var) for a, var in zip(last, core.carry, strict=True)),
             *(self._rows_back(a, var, 1) for a, var in zip(ys, core.ys, strict=True)),

@@ -41,6 +41,15 @@ class Route(abc.ABC):
     ) -> list[Array]:
         """The loop's results, which have these types."""
 
+    @property
+    def matrices(self) -> Sequence[bool]:
+        """Which of the scan's constants go into the matrices that it packs."""
+        return ()
+
+    def knowing(self, constant: Sequence[bool]) -> "Route":
+        """For a loop in which these operands are constants of the program."""
+        return self
+
     def obstacles(self, moving: Moving) -> tuple[Obstacle, ...]:
         """To its gradient."""
         return ()

@@ -311,7 +311,7 @@ class Reader:
             if dot_general.suits_gemm(sides, n, rows.ids, other.shape):
                 if held_as(equation.invars[1 - n].aval.dtype) == INT:  # It is read as floats.
                     other = other.then(lambda a: dtypes.cast(a, aval.dtype), other.shape)
-                ids = self._products.by_matrix(sides, n, floats(n, rows.axes), other)
+                ids = self._products.by_matrix(equation, n, floats(n, rows.axes), other)
             else:
                 ids = within_rows(())
         elif set(rows.axes) <= set(own.paired):

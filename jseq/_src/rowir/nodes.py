@@ -62,6 +62,7 @@ class Matrix(NamedTuple):
     offset: int
     down: int
     along: int
+    rounds: bool = False  # Both operands are bfloat16, so the vector may be rounded to that.
 
 
 def operands_first(roots: Iterable[Item], needs: Callable[[Item], Sequence[Item]]) -> list[Item]:

@@ -106,6 +106,14 @@ class Op(enum.Enum):
     round = Definition("f>f", jnp.round)
     round_away = Definition("f>f", lax.round, cost=_LIBM)
     bfloat16 = Definition("f>f", lambda a: lax.reduce_precision(a, 8, 7), zero_if="all", cost=2)
+    # The same after an operation in bfloat16, where JAX allows more precision: see roundings.py.
+    held_as_bfloat16 = Definition(
+        "f>f",
+        lambda a: lax.reduce_precision(a, 8, 7),
+        zero_if="all",
+        cost=0,
+        instruction="bfloat16",
+    )
     float16 = Definition("f>f", lambda a: a.astype(np.float16), zero_if="all", cost=3)
     add = _as_in_jax("add", "ff>f", zero_if="all", identity=0)
     sub = _as_in_jax("sub", "ff>f", zero_if="all")

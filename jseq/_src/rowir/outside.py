@@ -1,5 +1,6 @@
 """Equations that XLA runs outside the loop: before it on parameters, or after it on totals."""
 
+import itertools
 import operator
 from typing import Any
 
@@ -45,12 +46,15 @@ def results_of(equation: Any, operands: list[Outside], mixes: Obstacle | None) -
     name = "" if primitives.unread_parameter(equation) else name  # Then nothing is known of them.
     if name == "transpose" and first and first.permuted:
         return [first.permuted(settings["permutation"])]
+    if name == "split" and first and first.columns and settings["axis"] and all(settings["sizes"]):
+        sizes = list(map(int, settings["sizes"]))
+        return list(map(first.columns, itertools.accumulate(sizes, initial=0), sizes))
     types = [atom.aval.dtype for atom in equation.invars]
-    if name == "convert_element_type" and types[0] == settings["new_dtype"]:
-        return operands
     if mixes:  # A sum over all steps may not fit the half precision that one step's share has.
         types = list(map(_widened, types))
         equation = equation.replace(params={key: _widened(a) for key, a in settings.items()})
+    if name == "convert_element_type" and types[0] == equation.params["new_dtype"]:
+        return operands
 
     def bind(*arrays: Any) -> Any:
         if mixes:
@@ -70,6 +74,9 @@ def results_of(equation: Any, operands: list[Outside], mixes: Obstacle | None) -
     for result, view in zip(results, layouts.views(equation, first), strict=True):
         result.view = view
     result, every = results[0], frozenset(range(len(results[0].shape)))
+    if name == "convert_element_type" and types[0] in dtypes.HALF:
+        # The kernel widens a matrix as it reads it.
+        result.view = first.in_memory() if settings["new_dtype"] == np.float32 else None
     if name == "broadcast_in_dim":
         kept = enumerate(settings["broadcast_dimensions"])
         result.level = every - {new for old, new in kept if old not in _level(first)}

@@ -46,6 +46,8 @@ class Outside:
     view: View | None = None
     # For a sum of outer products: itself with the axes in another order, made without a transpose.
     permuted: Callable[[Axes], "Outside"] | None = None
+    # And a range of its last axis, made without a copy.
+    columns: Callable[[int, int], "Outside"] | None = None
 
     def then(self, function: Callable[..., Any], shape: tuple[int, ...]) -> "Outside":
         return Outside(shape, function, (self,), mixes=self.mixes)
@@ -74,6 +76,7 @@ class Outer(NamedTuple):
 
     left: tuple[Ref, ...]
     right: Ref
+    rounds: bool  # as in a `Matrix`
 
     @property
     def pieces(self) -> tuple[Ref, ...]:

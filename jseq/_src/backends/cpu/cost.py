@@ -47,7 +47,7 @@ def uses_packed(job: Job) -> bool:
 
 def interpreting_pays(job: Job) -> bool:
     """A gradient on the scan would repeat the forward pass, so it always does for that."""
-    if job.is_taped or (job.spec.is_chosen and math.prod(job.members) == 1):
+    if job.is_taped or is_quantized(job) or (job.spec.is_chosen and math.prod(job.members) == 1):
         return True
     return operator.gt(*nanoseconds_of(job))
 

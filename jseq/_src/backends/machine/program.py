@@ -7,7 +7,6 @@ linker.py     compiles that, for call.py to run on XLA's threads
 """
 
 import collections
-import dataclasses
 import functools
 import itertools
 import math

@@ -63,8 +63,9 @@ class ProductReader:
         # Where `[x, h]` has cut a matrix: its array, a stride, and the first element after the cut.
         self._cuts: set[tuple[Outside, int, int]] = set()
 
-    def by_matrix(self, sides: tuple[Side, Side], n: int, rows: Ids, fixed: Outside) -> Ids:
+    def by_matrix(self, equation: Any, n: int, rows: Ids, fixed: Outside) -> Ids:
         """`rows`, which is operand `n`, times `fixed`, as `[paired, left free, right free]`."""
+        sides, rounds = sides_of(equation), _is_in_bfloat16(equation)
         factors, side = sides[n].arranged(rows), sides[1 - n]
         pairs, columns, _ = side.sizes(fixed.shape)
         view = fixed.in_memory()
@@ -75,7 +76,7 @@ class ProductReader:
             matrices = _matrices(copy.in_memory(), shape, Side((0,), (1,), (2,)))
         result = np.array(
             [
-                [self._times(vector, matrix, columns) for vector in vectors]
+                [self._times(vector, matrix._replace(rounds=rounds), columns) for vector in vectors]
                 for vectors, matrix in zip(factors, matrices, strict=True)
             ]
         )
@@ -134,7 +135,9 @@ class ProductReader:
         totals = [
             Outside(
                 (len(a), len(b)),
-                total=Outer(tuple(self._by_lateness(a)), self.graph.joined(b)),
+                total=Outer(
+                    tuple(self._by_lateness(a)), self.graph.joined(b), _is_in_bfloat16(equation)
+                ),
                 mixes=mixes,
             )
             for firsts, seconds in zip(*factors, strict=True)
@@ -149,8 +152,16 @@ class ProductReader:
         def permuted(again: Axes) -> Outside:
             return self.over_rows(equation, left, right, tuple(order[n] for n in again), mixes)
 
+        def columns(start: int, width: int) -> Outside:
+            whole: Any = totals[0].total
+            part = Ref(whole.right.node, whole.right.offset + start, width)
+            return Outside((shape[0], width), total=whole._replace(right=part), mixes=mixes)
+
         shape = tuple(aval.shape[axis] for axis in order)
-        return Outside(shape, assemble, tuple(totals), mixes=mixes, permuted=permuted)
+        result = Outside(shape, assemble, tuple(totals), mixes=mixes, permuted=permuted)
+        is_one_total = len(totals) == 1 and list(order) == made and shape == totals[0].shape
+        result.columns = columns if is_one_total else None
+        return result
 
 
 def suits_gemm(sides: tuple[Side, Side], n: int, rows: Ids, fixed: tuple[int, ...]) -> bool:
@@ -163,6 +174,10 @@ def suits_outer_products(sides: tuple[Side, Side], left: Ids, right: Ids) -> boo
     """The same for such a product's gradient."""
     (pairs, rows, terms), columns = sides[0].sizes(left.shape), sides[1].sizes(right.shape)[1]
     return _are_few(pairs * terms, rows * columns)
+
+
+def _is_in_bfloat16(equation: Any) -> bool:
+    return all(atom.aval.dtype == jnp.bfloat16 for atom in equation.invars)
 
 
 def _are_few(products: int, weights: int) -> bool:

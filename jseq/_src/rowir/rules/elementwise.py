@@ -173,8 +173,8 @@ def converted(graph: Graph, ids: Ids, old: np.dtype, new: np.dtype) -> Ids:
     if old == UNSIGNED and held_as(new) == FLOAT:  # Each half is exact, so only their sum rounds.
         high, low = _shifted_in_zeros(graph.each, ids, 16), graph.each(Op.int_and, ids, 0xFFFF)
         high, low = (graph.each(Op.to_float, half) for half in (high, low))
-        return rounded(graph, graph.each(Op.add, graph.each(Op.mul, high, 1 << 16), low), new)
-    if old == UNSIGNED and new.itemsize > 4:
+        ids, held = graph.each(Op.add, graph.each(Op.mul, high, 1 << 16), low), FLOAT
+    elif old == UNSIGNED and new.itemsize > 4:
         raise Unsupported(f"computes in {new}")
     if held != held_as(new):
         if held == FLOAT and new.itemsize < 4:  # A float saturates, where an integer would wrap.
@@ -184,7 +184,9 @@ def converted(graph: Graph, ids: Ids, old: np.dtype, new: np.dtype) -> Ids:
         if held == FLOAT and (new.itemsize > 4 or new == UNSIGNED) and old != np.bool_:
             raise Unsupported(f"computes in {new}")
         ids = graph.each(Op.to_int if held == FLOAT else Op.to_float, ids)
-    return ids if old in (np.bool_, new) or new.itemsize > 4 else rounded(graph, ids, new)
+    if old in (np.bool_, new) or new.itemsize > 4:
+        return ids
+    return graph.each(Op.bfloat16, ids) if new == jnp.bfloat16 else rounded(graph, ids, new)
 
 
 def constant(graph: Graph, value: float, dtype: np.dtype) -> Ids:
@@ -196,7 +198,7 @@ def constant(graph: Graph, value: float, dtype: np.dtype) -> Ids:
 def rounded(graph: Graph, ids: Ids, dtype: np.dtype) -> Ids:
     """A result that was computed in 32 bits, as `dtype` would hold it."""
     if dtype in dtypes.HALF:
-        return graph.each(Op[dtype.name], ids)
+        return graph.each(Op.held_as_bfloat16 if dtype == jnp.bfloat16 else Op.float16, ids)
     if held_as(dtype) == FLOAT or dtype in (INT, UNSIGNED):
         return ids
     if (spare := 32 - 8 * dtype.itemsize) <= 0:

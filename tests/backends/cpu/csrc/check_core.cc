@@ -129,6 +129,7 @@ struct Problem {
     const auto replace = [&](Weight& matrix, Scales& scales, const std::string& name, Index depth) {
       const Int8Matrix& made = int8_matrices.emplace_back(depth, layer.kind().gates, layer.hidden);
       matrix = made.weight(), scales = made.scales(), inputs[name] = made.values;
+      scales.refines = name[0] == 'k';
     };
     for (int d = 0; d < layer.directions; ++d) {
       const std::string n = std::to_string(d);
@@ -279,7 +280,7 @@ void CheckRandomCase(const Routines& routines) {
 
   const int threads = Between(1, 12);
   Plan plan = SomePlan(PlanForward(routines, problem.layer, threads), sizes.rows, sizes.hidden);
-  plan.inputs_ahead |= plan.parts == 1 && Chance(30);
+  plan.works_ahead |= plan.parts == 1 && Chance(30);
   Arrays inference = problem.Forward(routines, plan, threads, false);
   reference::Vector states;
   const reference::Arrays expected = reference::Run(problem.layer, Widen(problem.inputs), &states);

@@ -38,7 +38,7 @@ Floats SomeRow(Index depth) {
 void CheckProduct(const Routines& routines) {
   const Index rows = Chance(4) ? Between(190, 210) : Between(1, 14);
   const Index depth = Between(1, rows < 190 && Chance(10) ? 700 : 40);
-  const Index columns = kStrip * Between(1, Chance(10) ? 20 : 5);
+  const Index columns = Between(1, kStrip * (Chance(10) ? 20 : 5));
   const Int8Matrix b(depth, 1, columns, Chance(40));
   const Floats bias = Random(columns, 1e-12);
   Floats remainder(RoundUp(depth, kStrip), NAN), c(rows * columns, NAN);

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "check.h"
+#include "stored.h"
 
 namespace jseq {
 namespace {
@@ -21,7 +22,7 @@ double RoundedTo(int bits, int least_exponent, double a) {
 
 // For each operand, "." takes any value. Where a rounding error could grow large, "e" takes only
 // an input, which is exact, and "p" a positive one. "i" takes an integer input, and "u" one that is
-// between -1 and 1.
+// between -1 and 1. "b" is exact in bfloat16, for the products that may round to that.
 struct Meaning {
   const char* operands;
   double (*function)(double a, double b, double c);  // Along a row, `c` is the result so far.
@@ -89,6 +90,7 @@ struct Memory {
   std::vector<Floats> actual;
   std::vector<Doubles> expected;
   std::vector<bool> writable;
+  std::map<Index, Dtype> halves;  // the arrays in which each float holds two elements
 
   Index Add(const Floats& values, bool is_result) {
     expected.emplace_back(values.begin(), values.end());
@@ -97,10 +99,20 @@ struct Memory {
     return actual.size() - 1;
   }
 
+  Index Add(const Floats& values, Dtype dtype) {
+    if (dtype == Dtype::kFloat32) return Add(values, false);
+    Floats pairs((values.size() + 1) / 2);
+    std::memcpy(pairs.data(), Stored(values, dtype).data(), 2 * values.size());
+    halves[actual.size()] = dtype;
+    return Add(pairs, false);
+  }
+
   std::vector<Array> Of(std::vector<Floats>& floats) const {
     std::vector<Array> arrays;
     for (size_t n = 0; n < floats.size(); ++n) {
-      arrays.push_back({floats[n].data(), static_cast<Index>(floats[n].size()), writable[n]});
+      const Dtype dtype = halves.count(n) ? halves.at(n) : Dtype::kFloat32;
+      const Index size = floats[n].size() * 4 / BytesOf(dtype);
+      arrays.push_back({{floats[n].data(), dtype}, size, writable[n]});
     }
     return arrays;
   }
@@ -113,6 +125,7 @@ Floats Inputs(Index size, char kind) {
     value = Chance(40) ? Between(-3, 3) / 2.f : Between(-99999, 99999) / 70001.f;
     if (kind == 'p') value = 1 + std::fabs(value);
     if (kind == 'u') value /= 2;
+    if (kind == 'b') value = Rounded(value, Dtype::kBfloat16);
   }
   return values;
 }
@@ -132,7 +145,7 @@ class RandomProgram {
  public:
   RandomProgram(const Timeline& timeline, Index width, Memory& memory)
       : timeline_(timeline), width_(width), memory_(memory) {
-    for (const char kind : {'e', 'p', 'u'}) {
+    for (const char kind : {'e', 'p', 'u', 'b'}) {
       Floats vector = Inputs(width, kind);
       values_.push_back(Fixed(vector, false, kind));
       values_.push_back(Fixed(Floats(kStrip, vector[0]), true, kind));
@@ -448,26 +461,34 @@ class RandomProgram {
   }
 
   void WriteProduct(Value out, ProductInstruction::Addend addend) {
-    const Value in = Operand(Between(1, width_), '.', false);
-    const bool transposed = Chance(50), biased = addend == ProductInstruction::kBias;
+    const bool rounds = Chance(40), biased = addend == ProductInstruction::kBias;
+    const Value in = Operand(Between(1, width_), rounds ? 'b' : '.', false);
     const Value bias = Fixed(Random(out.width, 0.5), false, '.');
-    const Index rows = transposed ? out.width : in.width, width = transposed ? in.width : out.width;
-    const Index offset = Between(0, 3), stride = width + Between(0, 3);
-    const Index array =
-        memory_.Add(Random(offset + (rows - 1) * stride + width, 0.5 / std::sqrt(in.width)), false);
+    const Dtype dtype = rounds && Chance(80) ? Dtype::kBfloat16 : SomeDtype();
+    const auto layout = static_cast<Layout>(Between(0, 2));
+    const bool by_rows = layout == Layout::kRows, in_strips = layout == Layout::kStrips;
+    const Index columns = RoundUp(out.width, in_strips ? kStrip : 1), offset = Between(0, 3);
+    const Index stride = (by_rows || in_strips ? columns : in.width) + Between(0, 3);
+    const auto place = [=](Index k, Index j) {
+      return offset + (in_strips ? (j / kStrip * in.width + k) * kStrip + j % kStrip
+                       : by_rows ? k * stride + j
+                                 : j * stride + k);
+    };
+    Floats matrix = Random(place(in.width - 1, columns - 1) + 1, 0.5 / std::sqrt(in.width));
+    for (float& value : matrix) value = Rounded(value, dtype);
+    const bool is_constant = !in_strips && Chance(30);
     stage_.Add({{in.width, out.width},
                 out.Spelled(),
                 in.Spelled(),
                 {addend},
                 Words(biased, bias.offset),
-                {transposed, stride, array, offset}});
+                {rounds, Index(layout), Index(dtype), is_constant, stride},
+                {memory_.Add(matrix, dtype), offset}});
     actions_[phase_].push_back([=] {
-      const double *matrix = &memory_.expected[array][offset], *factor = &At(in, 0);
+      const double* factor = &At(in, 0);
       for (Index j = 0; j < out.width; ++j) {
         double sum = biased ? At(bias, j) : addend == ProductInstruction::kItself ? At(out, j) : 0;
-        for (Index k = 0; k < in.width; ++k) {
-          sum += factor[k] * matrix[transposed ? j * stride + k : k * stride + j];
-        }
+        for (Index k = 0; k < in.width; ++k) sum += factor[k] * matrix[place(k, j)];
         At(out, j) = sum;
       }
     });
@@ -490,7 +511,7 @@ class RandomProgram {
     }
     if (phase_ == kAfter) {
       right_ = NewPlace(kSlot, width_);
-      Emit("copy", width_, right_, {Operand(width_)});
+      Emit("copy", width_, right_, {Operand(width_, outers_round_ ? 'b' : '.')});
     }
     EndStage(false);
     Forget(kStep, 0);
@@ -500,11 +521,11 @@ class RandomProgram {
   void WriteOuterProducts() {
     Value left = right_;
     for (Index n = Between(0, 3); n > 0; --n) {
-      if (Chance(70)) left = Operand(Between(1, width_), '.', false);
-      const Index columns = Between(1, width_);
+      if (Chance(70)) left = Operand(Between(1, width_), outers_round_ ? 'b' : '.', false);
+      const Index columns = Chance(40) ? width_ : Between(1, width_);
       const Value right = {kSlot, right_.offset + Between(0, width_ - columns), columns};
       const Index array = memory_.Add(Floats(left.width * columns), true);
-      outers_.Add({{left.width, columns}, left.Spelled(), right.Spelled(), {array, 0}});
+      outers_.Add({{left.width, columns}, left.Spelled(), right.Spelled(), {outers_round_, array, 0}});
       actions_[kAfter].push_back([=] {
         double *total = memory_.expected[array].data(), *a = &At(left, 0), *b = &At(right, 0);
         for (Index k = 0; k < left.width; ++k) {
@@ -522,6 +543,7 @@ class RandomProgram {
   std::vector<Source> sources_;
   std::vector<Value> values_;
   Value state_{}, right_{};
+  const bool outers_round_ = Chance(40);
   List streams_, stage_, stages_[kPhases], outers_;
   int phase_ = 0;
   std::vector<std::function<void()>> actions_[kPhases];
@@ -567,18 +589,20 @@ Words Damaged(Words words) {
 void CheckDamaged(const Routines& routines, Plan plan, Interpreted call, const Words& words,
                   const Memory& memory) {
   std::vector<Floats> floats = memory.actual;
-  const std::vector<Array> arrays = memory.Of(floats);
+  call.arrays = memory.Of(floats);
   call.directions = 1;
-  call.programs[1] = {};
+  Program program;
+  call.programs[0] = &program;
   for (int n = 0; n < 12; ++n) {
     const Words damaged = Damaged(words);
     try {
-      call.programs[0] = ReadProgram(damaged.data(), damaged.size(), arrays, call);
+      program = ReadProgram(damaged.data(), damaged.size(), call);
+      call.CheckArrays();
     } catch (const std::invalid_argument&) {
       continue;
     }
     // On one thread: a valid program may still write one place from two rows.
-    RunInterpreted(routines, Chance(50) ? plan : PlanInterpreted(call, 3), call, Threads{});
+    RunInterpreted(routines, Chance(50) ? plan : PlanInterpreted(routines, call, 3), call, Threads{});
   }
   for (size_t n = 0; n < floats.size(); ++n) {
     Require(memory.writable[n] || HaveSameBits(floats[n], memory.actual[n]), "an operand changed");
@@ -619,14 +643,18 @@ void CheckRandomProgram(const Routines& routines) {
   std::vector<Floats> results[] = {memory.actual, memory.actual};
   Plan plan{};
   for (std::vector<Floats>& floats : results) {
+    Program programs[2];
     for (int d = 0; d < call.directions; ++d) {
-      call.programs[d] = ReadProgram(words[d].data(), words[d].size(), memory.Of(floats), call);
+      call.programs[d] = &(programs[d] = ReadProgram(words[d].data(), words[d].size(), call));
     }
+    call.arrays = memory.Of(floats);
     if (!plan.parts) {
-      plan = SomePlan(PlanInterpreted(call, threads), call.rows, width + kStrip);
-      plan.inputs_ahead |= plan.parts == 1 && Chance(40);
+      plan = SomePlan(PlanInterpreted(routines, call, threads), call.rows, width + kStrip);
+      plan.works_ahead |= plan.parts == 1 && Chance(40);
     }
-    RunInterpreted(routines, plan, call, UnreliablePool(threads).threads);
+    for (int n = Between(1, 2); n > 0; --n) {  // The second finds the constants packed.
+      RunInterpreted(routines, plan, call, UnreliablePool(threads).threads);
+    }
   }
   RequireExpected(results[0], memory);
   Require(std::equal(results[0].begin(), results[0].end(), results[1].begin(), HaveSameBits),

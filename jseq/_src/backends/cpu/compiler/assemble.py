@@ -1,9 +1,10 @@
 """Writes a pass over one direction as the words that csrc/vm/bytecode.cc reads."""
 
+import abc
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -22,7 +23,7 @@ from jseq._src.backends.cpu.compiler.program import (
 from jseq._src.backends.cpu.compiler.schedule import scheduled, written
 from jseq._src.core.checks import Shape
 from jseq._src.core.packing import STRIP
-from jseq._src.rowir.nodes import Node, Ref, ancestors
+from jseq._src.rowir.nodes import Matrix, Node, Ref, ancestors
 from jseq._src.rowir.operations import FLOAT, Form, Op
 from jseq._src.rowir.values import Outside
 
@@ -34,11 +35,11 @@ class Block(NamedTuple):
     offset: int = 0
 
 
-class Assembler:
+class Assembler(abc.ABC):
     """Collects what a step reads and writes. Its own nodes are copies of those of the graph."""
 
-    def __init__(self, codes: Mapping[str, int], batch: Shape) -> None:
-        self._codes, self._batch = codes, batch
+    def __init__(self, codes: Mapping[str, int], batch: Shape, skipped: Container[Node]) -> None:
+        self._codes, self._batch, self._skipped = codes, batch, skipped
         self._stores: dict[Node, Place] = {}
         self._totals: dict[Node, Place] = {}
         self._scatters: dict[Node, Place] = {}  # additions to the totals, at computed positions
@@ -51,6 +52,10 @@ class Assembler:
         self._numbers: dict[bytes, Node] = {}
         self._own: dict[Node, Node] = {}
         self._sources: dict[Node, list[tuple[Ref, Ref]]] = {}
+
+    @abc.abstractmethod
+    def matrix_words(self, matrix: Matrix, width: int) -> list[tuple[slice, list[Any]]]:
+        """How some columns are stored, for each run of them that is one product."""
 
     def stream(
         self, block: Block, width: int, stride: int = 0, *, by_row: bool = False, role: str = "read"
@@ -100,7 +105,9 @@ class Assembler:
     def compute(self, refs: Iterable[Ref]) -> list[Ref]:
         refs = list(refs)
         for node in ancestors(refs, known=self._sources.keys() | self._own.keys()):
-            if node.operands:
+            if node in self._skipped:
+                self.supply(node.whole, self._own_ref(*node.operands))
+            elif node.operands:
                 operands = tuple(map(self._own_ref, node.operands))
                 if node.op is Op.product or node.op.form is Form.INDEXED:
                     operands = tuple(map(_spread, operands))
@@ -149,12 +156,14 @@ class Assembler:
         ]
         self.carry(sums, state)
 
-    def add_outer_products(self, left: Sequence[Ref], right: Ref, total: Outside) -> None:
+    def add_outer_products(
+        self, left: Sequence[Ref], right: Ref, total: Outside, rounds: bool
+    ) -> None:
         right, offset = _spread(right), 0
         for factor in left:
-            operands, block = (_spread(factor), right), Block(total, offset)
+            operands, detail = (_spread(factor), right), (rounds, Block(total, offset))
             self._outers.append(
-                Node(Op.outer, 1, operands, block, index=right.node.index, linear=True)
+                Node(Op.outer, 1, operands, detail, index=right.node.index, linear=True)
             )
             offset += factor.width * right.width
 
@@ -187,7 +196,7 @@ class Assembler:
             [
                 *(a.width for a in node.operands),
                 *_flat(_operand(a, program.place_of) for a in node.operands),
-                node.detail,
+                *node.detail,
             ]
             for node in program.outers
         ]
@@ -197,10 +206,13 @@ class Assembler:
         vectors = list(self._fixed)
 
         def joined(*arrays: Any) -> Any:
-            given, parts = iter(arrays), [np.zeros(0, np.uint32)]
+            # As floats, the bits of integers might not survive. But XLA counts a view as work.
+            known = (a for a in vectors if isinstance(a, np.ndarray))
+            dtype = FLOAT if all(a.dtype == FLOAT for a in (*known, *arrays)) else np.uint32
+            given, parts = iter(arrays), [np.zeros(0, dtype)]
             for vector in vectors:
                 xp, a = (jnp, next(given)) if isinstance(vector, Outside) else (np, vector)
-                a = a.view(np.uint32)  # As floats, the bits of integers might not survive.
+                a = a if a.dtype == dtype else a.view(dtype)
                 parts.append(xp.tile(a, STRIP) if a.size == 1 else xp.pad(a, (0, -a.size % STRIP)))
             runs = itertools.groupby(parts, lambda a: isinstance(a, np.ndarray))
             return jnp.concatenate(
@@ -213,8 +225,21 @@ class Assembler:
 
     def _stage(self, nodes: list[Node], place_of: Callable[[Ref], Place]) -> list[Any]:
         are_products = nodes[0].op is Op.product
-        lines = [(_product if are_products else self._instruction)(n, place_of) for n in nodes]
+        if are_products:
+            lines = _flat(self._products(node, place_of) for node in nodes)
+        else:
+            lines = [self._instruction(node, place_of) for node in nodes]
         return [are_products, len(lines), *_flat(lines)]
+
+    def _products(self, node: Node, place_of: Callable[[Ref], Place]) -> Iterable[list[Any]]:
+        factor, *addends = node.operands
+        for run, stored in self.matrix_words(node.detail, node.width):
+            result = Ref(node, run.start, run.stop - run.start)
+            start = [0]  # from nothing, from its own place, or from a bias
+            for addend in addends:
+                start = [1] if addend.node.operands else [2, place_of(addend).offset + run.start]
+            places = [*_operand(result, place_of), *_operand(factor, place_of)]
+            yield [factor.width, result.width, *places, *start, *stored]
 
     def _instruction(self, node: Node, place_of: Callable[[Ref], Place]) -> list[Any]:
         form, width = node.op.form, STRIP if node.uniform else node.width
@@ -258,20 +283,3 @@ def _flat(lists: Iterable[Iterable[Any]]) -> list[Any]:
 
 def _operand(ref: Ref, place_of: Callable[[Ref], Place]) -> list[int]:
     return [*place_of(ref), ref.node.uniform]
-
-
-def _product(node: Node, place_of: Callable[[Ref], Place]) -> list[Any]:
-    (factor, *addends), (array, offset, down, along) = node.operands, node.detail
-    start = [0]  # from nothing, from its own place, or from a bias
-    for addend in addends:
-        start = [1] if addend.node.operands else [2, place_of(addend).offset]
-    places = [*_operand(node.whole, place_of), *_operand(factor, place_of)]
-    return [
-        factor.width,
-        node.width,
-        *places,
-        *start,
-        along != 1,
-        max(down, along),
-        Block(array, offset),
-    ]

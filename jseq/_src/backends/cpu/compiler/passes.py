@@ -185,7 +185,7 @@ class _Unwinding(Direction):
         if isinstance(total, Outer):
             result = self.call.result(*value.shape)
             *left, right = self.compute(total.pieces)
-            self.add_outer_products(left, right, result)
+            self.add_outer_products(left, right, result, total.rounds or self.all_round)
             return result
         if isinstance(total, Scattered):
             updates, positions = self.compute(total.pieces)

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from jseq._src.backends import library
+from jseq._src.backends.cpu.compiler.call import LAYOUTS, MATRIX_DTYPES
 from jseq._src.backends.cpu.compiler.program import FIRST_STREAM, TOTALS, Phase
 from jseq._src.rowir.operations import Form, Op
 from jseq._src.rowir.printer import nest_text
 from jseq._src.rowir.strides import Level
 
 _SPACES = "band", "step", "slot", "fixed", "totals"
+_ROUNDS = " in bfloat16"
 
 
 def bytecode_in(lowered: Any) -> list[str]:
@@ -61,7 +63,8 @@ class _Disassembler:
                 yield from (f"  {line()}" for _ in self._times())
         for _ in self._times():
             (rows, columns), left, right = self._take(2), self._place(), self._place()
-            yield f"outer: array {self._take(2)[0]} += {left} x {right} ({rows}x{columns})"
+            rounds, array, _ = self._take(3)
+            yield f"outer: array {array} += {left} x {right} ({rows}x{columns}){_ROUNDS * rounds}"
 
     def _instruction(self) -> str:
         code, width = self._take(2)
@@ -78,6 +81,10 @@ class _Disassembler:
         (depth, columns), result, factor = self._take(2), self._place(), self._place()
         (start,) = self._take(1)
         addend = f"fixed[{self._take(1)[0]}] + " if start == 2 else f"{result} + " * start
-        is_transposed, _, array, _ = self._take(4)
-        matrix = f"array {array}{' transposed' * is_transposed}"
-        return f"{result} = {addend}{factor} @ {matrix} ({depth}x{columns})"
+        rounds, layout, dtype, is_constant, _, array, _ = self._take(7)
+        self._take(9 * (MATRIX_DTYPES[dtype] == np.uint8))
+        matrix = f"{'constant ' * is_constant}array {array}"
+        matrix += f" in {LAYOUTS[layout]}" * bool(layout) + f" of {MATRIX_DTYPES[dtype]}" * bool(
+            dtype
+        )
+        return f"{result} = {addend}{factor} @ {matrix} ({depth}x{columns}){_ROUNDS * rounds}"

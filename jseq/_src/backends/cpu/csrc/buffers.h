@@ -1,4 +1,4 @@
-// XLA's buffers, for the handlers in ffi.cc. No other file here knows XLA.
+// XLA's buffers, for the handlers in ffi.cc. Only they, this file and handlers.h know XLA.
 #pragma once
 
 #include <algorithm>
@@ -13,6 +13,13 @@ namespace jseq {
 
 namespace ffi = xla::ffi;
 using ffi::DataType;
+
+constexpr Dtype DtypeOf(DataType type) {
+  return type == DataType::BF16  ? Dtype::kBfloat16
+         : type == DataType::F16 ? Dtype::kFloat16
+         : type == DataType::U8  ? Dtype::kInt8
+                                 : Dtype::kFloat32;
+}
 
 // Reads a call's operands and then its results in order, and checks each. All have `rank` leading
 // axes, which hold an ensemble and have size 1 in an operand that its members share. An empty array
@@ -53,18 +60,16 @@ class Buffers {
     return static_cast<const uint8_t*>(PartOfMember(buffer));
   }
 
-  // Of floats, or of their bits.
   std::vector<Array> RemainingArrays() {
     std::vector<Array> arrays;
+    arrays.reserve(operands_.size() + results_.size());
     while (next_ < operands_.size() + results_.size()) {
       const ffi::AnyBuffer buffer = Take();
       const DataType type = buffer.element_type();
-      const bool is_32_bits = type == DataType::F32 || type == DataType::S32 || type == DataType::U32;
-      if (!is_32_bits || !HasMembers(buffer)) {
+      if (Index(ffi::ByteWidth(type)) != BytesOf(DtypeOf(type)) || !HasMembers(buffer)) {
         throw std::invalid_argument("an array has the wrong shape or dtype");
       }
-      arrays.push_back(
-          {static_cast<float*>(PartOfMember(buffer)), SizeOfMember(buffer), TookResult()});
+      arrays.push_back({{PartOfMember(buffer), DtypeOf(type)}, SizeOfMember(buffer), TookResult()});
     }
     return arrays;
   }

@@ -119,7 +119,8 @@ void Replay(const Layer& layer, const float* const (&gates)[2], float* const (&s
 }
 
 void Interpret(const Interpreted& call, const Threads& threads) {
-  RunInterpreted(*GetSettings().routines, PlanInterpreted(call, threads.count), call, threads);
+  const Routines& routines = *GetSettings().routines;
+  RunInterpreted(routines, PlanInterpreted(routines, call, threads.count), call, threads);
 }
 
 }  // namespace jseq

@@ -1,17 +1,10 @@
 // The handlers that XLA calls. backend.py and compiler/call.py list their operands.
-#include "xla/ffi/api/ffi.h"
-
 #include <algorithm>
 #include <initializer_list>
-#include <stdexcept>
-#include <string>
-#include <vector>
 
 #include "buffers.h"
-#include "dispatch.h"
+#include "handlers.h"
 #include "runtime/plan.h"
-
-#define JSEQ_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace jseq {
 namespace {
@@ -64,9 +57,9 @@ class LayerBuffers : public Buffers {
 
   Weight NextWeight(const char* name, Shape shape, Presence presence) {
     const DataType type = Peek().element_type();
-    if (type == DataType::BF16) return {Next<char>(name, shape, presence, type), Dtype::kBfloat16};
-    if (type == DataType::F16) return {Next<char>(name, shape, presence, type), Dtype::kFloat16};
-    return {Next(name, shape, presence), Dtype::kFloat32};
+    const bool is_half = BytesOf(DtypeOf(type)) == 2;
+    return {Next<char>(name, shape, presence, is_half ? type : DataType::F32),
+            is_half ? DtypeOf(type) : Dtype::kFloat32};
   }
 
  private:
@@ -127,6 +120,7 @@ void ReadScales(LayerBuffers& buffers, Layer& layer) {
   for (int direction = 0; direction < layer.directions; ++direction) {
     read(layer.scales[direction].kernel, layer.inputs);
     read(layer.scales[direction].recurrent, layer.hidden);
+    layer.scales[direction].kernel.refines = true;
   }
 }
 
@@ -227,9 +221,7 @@ void CallBackward(LayerBuffers& buffers, const Layer& layer, const Threads& thre
   const Index columns = layer.kind().gates * layer.hidden;
   ReadCells(
       layer, gradients.weights,
-      [&](const char* name, Index rows) {
-        return buffers.Next(name, {rows, columns}, kOptional);
-      },
+      [&](const char* name, Index rows) { return buffers.Next(name, {rows, columns}, kOptional); },
       [&](auto... leaf) { return buffers.Next(leaf...); });
   ReadResetState(buffers, layer, gradients.reset_h, gradients.reset_c);
   buffers.ExpectEndOfResults();
@@ -246,28 +238,13 @@ void CallReplay(LayerBuffers& buffers, const Layer& layer, const Threads& thread
   Replay(layer, gates, states, threads);
 }
 
-// Calls `run(threads)`, and turns what it throws into an error.
-template <class F>
-ffi::Error Guarded(ffi::ThreadPool pool, const F& run) {
-  try {
-    Threads threads;
-    threads.count = GetSettings().ThreadsFor(pool.num_threads());
-    threads.spawn = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
-    run(threads);
-    return ffi::Error::Success();
-  } catch (const std::bad_alloc&) {
-    return {ffi::ErrorCode::kResourceExhausted, "jseq: out of memory for the kernel's workspace"};
-  } catch (const std::exception& error) {
-    return ffi::Error::InvalidArgument(std::string("jseq: ") + error.what());
-  }
-}
-
 template <void (*kCall)(LayerBuffers&, const Layer&, const Threads&),
           Format kPacking = Format::kPacked>
 ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   int32_t rank, int32_t directions, bool reverse, std::string_view cell,
                   bool packed) {
-  return Guarded(pool, [&](const Threads& threads) {
+  return Guarded([&] {
+    const Threads threads = ThreadsOf(pool);
     const Format format = packed ? kPacking : Format::kPlain;
     LayerBuffers buffers(operands, results, rank, format);
     for (Index member = 0; member < buffers.members(); ++member) {
@@ -279,46 +256,65 @@ ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
 
 using Words = ffi::Span<const int64_t>;
 
-// The operands are the mask and the resets, and then arrays of any shape, as are the results.
-ffi::Error HandleProgram(ffi::ThreadPool pool, ffi::RemainingArgs operands,
-                         ffi::RemainingRets results, int32_t rank, int32_t directions, bool reverse,
-                         int64_t steps, int64_t rows, bool unwind, Words first, Words second) {
-  return Guarded(pool, [&](const Threads& threads) {
-    constexpr Index kMost = Index{1} << 30;
-    if (std::min(steps, rows) < 1 || std::max(steps, rows) > kMost) {
+// A call of the interpreter, but for its arrays.
+struct Parsed {
+  static inline ffi::TypeId id{};
+  int32_t rank;
+  Interpreted call;
+  Program programs[2];
+};
+
+ffi::ErrorOr<std::unique_ptr<Parsed>> Parse(ffi::RemainingArgs, ffi::RemainingRets, int32_t rank,
+                                            int32_t directions, bool reverse, int64_t steps,
+                                            int64_t rows, bool unwind, Words first, Words second) {
+  std::unique_ptr<Parsed> parsed;
+  const ffi::Error error = Guarded([&] {
+    if (std::min(steps, rows) < 1 || std::max(steps, rows) > Index{1} << 30) {
       throw std::invalid_argument("steps or rows is out of range");
     }
-    Interpreted call;
-    SetDirections(directions, reverse, call);
-    call.steps = steps;
-    call.rows = rows;
-    call.unwind = unwind;
-    Buffers buffers(operands, results, rank);
+    parsed.reset(new Parsed{rank, {{steps, rows}, unwind, {}, {}}, {}});
+    SetDirections(directions, reverse, parsed->call);
+    for (int direction = 0; direction < directions; ++direction) {
+      const Words words = direction ? second : first;
+      parsed->programs[direction] = ReadProgram(words.begin(), words.size(), parsed->call);
+      parsed->call.programs[direction] = &parsed->programs[direction];
+    }
+  });
+  if (error.failure()) return ffi::Unexpected(error);
+  return parsed;
+}
+
+// The operands are the mask and the resets, and then arrays of any shape, as are the results.
+ffi::Error RunProgram(ffi::ThreadPool pool, Parsed* parsed, ffi::RemainingArgs operands,
+                      ffi::RemainingRets results, ffi::Dictionary) {
+  return Guarded([&] {
+    Interpreted call = parsed->call;
+    Buffers buffers(operands, results, parsed->rank);
     for (Index member = 0; member < buffers.members(); ++member) {
       buffers.Rewind(member);
-      call.mask = buffers.NextFlags(steps * rows);
-      call.resets = buffers.NextFlags(steps * rows);
-      const std::vector<Array> arrays = buffers.RemainingArrays();
-      for (int direction = 0; direction < directions; ++direction) {
-        const Words words = direction ? second : first;
-        call.programs[direction] = ReadProgram(words.begin(), words.size(), arrays, call);
-      }
-      Interpret(call, threads);
+      call.mask = buffers.NextFlags(call.steps * call.rows);
+      call.resets = buffers.NextFlags(call.steps * call.rows);
+      call.arrays = buffers.RemainingArrays();
+      Interpret(call, ThreadsOf(pool));
     }
   });
 }
 
-auto CommonBinding() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::ThreadPool>()
+template <class B>
+auto WithLayer(B binding) {
+  return std::move(binding)
       .RemainingArgs()
       .RemainingRets()
-      .Attr<int32_t>("rank")
-      .Attr<int32_t>("directions")
-      .Attr<bool>("reverse");
+      .template Attr<int32_t>("rank")
+      .template Attr<int32_t>("directions")
+      .template Attr<bool>("reverse");
 }
 
-auto Binding() { return CommonBinding().Attr<std::string_view>("cell").Attr<bool>("packed"); }
+auto Binding() {
+  return WithLayer(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>())
+      .Attr<std::string_view>("cell")
+      .Attr<bool>("packed");
+}
 
 }  // namespace
 }  // namespace jseq
@@ -344,14 +340,27 @@ JSEQ_EXPORT XLA_FFI_Error* jseq_replay(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
-JSEQ_EXPORT XLA_FFI_Error* jseq_interpret(XLA_FFI_CallFrame* frame) {
-  static auto* handler = jseq::CommonBinding()
+JSEQ_EXPORT XLA_FFI_Error* jseq_parse(XLA_FFI_CallFrame* frame) {
+  if (auto* error = jseq::RegisterState<jseq::Parsed>(frame, "jseq_program")) return error;
+  static auto* handler = jseq::WithLayer(xla::ffi::Ffi::BindInstantiate())
                              .Attr<int64_t>("steps")
                              .Attr<int64_t>("rows")
                              .Attr<bool>("unwind")
                              .Attr<jseq::Words>("first")
                              .Attr<jseq::Words>("second")
-                             .To(jseq::HandleProgram)
+                             .To(jseq::Parse)
+                             .release();
+  return handler->Call(frame);
+}
+
+JSEQ_EXPORT XLA_FFI_Error* jseq_interpret(XLA_FFI_CallFrame* frame) {
+  static auto* handler = xla::ffi::Ffi::Bind()
+                             .Ctx<xla::ffi::ThreadPool>()
+                             .Ctx<xla::ffi::State<jseq::Parsed>>()
+                             .RemainingArgs()
+                             .RemainingRets()
+                             .Attrs()
+                             .To(jseq::RunProgram)
                              .release();
   return handler->Call(frame);
 }

@@ -17,19 +17,10 @@ namespace jseq::JSEQ_ISA {
 
 template <bool kInt8Dots>
 constexpr Routines With(const char* name, bool bfloat16_dots) {
-  return {name,
-          bfloat16_dots,
-          kHasTallBands,
-          kInt8Dots,
-          Multiply,
-          Quantize<kInt8Dots>,
-          Widen,
-          Narrow,
-          Transpose<false>,
-          Transpose<kHasDots>,
-          AddRows,
-          RunRows,
-          {kLstm, kGru}};
+  return {name,     bfloat16_dots,    kHasTallBands,       kInt8Dots,
+          Multiply, PackWhole,        Quantize<kInt8Dots>, Widen,
+          Narrow,   Transpose<false>, Transpose<kHasDots>, AddRows,
+          RunRows,  {kLstm, kGru}};
 }
 
 #if defined(__aarch64__)

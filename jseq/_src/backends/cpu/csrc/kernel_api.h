@@ -37,6 +37,9 @@ struct Typed {
 using Weight = Typed<const void>;
 using Writable = Typed<void>;
 
+// How a matrix lies in memory. Strips are [strips, rows, kStrip], and the last is padded.
+enum class Layout { kRows, kColumns, kStrips };
+
 // An int8 matrix is stored in unsigned bytes, with this added, and in strips whose rows are
 // interleaved in fours: [G, strips, rows / 4, kStrip, 4]. It is padded with zeros.
 constexpr int kWeightZero = 128;
@@ -53,6 +56,9 @@ struct Scales {
   // zero. Such a part of it is not rounded, and meets the exact weights:
   const float* offsets = nullptr;
   const float* products = nullptr;  // [kOffsets, G, strips, kStrip]
+  // Whether a row that loses most of its values beside a few large ones gets a second term: what
+  // rounding left over, in 8 more bits. The features of x may be in any units, unlike those of h.
+  bool refines = false;
 };
 
 template <class T>

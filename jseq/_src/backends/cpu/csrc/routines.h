@@ -65,9 +65,9 @@ struct Product {
   // Whether both operands are bfloat16, for routines that have dot products. The depth is then
   // even, and each float of `a` stands for two elements.
   bool dots = false;
-  // If b is int8, `Scales::columns` from its first strip on. Then b is packed and whole strips
-  // wide, the depth is a multiple of four, and the rows of `a` are what `Routines::quantize`
-  // writes. There must be an addend.
+  // If b is int8, `Scales::columns` from its first strip on. Then b is packed, the depth is a
+  // multiple of four, and the rows of `a` are what `Routines::quantize` writes. There must be an
+  // addend.
   const float* column_scales = nullptr;
   bool int8_dots = false;  // as in the routines that quantised `a`
 };
@@ -158,6 +158,8 @@ struct Routines {
   bool has_dots, has_tall_bands;  // see simd/bfloat16_dot.h and gemm/microkernel.h
   bool has_int8_dots;             // see simd/int8_dot.h
   void (*multiply)(const Product&);
+  // Into strips of floats, or of the source's own dtype.
+  void (*pack)(const Selection& source, Index depth, Index columns, Writable strips);
   // With `may_refine`, returns whether most values that are not zero kept under four bits, and if
   // so leaves the rounding error in `remainder`.
   bool (*quantize)(const Quantizing&);

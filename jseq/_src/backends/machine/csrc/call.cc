@@ -6,12 +6,9 @@
 #include <cmath>
 #include <cstring>
 
-#include "dispatch.h"
+#include "handlers.h"
 #include "runtime/team.h"
 #include "runtime/workspace.h"
-#include "xla/ffi/api/ffi.h"
-
-#define JSEQ_EXPORT extern "C" __attribute__((visibility("default")))
 
 #if defined(__APPLE__)
 extern "C" double lgamma_r(double, int*);  // Its header hides this without _REENTRANT.
@@ -19,8 +16,6 @@ extern "C" double lgamma_r(double, int*);  // Its header hides this without _REE
 
 namespace jseq {
 namespace {
-
-namespace ffi = xla::ffi;
 
 double LogGamma(double x) {
   int sign;  // lgamma would write it to a global.
@@ -88,13 +83,10 @@ ffi::ErrorOr<std::unique_ptr<Loaded>> Load(ffi::RemainingArgs, ffi::RemainingRet
   return loaded;
 }
 
-ffi::Error Run(ffi::ThreadPool pool, Loaded* loaded, ffi::RemainingArgs operands,
-               ffi::RemainingRets results, ffi::Dictionary) try {
-  Threads threads;
-  if (loaded->threads > 1) {
-    threads.count = std::min<Index>(loaded->threads, GetSettings().ThreadsFor(pool.num_threads()));
-    threads.spawn = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
-  }
+void Run(ffi::ThreadPool pool, Loaded* loaded, ffi::RemainingArgs operands,
+         ffi::RemainingRets results) {
+  Threads threads = loaded->threads > 1 ? ThreadsOf(pool) : Threads{};
+  threads.count = std::clamp<Index>(loaded->threads, 1, threads.count);
   const Index stride = (loaded->scratch_bytes + 127) / 128 * 128;  // Threads share no cache line.
   void** buffers;
   char* scratch;
@@ -116,22 +108,17 @@ ffi::Error Run(ffi::ThreadPool pool, Loaded* loaded, ffi::RemainingArgs operands
     }
   };
   RunLanes(threads, threads.count, 1, std::cref(work));  // A copy would be allocated.
-  return ffi::Error::Success();
-} catch (const std::bad_alloc&) {
-  return {ffi::ErrorCode::kResourceExhausted, "jseq: out of memory for a loop's workspace"};
+}
+
+ffi::Error RunGuarded(ffi::ThreadPool pool, Loaded* loaded, ffi::RemainingArgs operands,
+                      ffi::RemainingRets results, ffi::Dictionary) {
+  return Guarded([&] { Run(pool, loaded, operands, results); });
 }
 
 }  // namespace
 
 JSEQ_EXPORT XLA_FFI_Error* jseq_machine_load(XLA_FFI_CallFrame* frame) {
-  // XLA first calls this as it registers the handler, and must know the type by then. JAX would
-  // register it too late, if it held both back until the platform started.
-  static constexpr XLA_FFI_TypeInfo kInfo = ffi::MakeTypeInfo<Loaded>();
-  if (!Loaded::id.type_id) {
-    if (auto* error = ffi::Ffi::RegisterTypeId(frame->api, "jseq_code", &Loaded::id, &kInfo)) {
-      return error;
-    }
-  }
+  if (auto* error = RegisterState<Loaded>(frame, "jseq_code")) return error;
   static auto* handler = ffi::Ffi::BindInstantiate()
                              .RemainingArgs()
                              .RemainingRets()
@@ -152,7 +139,7 @@ JSEQ_EXPORT XLA_FFI_Error* jseq_machine_run(XLA_FFI_CallFrame* frame) {
                              .RemainingArgs()
                              .RemainingRets()
                              .Attrs()
-                             .To(Run)
+                             .To(RunGuarded)
                              .release();
   return handler->Call(frame);
 }

@@ -4,35 +4,36 @@
 namespace jseq {
 namespace {
 
-class StatesLane : ReplayingLane {
+class StatesLane final : public ReplayingLane {
  public:
-  StatesLane(const Call& call, int index, const float* const (&gates)[2], float* const (&states)[2])
-      : ReplayingLane(call, index, gates), states_(states[direction_]) {}
-
-  void Carve(Workspace& workspace) {
-    CarveCommon(workspace);
-    latest_ = workspace.Take<float>(plan_.pass_rows * replay_stride_);
-  }
-
-  void Run(const Sequences& sequences, Team& team) {
-    ForPasses(sequences, [&](const Sequence* rows, Index count) {
-      walk_.Start(layer_, direction_, /*unwind=*/false, rows, count);
-      while (walk_.Next()) team.Run([&](int part) { Record(plan_.Units(hidden_, part), rows); });
-    });
+  StatesLane(const Call& call, int index, const Layer& layer, const float* const (&gates)[2],
+             float* const (&states)[2])
+      : ReplayingLane(call, index, layer, gates), states_(states[direction_]) {
+    const Index bytes = sizeof(float) * kind_.state_planes() * hidden_;
+    Writes(states_, bytes, bytes, false);
   }
 
  private:
-  void Record(Range units, const Sequence* rows) const {
-    for (Index step = 0; step < walk_.steps(); ++step) {
-      const Range slots = walk_.Step(step);
+  void Carve(Workspace& workspace) override {
+    LayerLane::Carve(workspace);
+    latest_ = workspace.Take<float>(plan_.pass_rows * replay_stride_);
+  }
+
+  void RunSteps(Workers workers, const Chunk& chunk) override {
+    workers.Run([&](int part) { Record(chunk, Units(part)); });
+  }
+
+  void Record(const Chunk& chunk, Range units) const {
+    for (Index step = 0; step < chunk.steps; ++step) {
+      const Range slots = chunk.Step(step);
       for (Index n = 0; n < slots.size(); ++n) {
-        const Slot slot = walk_.slots()[slots.begin + n];
+        const Slot slot = chunk.slots[slots.begin + n];
         float* latest = latest_ + n * replay_stride_;
-        const float* memory = MemoryBefore(slot, rows[n].row, latest);
+        const float* memory = MemoryBefore(slot, n, latest);
         float* to = states_ + slot.position * kind_.state_planes() * hidden_ + units.begin;
-        std::copy_n(HBefore(slot, rows[n].row, HOf(latest)) + units.begin, units.size(), to);
+        std::copy_n(HBefore(slot, n, HOf(latest)) + units.begin, units.size(), to);
         if (kind_.has_c) std::copy_n(memory + units.begin, units.size(), to + hidden_);
-        Advance(slots.begin + n, units, memory, latest, /*in_full=*/true);
+        Advance(chunk, slots.begin + n, units, memory, latest, /*in_full=*/true);
       }
     }
   }
@@ -45,9 +46,7 @@ class StatesLane : ReplayingLane {
 
 void RunReplay(const Routines& routines, const Plan& plan, const Layer& layer,
                const float* const (&gates)[2], float* const (&states)[2], const Threads& threads) {
-  const size_t floats = layer.steps * layer.rows * layer.kind().state_planes() * layer.hidden;
-  for (int d = 0; d < layer.directions; ++d) AdviseHugePages(states[d], floats * sizeof(float));
-  RunCall<StatesLane>({routines, plan, layer}, threads, [](auto&) {}, gates, states);
+  Lane::RunAll<StatesLane>({routines, plan, layer}, threads, layer, gates, states);
 }
 
 }  // namespace jseq

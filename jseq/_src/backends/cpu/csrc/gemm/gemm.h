@@ -218,18 +218,18 @@ inline void MultiplyUnpacked(const Product& p, const Bands& bands) {
   }
 }
 
-inline void PackWhole(const Product& p) {
+inline void PackWhole(const Selection& source, Index depth, Index columns, Writable strips) {
   constexpr Index kRows = 16;  // at once, so that both the reads and the writes are in runs
-  for (Index k = 0; k < p.depth; k += kRows) {
-    Pack(*p.source, k, Least(kRows, p.depth - k), {0, p.columns}, p.packed_as,
-         static_cast<char*>(p.b) + k * kStrip * BytesOf(p.packed_as), p.depth * kStrip);
+  for (Index k = 0; k < depth; k += kRows) {
+    Pack(source, k, Least(kRows, depth - k), {0, columns}, strips.dtype,
+         static_cast<char*>(strips.data) + k * kStrip * BytesOf(strips.dtype), depth * kStrip);
   }
 }
 
 inline void Multiply(const Product& p) {
   // The microkernel packs only what it has widened, so a half-precision copy is made beforehand.
   const bool packs_first = p.source && p.packed_as != Dtype::kFloat32 && !p.dots;
-  if (packs_first) PackWhole(p);
+  if (packs_first) PackWhole(*p.source, p.depth, p.columns, {p.b, p.packed_as});
   for (Index row = 0, rows; row < p.rows; row += rows) {
     const Index left = p.rows - row;
     rows = left <= Bands::kMostRows ? left : Least(Bands::kMostRows, (left + 1) / 2);

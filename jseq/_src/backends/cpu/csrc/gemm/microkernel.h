@@ -199,7 +199,7 @@ JSEQ_INLINE void Tile(const Block& block, const float* const (&a)[kRows], float*
   while (left % kUnroll) advance(std::integral_constant<int, 1>{});
   while (left) advance(std::integral_constant<int, kUnroll>{});
 
-  const Index column = block.column + offset;
+  const Index column = block.column + offset, width = block.columns - offset;
   if constexpr (kIsInt8) {
     const float* const column_scales = block.column_scales + 2 * column;
     const bool own = block.accumulate;
@@ -216,13 +216,18 @@ JSEQ_INLINE void Tile(const Block& block, const float* const (&a)[kRows], float*
         const float* scales = column_scales + at + at / kStrip * kStrip;
         const V dot = __builtin_convertvector(BitCast<Integers<kLanes>>(sums[i][j]), V);
         const V total = dot + zero * Load<V>(scales + kStrip);
-        Store(row + at, Load<V>(addend + at) + total * step * Load<V>(scales));
+        // Which columns have a fused multiply-add must not depend on the tile, and so on the rows.
+        if (j < kVectors - kStripVectors || at + kLanes <= width) {
+          Store(row + at, MultiplyAdd(Load<V>(addend + at), total * step, Load<V>(scales)));
+        } else if (at < width) {
+          StoreSum(row + at, total * step * Load<V>(scales), addend + at, width - at);
+        }
       }
     }
     return;
   }
   // Strips are padded to their full width, but the rows of c may end within the last vector.
-  const Index last = block.columns - offset - (kVectors - 1) * kLanes;
+  const Index last = width - (kVectors - 1) * kLanes;
   const bool is_cut = IsPacked(kReading) && last < kLanes;
   const auto finish = [&](auto addend) JSEQ_LAMBDA {
     JSEQ_UNROLL
@@ -272,10 +277,11 @@ __attribute__((noinline)) void Band(const Block& block, const float* const* a, f
     ends[i] = kRows > kTileRows ? a[0] + size_t(block.depth) / kRowsAtOnce<T> + i * kTallDepth
                                 : Opaque(a[i] + size_t(block.k + block.depth) / kRowsAtOnce<T>);
   }
-  for (; offset + (kVectors - 1) * kLanes < block.columns; offset += kVectors * kLanes) {
+  constexpr int kLeastVectors = kRowsAtOnce<T> == 4 ? kStripVectors : 1;  // int8 is whole strips
+  for (; offset + (kVectors - kLeastVectors) * kLanes < block.columns;
+       offset += kVectors * kLanes) {
     Tile<kReading, T, kVectors>(block, ends, c, offset);
   }
-  constexpr int kLeastVectors = kRowsAtOnce<T> == 4 ? kStripVectors : 1;  // int8 is whole strips
   if constexpr (kReading != Reading::kPacking && kVectors > kLeastVectors) {
     constexpr Reading kRest = IsPacked(kReading) ? Reading::kPacked : kReading;
     if (offset < block.columns) Band<kRest, T, kRows, kStrips / 2>(block, a, c, offset);

@@ -22,6 +22,18 @@ constexpr Index kMostPassRows = 96;
 
 constexpr Index kElementCost = 4;  // of one of a program's operations on one number
 
+// The cost of a pass for each slot (one step of one row), from which it is planned.
+struct Load : Timeline {
+  Index step_weights = 0;       // multiply-adds inside the recurrence
+  Index chunk_weights = 0;      // multiply-adds outside it, a chunk at a time
+  Index summed_weights = 0;     // weights whose gradients are summed
+  Index row_elements = 0;       // elements that a program's other operations compute
+  Index slot_floats = 0;        // floats kept until the chunk's end
+  Index strips = 1;             // strips of columns that a team can share out
+  bool has_tall_bands = false;  // which read weights in place nearly as fast as packed ones
+  bool is_int8 = false;
+};
+
 Load LoadOf(const Layer& layer, bool backward) {
   const Index units = layer.kind().gates * layer.hidden;
   Load load{layer};
@@ -31,6 +43,12 @@ Load LoadOf(const Layer& layer, bool backward) {
   load.slot_floats = 4 * layer.hidden;
   load.strips = CeilDiv(layer.hidden, kStrip);
   return load;
+}
+
+void SetFormat(const Routines& routines, Dtype weights, Load& load) {
+  load.is_int8 = weights == Dtype::kInt8;
+  const bool dots = routines.has_dots && weights == Dtype::kBfloat16;
+  load.has_tall_bands = routines.has_tall_bands && SuitsTallBand(BytesOf(weights), dots);
 }
 
 // The room that the recurrent weights take in a cache.
@@ -117,8 +135,8 @@ Plan PlanChunks(const Load& load, int threads, bool long_chunks, Index products)
   const Index rows = CeilDiv(load.rows, plan.row_groups), slots = load.steps * rows;
   CutChunks(load, long_chunks ? BackwardSlots(load, plan) : ForwardSlots(load, plan, slots), plan);
   // A step too small to share may leave threads idle.
-  plan.inputs_ahead = plan.parts == 1 && useful >= 2 * load.directions * plan.row_groups &&
-                      slots > plan.chunk_slots;
+  plan.works_ahead = plan.parts == 1 && useful >= 2 * load.directions * plan.row_groups &&
+                     slots > plan.chunk_slots;
   plan.keep_input = IsWorthKeeping(load, plan, CeilDiv(slots, plan.chunk_slots), plan.chunk_slots);
   plan.keep_recurrent =
       IsWorthKeeping(load, plan, products * CeilDiv(rows, plan.pass_rows), plan.pass_rows);
@@ -139,26 +157,35 @@ Range Share(Index total, Index count, Index index, Index grain) {
 
 Plan PlanForward(const Routines& routines, const Layer& layer, int threads) {
   Load load = LoadOf(layer, false);
-  const Dtype dtype = layer.weights[0].recurrent.dtype;
-  load.is_int8 = dtype == Dtype::kInt8;
-  const bool dots = routines.has_dots && dtype == Dtype::kBfloat16;
-  load.has_tall_bands = routines.has_tall_bands && SuitsTallBand(BytesOf(dtype), dots);
+  SetFormat(routines, layer.weights[0].recurrent.dtype, load);
   return PlanChunks(load, threads, false, layer.steps - (layer.h == nullptr));
 }
 
 Plan PlanBackward(const Layer& layer, int threads) {
-  Plan plan = PlanChunks(LoadOf(layer, true), threads, true, layer.steps);
-  plan.inputs_ahead = false;
-  return plan;
+  return PlanChunks(LoadOf(layer, true), threads, true, layer.steps);
 }
 
-Plan PlanInterpreted(const Interpreted& call, int threads) {
-  const Load load = LoadOf(call);
+Plan PlanInterpreted(const Routines& routines, const Interpreted& call, int threads) {
+  Load load{call};
+  const Program& program = *call.programs[0];
+  for (int phase : {kBefore, kEachStep, kAfter}) {
+    for (const Stage& stage : program.phases[phase]) {
+      load.row_elements += stage.elements;
+      for (const ProductInstruction& p : stage.products) {
+        (phase == kEachStep ? load.step_weights : load.chunk_weights) += p.depth * p.columns;
+        load.strips = std::max(load.strips, CeilDiv(p.columns, kStrip));
+        SetFormat(routines, p.dtype, load);
+      }
+    }
+  }
+  for (const OuterInstruction& outer : program.outers)
+    load.summed_weights += outer.rows * outer.columns;
+  load.slot_floats = program.widths[kSlot];
   return PlanChunks(load, threads, load.summed_weights > 0, call.steps);
 }
 
 int SummingThreads(Index floats, int threads) {
-  constexpr Index kWorthAThread = 1 << 18;
+  constexpr Index kWorthAThread = 1 << 17;
   return static_cast<int>(std::clamp<Index>(floats / kWorthAThread, 1, threads));
 }
 

@@ -32,32 +32,17 @@ struct Plan {
   // Whether half-precision recurrent weights stay so when they are packed.
   bool keep_halves;
 
-  // Whether a second thread makes each chunk's input product while the first runs the chunk before.
-  // For the forward pass and for programs, with a single part. For a program it also finishes the
-  // chunk before that.
-  bool inputs_ahead;
+  // With a single part, whether a second thread does the work between chunks while the first runs
+  // the steps.
+  bool works_ahead;
 
-  int TeamSize() const { return parts + inputs_ahead; }
+  int TeamSize() const { return parts + works_ahead; }
   Range Units(Index hidden, int part) const { return Share(hidden, parts, part, kStrip); }
 };
 
-// The cost of a pass for each slot (one step of one row), from which it is planned.
-struct Load : Timeline {
-  Index step_weights = 0;       // multiply-adds inside the recurrence
-  Index chunk_weights = 0;      // multiply-adds outside it, a chunk at a time
-  Index summed_weights = 0;     // weights whose gradients are summed
-  Index row_elements = 0;       // elements that a program's other operations compute
-  Index slot_floats = 0;        // floats kept until the chunk's end
-  Index strips = 1;             // strips of columns that a team can share out
-  bool has_tall_bands = false;  // which read weights in place nearly as fast as packed ones
-  bool is_int8 = false;
-};
-
-Load LoadOf(const Interpreted& call);
-
 Plan PlanForward(const Routines& routines, const Layer& layer, int threads);
 Plan PlanBackward(const Layer& layer, int threads);
-Plan PlanInterpreted(const Interpreted& call, int threads);
+Plan PlanInterpreted(const Routines& routines, const Interpreted& call, int threads);
 // How many threads it pays to add up this many floats on.
 int SummingThreads(Index floats, int threads);
 

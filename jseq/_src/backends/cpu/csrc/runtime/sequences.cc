@@ -1,7 +1,6 @@
 #include "runtime/sequences.h"
 
 #include <algorithm>
-#include <cstring>
 
 namespace jseq {
 
@@ -43,8 +42,6 @@ const Sequence* Sequences::Group(int group, Index& count) const {
 
 void Walk::Carve(Workspace& workspace, const Plan& plan) {
   capacity_ = plan.chunk_slots;
-  slots_ = workspace.Take<Slot>(capacity_);
-  starts_ = workspace.Take<Index>(capacity_ + 1);
   cursors_ = workspace.Take<Index>(plan.pass_rows);
 }
 
@@ -59,7 +56,7 @@ void Walk::Start(const Timeline& timeline, int direction, bool unwind, const Seq
   unwind_ = unwind;
   stride_ = reversed_ == unwind ? timeline.rows : -timeline.rows;
   active_ = unwind ? 0 : count;
-  walked_ = steps_ = 0;
+  walked_ = chunks_ = 0;
   for (Index n = 0; n < count; ++n) {
     const Index outside = rows[n].row + (stride_ > 0 ? -timeline.rows : positions_);
     // An unwinding cursor stays one real step ahead, since it must know where each step came from.
@@ -73,9 +70,11 @@ Index Walk::NextReal(Index position) const {
   return position;
 }
 
-bool Walk::Next() {
-  Index size = starts_[0] = 0;
-  for (steps_ = 0; !finished(); ++walked_) {
+bool Walk::Next(Chunk& chunk) {
+  Index size = chunk.starts[0] = 0;
+  chunk.number = chunks_++;
+  chunk.steps_before = walked_;
+  for (chunk.steps = 0; !(chunk.is_last = walked_ == rows_[0].length); ++walked_) {
     const Index step = unwind_ ? rows_[0].length - 1 - walked_ : walked_;
     while (active_ < count_ && rows_[active_].length > step) ++active_;
     while (rows_[active_ - 1].length <= step) --active_;
@@ -89,22 +88,11 @@ bool Walk::Next() {
       // A flag cuts a step off from the one before it in time, whichever way the run goes.
       const Index later = reversed_ ? slot.previous : slot.position;
       if (resets_ && later >= 0 && resets_[later]) slot.previous = Slot::kCleared;
-      slots_[size++] = slot;
+      chunk.slots[size++] = slot;
     }
-    starts_[++steps_] = size;
+    chunk.starts[++chunk.steps] = size;
   }
-  return steps_ > 0;
-}
-
-void ZeroMasked(const Timeline& timeline, const Sequence* rows, Index count, Range times,
-                void* array, Index stride, Index width) {
-  for (Index t = times.begin; t < times.end; ++t) {
-    for (Index n = count - 1; n >= 0 && rows[n].length < timeline.steps; --n) {
-      const Index position = t * timeline.rows + rows[n].row;
-      if (!timeline.mask[position])
-        std::memset(static_cast<char*>(array) + position * stride, 0, width);
-    }
-  }
+  return chunk.steps > 0;
 }
 
 }  // namespace jseq

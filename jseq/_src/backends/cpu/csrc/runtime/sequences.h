@@ -38,6 +38,24 @@ class Sequences {
   int groups_;
 };
 
+// Some steps of a few rows. Slot n of a step belongs to the walk's row n.
+struct alignas(128) Chunk {
+  Slot* slots;
+  Index* starts;  // of each step, and of what would be the next
+  Index steps = 0;
+  Index number, steps_before;  // of the walk's earlier chunks
+  bool is_last;
+  int side;  // which of a lane's two it is
+
+  Index size() const { return starts[steps]; }
+  Range Step(Index step) const { return {starts[step], starts[step + 1]}; }
+  // The position of a slot that comes a little after slot `n`, whose memory is worth fetching.
+  Index PositionAfter(Index n, bool backwards = false) const {
+    constexpr Index kAhead = 4;  // even a narrow cell takes a memory latency over this many
+    return slots[std::clamp<Index>(backwards ? n - kAhead : n + kAhead, 0, size() - 1)].position;
+  }
+};
+
 // Takes a few rows through time, a chunk of steps at a time, in memory that does not grow with T.
 class Walk {
  public:
@@ -45,24 +63,9 @@ class Walk {
   // With `unwind`, from the run's last step to its first.
   void Start(const Timeline& timeline, int direction, bool unwind, const Sequence* rows,
              Index count);
-  // Moves on to the next chunk, if there is one.
-  bool Next();
+  // Writes the next chunk, which has no steps at the walk's end. Returns whether it has any.
+  bool Next(Chunk& chunk);
 
-  // The chunk's slots, step by step. Slot n of a step belongs to the walk's row n.
-  const Slot* slots() const { return slots_; }
-  Index size() const { return starts_[steps_]; }
-  Index steps() const { return steps_; }
-  Range Step(Index step) const { return {starts_[step], starts_[step + 1]}; }
-  // The position of a slot that comes a little after slot `n`, whose memory is worth fetching.
-  Index PositionAfter(Index n, bool backwards = false) const {
-    constexpr Index kAhead = 4;  // even a narrow cell takes a memory latency over this many
-    return slots_[backwards ? std::max<Index>(n - kAhead, 0) : std::min(n + kAhead, size() - 1)]
-        .position;
-  }
-  bool unwinds() const { return unwind_; }
-  // The number of steps in earlier chunks.
-  Index steps_before() const { return walked_ - steps_; }
-  bool finished() const { return walked_ == rows_[0].length; }
   // After a whole walk forwards, the position of row n's last real step. Negative if it has none.
   Index LastPosition(Index n) const { return Inside(cursors_[n]) ? cursors_[n] : -1; }
 
@@ -72,14 +75,9 @@ class Walk {
 
   const uint8_t *mask_, *resets_;
   const Sequence* rows_;
-  Slot* slots_;
-  Index *starts_, *cursors_;
-  Index capacity_, positions_, stride_, count_, active_, walked_, steps_;
+  Index* cursors_;
+  Index capacity_, positions_, stride_, count_, active_, walked_, chunks_;
   bool reversed_, unwind_;
 };
-
-// Zeroes `width` bytes at `array + position * stride` for the masked steps of `rows` in `times`.
-void ZeroMasked(const Timeline& timeline, const Sequence* rows, Index count, Range times,
-                void* array, Index stride, Index width);
 
 }  // namespace jseq

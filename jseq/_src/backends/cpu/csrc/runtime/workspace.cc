@@ -24,18 +24,13 @@ constexpr size_t kApart = 128, kHugePage = size_t{2} << 20;
 constexpr size_t kKeptBytes = size_t{128} << 20;
 constexpr int kKeptBlocks = 16;
 
-struct Block {
-  char* data;
-  size_t size;
-};
-
 std::mutex kept_mutex;
-Block kept[kKeptBlocks];  // the most recently used last
+Allocation kept[kKeptBlocks];  // the most recently used last
 int kept_count = 0;
 size_t kept_bytes = 0;
 
-Block RemoveKept(int index) {
-  const Block block = kept[index];
+Allocation RemoveKept(int index) {
+  const Allocation block = kept[index];
   for (--kept_count; index < kept_count; ++index) kept[index] = kept[index + 1];
   kept_bytes -= block.size;
   return block;
@@ -46,45 +41,45 @@ size_t RoundUp(size_t size, size_t unit) { return (size + unit - 1) / unit * uni
 }  // namespace
 
 void* Workspace::TakeBytes(size_t bytes) {
-  char* piece = block_ ? block_ + used_ : nullptr;
+  char* piece = block_.data ? block_.data + used_ : nullptr;
   // The gap lets AddressSanitizer see an overrun, and staggers the pieces over the cache's sets.
   used_ += RoundUp(bytes, kApart) + kApart;
   if (piece) ASAN_UNPOISON_MEMORY_REGION(piece, bytes);
   return piece;
 }
 
+Allocation Allocate(size_t bytes) {
+  const size_t alignment = bytes >= kHugePage / 8 ? kHugePage : kApart;
+  const size_t size = RoundUp(bytes, alignment);
+  char* data = static_cast<char*>(std::aligned_alloc(alignment, size));
+  if (!data) throw std::bad_alloc();
+  AdviseHugePages(data, size);
+  return {data, size};
+}
+
 void Workspace::Acquire() {
   {
     const std::lock_guard<std::mutex> lock(kept_mutex);
-    for (int index = kept_count - 1; index >= 0 && !block_; --index) {
-      if (kept[index].size < used_) continue;
-      const Block block = RemoveKept(index);
-      block_ = block.data;
-      capacity_ = block.size;
+    for (int index = kept_count - 1; index >= 0 && !block_.data; --index) {
+      if (kept[index].size >= used_) block_ = RemoveKept(index);
     }
   }
-  if (!block_) {
-    const size_t alignment = used_ >= kHugePage / 8 ? kHugePage : kApart;
-    capacity_ = RoundUp(used_, alignment);
-    block_ = static_cast<char*>(std::aligned_alloc(alignment, capacity_));
-    if (!block_) throw std::bad_alloc();
-    AdviseHugePages(block_, capacity_);
-  }
-  ASAN_POISON_MEMORY_REGION(block_, capacity_);
+  if (!block_.data) block_ = Allocate(used_);
+  ASAN_POISON_MEMORY_REGION(block_.data, block_.size);
   used_ = 0;
 }
 
 Workspace::~Workspace() {
-  if (capacity_ > kKeptBytes) {
-    std::free(block_);
+  if (block_.size > kKeptBytes) {
+    std::free(block_.data);
     return;
   }
   const std::lock_guard<std::mutex> lock(kept_mutex);
-  while (kept_count == kKeptBlocks || kept_bytes + capacity_ > kKeptBytes) {
+  while (kept_count == kKeptBlocks || kept_bytes + block_.size > kKeptBytes) {
     std::free(RemoveKept(0).data);
   }
-  kept[kept_count++] = {block_, capacity_};
-  kept_bytes += capacity_;
+  kept[kept_count++] = block_;
+  kept_bytes += block_.size;
 }
 
 void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {

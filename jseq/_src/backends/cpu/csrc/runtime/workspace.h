@@ -7,11 +7,20 @@
 
 namespace jseq {
 
+struct Allocation {
+  char* data;
+  size_t size;
+};
+
+// At least that many bytes, in huge pages if they are many. `std::free` gives them back.
+Allocation Allocate(size_t bytes);
+
 // Hands out the pieces of one block. Blocks are kept between calls, since page faults on fresh
 // memory can cost as much as the arithmetic.
 class Workspace {
  public:
-  // `carve(*this)` takes the pieces. It runs twice: to measure them, and then to place them.
+  // `carve(*this)` takes the pieces. It runs twice: to measure them, when they are null, and then
+  // to place them.
   template <class F>
   explicit Workspace(const F& carve) {
     carve(*this);
@@ -33,8 +42,8 @@ class Workspace {
   void* TakeBytes(size_t bytes);
   void Acquire();
 
-  char* block_ = nullptr;
-  size_t capacity_ = 0, used_ = 0;
+  Allocation block_{};
+  size_t used_ = 0;
 };
 
 // Asks for huge pages behind a large array that is about to be written, where the system has them.

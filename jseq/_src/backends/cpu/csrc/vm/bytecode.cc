@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "driver/panel.h"
+
 namespace jseq {
 namespace {
 
@@ -16,14 +18,14 @@ void Require(bool holds, const char* what) {
 
 class Reader {
  public:
-  Reader(const Index* words, Index count, const std::vector<Array>& arrays,
-         const Timeline& timeline)
-      : next_(words), end_(words + count), arrays_(arrays), timeline_(timeline) {}
+  Reader(const Index* words, Index count, const Timeline& timeline)
+      : next_(words), end_(words + count), timeline_(timeline) {}
 
   Program Read() {
     for (Index& width : program_.widths) width = Number(0, kMostWidth);
-    program_.fixed = Block(1, program_.widths[kFixed], 0, false);
-    if (program_.widths[kTotals]) program_.totals = Block(1, program_.widths[kTotals], 0, true);
+    program_.fixed = ReadRegion(1, program_.widths[kFixed], 0, false);
+    if (program_.widths[kTotals])
+      program_.totals = ReadRegion(1, program_.widths[kTotals], 0, true);
     ReadList(program_.streams, &Reader::ReadStream);
     for (phase_ = 0; phase_ < kPhases; ++phase_) {
       ReadList(program_.phases[phase_], &Reader::ReadStage);
@@ -52,13 +54,12 @@ class Reader {
     for (Index n = 0; n < count; ++n) list.push_back((this->*read)());
   }
 
-  // The first of `rows` rows within an array.
-  float* Block(Index rows, Index width, Index stride, bool written) {
-    const Array& array = arrays_[Number(0, static_cast<Index>(arrays_.size()) - 1)];
-    const Index offset = Number(0, kMostOffset), room = array.size - offset - width;
-    Require(room >= 0 && (stride == 0 || rows - 1 <= room / stride), "it overruns an array");
-    Require(array.writable || !written, "it writes to an operand");
-    return array.data + offset;
+  Region ReadRegion(Index rows, Index width, Index stride, bool written,
+                    Dtype dtype = Dtype::kFloat32) {
+    Require(stride == 0 || rows <= kMostOffset / stride, "it overruns an array");
+    const Index array = Number(0, kMostWidth), offset = Number(0, kMostOffset);
+    return program_.regions.emplace_back(
+        Region{array, offset, (rows - 1) * stride + width, dtype, written});
   }
 
   Stream ReadStream() {
@@ -66,10 +67,10 @@ class Reader {
     stream.width = Width();
     stream.stride = Number(stream.width, kMostWidth);
     stream.by_position = Flag();
-    stream.writable = Flag();
-    stream.zeroed = Number(0, stream.by_position && stream.writable);
+    const bool written = Flag();
+    stream.zeroed = Number(0, stream.by_position && written);
     const Index rows = timeline_.rows * (stream.by_position ? timeline_.steps : 1);
-    stream.first = Block(rows, stream.width, stream.stride, stream.writable);
+    stream.rows = ReadRegion(rows, stream.width, stream.stride, written);
     return stream;
   }
 
@@ -86,7 +87,7 @@ class Reader {
       Stream& stream = program_.streams[place.space - kFirstStream];
       stream.at_steps |= HasSlots();
       room = stream.width;
-      Require(!written || (stream.writable && (stream.by_position || phase_ == kFinish)),
+      Require(!written || (stream.rows.written && (stream.by_position || phase_ == kFinish)),
               "it writes to a stream that it may only read");
       Require(stream.by_position ? HasSlots() : phase_ != kReset, "a stream is out of its phases");
     } else {
@@ -105,6 +106,14 @@ class Reader {
       ReadList(stage.products, &Reader::ReadProduct);
     } else {
       ReadList(stage.rows, &Reader::ReadRowInstruction);
+    }
+    for (const RowInstruction& i : stage.rows) {
+      stage.elements += i.elements();
+      for (const Index space : {i.out.space, i.in[0].space, i.in[1].space, i.in[2].space}) {
+        if (space >= kFirstStream && program_.streams[space - kFirstStream].by_position &&
+            !std::count(stage.fetched.begin(), stage.fetched.end(), space))
+          stage.fetched.push_back(space);
+      }
     }
     return stage;
   }
@@ -153,21 +162,32 @@ class Reader {
   }
 
   ProductInstruction ReadProduct() {
-    ProductInstruction product{};
-    product.depth = Width();
-    product.columns = Width();
-    product.out = ReadPlace(product.columns, kWritten | kByProduct);
-    product.in = ReadPlace(product.depth, kByProduct);
-    product.addend = static_cast<ProductInstruction::Addend>(Number(0, ProductInstruction::kBias));
-    if (product.addend == ProductInstruction::kBias) {
-      product.bias = program_.fixed + Number(0, program_.widths[kFixed] - product.columns);
-    }
-    product.transposed = Flag();
-    const Index rows = product.transposed ? product.columns : product.depth;
-    const Index width = product.transposed ? product.depth : product.columns;
-    product.stride = Number(width, kMostWidth);
-    product.matrix = Block(rows, width, product.stride, false);
-    return product;
+    ProductInstruction p{};
+    p.depth = Width();
+    p.columns = Width();
+    p.out = ReadPlace(p.columns, kWritten | kByProduct);
+    p.in = ReadPlace(p.depth, kByProduct);
+    p.addend = static_cast<ProductInstruction::Addend>(Number(0, p.kBias));
+    if (p.addend == p.kBias) p.bias = Number(0, program_.widths[kFixed] - p.columns);
+    p.rounds = Flag();
+    p.layout = static_cast<Layout>(Number(0, Index(Layout::kStrips)));
+    const bool in_strips = p.layout == Layout::kStrips, by_rows = p.layout == Layout::kRows;
+    p.dtype = static_cast<Dtype>(Number(0, Index(in_strips ? Dtype::kInt8 : Dtype::kFloat16)));
+    if (Number(0, !in_strips)) p.constant = std::make_shared<PackedOnce>();
+    const bool is_int8 = p.dtype == Dtype::kInt8;
+    const Index padded = RoundUp(p.columns, kStrip);
+    const Index width = in_strips ? padded : by_rows ? p.columns : p.depth;
+    const Index rows = in_strips || by_rows ? RoundUp(p.depth, is_int8 ? 4 : 1) : p.columns;
+    p.stride = Number(width, kMostWidth);
+    p.matrix = ReadRegion(rows, width, in_strips ? width : p.stride, false, p.dtype);
+    if (!is_int8) return p;
+    Require(p.depth <= kMostInt8Rows, "a matrix has too many rows for int8");
+    p.refines = Flag();
+    p.scales[0] = ReadRegion(1, p.depth, 0, false);
+    p.scales[1] = ReadRegion(2, padded, padded, false);
+    p.scales[2] = ReadRegion(kOffsets, p.depth, p.depth, false);
+    p.scales[3] = ReadRegion(kOffsets, padded, p.stride, false);
+    return p;
   }
 
   OuterInstruction ReadOuter() {
@@ -177,12 +197,12 @@ class Reader {
     outer.left = ReadPlace(outer.rows, kByProduct);
     outer.right = ReadPlace(outer.columns, kByProduct);
     Require(outer.right.space == kSlot, "an outer product's right factor is not among the slots");
-    outer.total = Block(outer.rows, outer.columns, outer.columns, true);
+    outer.rounds = Flag();
+    outer.total = ReadRegion(outer.rows, outer.columns, outer.columns, true);
     return outer;
   }
 
   const Index *next_, *const end_;
-  const std::vector<Array>& arrays_;
   const Timeline& timeline_;
   Program program_{};
   int phase_ = 0;
@@ -199,9 +219,20 @@ const char* OperationNames() {
   return names.c_str();
 }
 
-Program ReadProgram(const Index* words, Index count, const std::vector<Array>& arrays,
-                    const Timeline& timeline) {
-  return Reader(words, count, arrays, timeline).Read();
+Program ReadProgram(const Index* words, Index count, const Timeline& timeline) {
+  return Reader(words, count, timeline).Read();
+}
+
+void Interpreted::CheckArrays() const {
+  for (int direction = 0; direction < directions; ++direction) {
+    for (const Region& region : programs[direction]->regions) {
+      Require(region.array < Index(arrays.size()), "it names an array that the call lacks");
+      const Array& array = arrays[region.array];
+      Require(array.elements.dtype == region.dtype, "an array has another dtype");
+      Require(region.offset + region.size <= array.size, "it overruns an array");
+      Require(array.writable || !region.written, "it writes to an operand");
+    }
+  }
 }
 
 }  // namespace jseq

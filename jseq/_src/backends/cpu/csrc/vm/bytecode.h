@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <vector>
 
 #include "kernel_api.h"
@@ -46,15 +47,23 @@ struct RowInstruction {
   }
 };
 
-// The rows of one of the call's arrays, as a space.
+// Part of one of the call's arrays.
+struct Region {
+  Index array, offset, size;
+  Dtype dtype;  // Any 32 bits count as float32.
+  bool written;
+};
+
+// The rows of an array, as a space.
 struct Stream {
-  float* first;
+  Region rows;
   Index stride, width;
   bool by_position;  // or else each sequence has one row for all its steps
-  bool writable;
-  bool zeroed;    // at masked steps
-  bool at_steps;  // whether any phase but the start and the finish uses it
+  bool zeroed;       // at masked steps
+  bool at_steps;     // whether any phase but the start and the finish uses it
 };
+
+class PackedOnce;
 
 struct ProductInstruction {
   enum Addend { kNone, kItself, kBias };
@@ -62,23 +71,31 @@ struct ProductInstruction {
   Index depth, columns;
   Place out, in;
   Addend addend;
-  const float* bias;
-  const float* matrix;
+  Index bias;   // its offset in the fixed space
+  bool rounds;  // Both operands stand for bfloat16, so `in` may be rounded to that.
+  Dtype dtype;
+  Layout layout;
   Index stride;
-  bool transposed;  // The matrix is stored as [columns, depth].
+  Region matrix;
+  Region scales[4];  // in int8, as in `Scales`
+  bool refines;
+  std::shared_ptr<PackedOnce> constant;  // if the matrix is the same in every call
 };
 
 // `total` [rows, columns] is the sum, over all real steps, of the outer product of two values.
 struct OuterInstruction {
   Index rows, columns;
   Place left, right;
-  float* total;
+  bool rounds;
+  Region total;
 };
 
 // Threads meet between stages. Only one of the lists has instructions.
 struct Stage {
   std::vector<RowInstruction> rows;
   std::vector<ProductInstruction> products;
+  Index elements = 0;          // that `rows` go through in each row
+  std::vector<Index> fetched;  // the streams that they go through, step by step
 };
 
 enum Phase {
@@ -93,32 +110,38 @@ enum Phase {
 
 struct Program {
   Index widths[kFirstStream];
-  const float* fixed;
-  float* totals;
+  Region fixed, totals;
   std::vector<Stream> streams;
   std::vector<Stage> phases[kPhases];
   std::vector<OuterInstruction> outers;
+  std::vector<Region> regions;  // all of the above
 
   Index spaces() const { return kFirstStream + static_cast<Index>(streams.size()); }
 };
 
+// Throws std::invalid_argument unless the program stays within its spaces.
+Program ReadProgram(const Index* words, Index count, const Timeline& timeline);
+
 struct Array {
-  float* data;
+  Writable elements;
   Index size;
   bool writable;
 };
 
-// Throws std::invalid_argument unless the program stays within its spaces and the arrays, and
-// writes only those that are writable. It points into `words`.
-Program ReadProgram(const Index* words, Index count, const std::vector<Array>& arrays,
-                    const Timeline& timeline);
-
 struct Interpreted : Timeline {
-  bool unwind = false;  // from the run's last step to its first
-  Program programs[2];  // for each direction
+  bool unwind = false;              // from the run's last step to its first
+  const Program* programs[2] = {};  // for each direction
+  std::vector<Array> arrays;
+
+  // Throws std::invalid_argument unless the arrays have the programs' regions.
+  void CheckArrays() const;
+  Writable Start(const Region& region) const {
+    return arrays[region.array].elements.From(region.offset);
+  }
+  float* Floats(const Region& region) const { return static_cast<float*>(Start(region).data); }
 };
 
-// Throws std::bad_alloc if there is no memory for its workspace.
+// Throws as `CheckArrays` does, or std::bad_alloc if there is no memory for its workspace.
 void Interpret(const Interpreted& call, const Threads& threads);
 
 }  // namespace jseq
