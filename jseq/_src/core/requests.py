@@ -3,12 +3,13 @@
 import contextlib
 import enum
 import weakref
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 
 from jseq._src.jax_utils import jaxprs
-from jseq._src.jax_utils.jaxpr_types import Parameters
+from jseq._src.jax_utils.jaxpr_types import Atom, Parameters
 
 
 class Way(enum.Enum):
@@ -60,12 +61,14 @@ def plain() -> contextlib.AbstractContextManager[object]:
     return asking(Way.SCAN) if current() else contextlib.nullcontext()
 
 
-_marked: weakref.WeakKeyDictionary[Any, dict[Request, Any]] = weakref.WeakKeyDictionary()
+_marked: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
 
-def on_loop(settings: Parameters, request: Request) -> Parameters:
+def on_loop(
+    settings: Parameters, request: Request, swapped: frozenset[Atom] = frozenset()
+) -> Parameters:
     """With a marked copy of the body. It is the same each time, as JAX's caches go by identity."""
     copies = _marked.setdefault(body := jaxprs.loop_body(settings), {})
-    if request not in copies:
-        copies[request] = jaxprs.marked(body, request)
-    return jaxprs.with_loop_body(settings, copies[request])
+    if (key := (request, swapped)) not in copies:
+        copies[key] = jaxprs.marked(body, *key)
+    return jaxprs.with_loop_body(settings, copies[key])

@@ -124,21 +124,27 @@ def replaced(jaxpr: Any, **fields: Any) -> Any:
 
 class _Marked(str):
     mark: Hashable
+    swapped: frozenset[Atom]
 
 
-def marked(jaxpr: Any, mark: Hashable) -> Any:
+def marked(jaxpr: Any, mark: Hashable, swapped: frozenset[Atom] = frozenset()) -> Any:
     """A copy with a mark in its debug info, which JAX hands on to every jaxpr derived from it.
 
     So a marked loop is still JAX's own `scan` or `while` to whatever reads a jaxpr.
     """
     info = opened(jaxpr).debug_info
     purpose = _Marked(info.traced_for)
-    purpose.mark = mark
+    purpose.mark, purpose.swapped = mark, swapped
     return replaced(jaxpr, debug_info=info._replace(traced_for=purpose))
 
 
 def mark_on(jaxpr: Any) -> Any:
     return getattr(opened(jaxpr).debug_info.traced_for, "mark", None)
+
+
+def swapped_in(jaxpr: Any) -> frozenset[Atom]:
+    """A hint: the arguments of a scan's body whose xs were made by swapping two leading axes."""
+    return getattr(opened(jaxpr).debug_info.traced_for, "swapped", frozenset())
 
 
 def name_of(equation: Equation) -> str:

@@ -31,6 +31,12 @@ def is_within_jit() -> bool:
         return any(getattr(origin, "traced_for", None) == "jit" for origin in origins)
 
 
+def is_swapped(array: Any) -> bool:
+    """Whether it is being staged as another with its first two axes swapped, as `vmap` does."""
+    order = getattr(getattr(array, "parent", None), "params", {}).get("permutation")
+    return order is not None and tuple(order) == (1, 0, *range(2, len(order)))
+
+
 def _outwards_from(trace: Trace) -> Iterator[Trace]:
     while trace is not None:
         yield trace

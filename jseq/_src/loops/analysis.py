@@ -9,6 +9,7 @@ import jax
 from jax.core import ShapedArray
 
 from jseq._src.backends import costs
+from jseq._src.backends.machine import patterns
 from jseq._src.core import requests
 from jseq._src.core.requests import Way
 from jseq._src.jax_utils import jaxprs, primitives, sharded_types
@@ -52,7 +53,8 @@ class Analysis:
         # Before 0.12, XLA does so only if the carry is small too.
         is_small = is_recent or all(getattr(var.aval, "size", 1) == 1 for var in self.carry)
         others = work.random_bits + work.products + work.reduced + work.by_vector
-        return is_short and is_small and work.elements <= work.operations and not others
+        is_plain = work.elements <= work.operations and not others
+        return is_short and is_small and is_plain and not any(patterns.read_back(self._settings))
 
     def may_gain(self, way: Way, moving: Moving, to_beat: float) -> bool:
         """From counts alone. Reading a step for a back end can take as long as compiling it."""

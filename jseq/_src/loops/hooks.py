@@ -90,6 +90,13 @@ def _bind(
                 return program(*operands)
             if any(moving):
                 return derivative.differentiated(trace, operands, settings, request, moving)
+    if primitive is scan_p and request is not Way.SCAN:
+        # Lowering cannot see where its operands come from.
+        pairs = list(zip(jaxprs.opened(body).invars, operands, strict=True))
+        xs = pairs[sum(jaxprs.scan_counts(settings)) :]
+        swapped = frozenset(var for var, a in xs if traces.is_swapped(a))
+        if not swapped <= jaxprs.swapped_in(body):
+            settings = requests.on_loop(settings, request, swapped)
     return jaxs_own(trace, operands, avals, settings)
 
 

@@ -107,7 +107,7 @@ def exact_cases(dtype):
 def function_cases(dtype):
     for name in (*ORACLES, *SCIPY_ORACLES, "erf_inv"):
         yield Case(name, (dtype,) * (2 if name in ("atan2", "pow") else 1))
-    yield from (Case("pow", (dtype, dtype.type(y))) for y in (-1, 0, 0.5, 1, 1.5, 2, 3))
+    yield from (Case("pow", (dtype, dtype.type(y))) for y in (-1, -0.2, 0, 0.5, 0.99, 1, 1.5, 2, 3))
     yield from (Case("pow", (dtype.type(10), dtype)), Case("pow", (dtype, I32)))
 
 

@@ -173,9 +173,29 @@ def keys(h, x, n, t):
     return h + jax.random.uniform(several[t], h.shape, h.dtype), jax.random.key_data(several[n])
 
 
+def functions_side_by_side(h, x, n, t):
+    a, b, c = jnp.exp(-abs(x[0])), jnp.exp(x[1]), jnp.sin(x[:2])
+    h = h.at[n].set(jnp.exp(a - jnp.exp(x[0] * 0)))
+    same = jnp.tanh(x[2]), jnp.tanh(x[2]), jnp.log(b), jnp.log(jnp.exp(h[0]) + a)
+    return jnp.tanh(h + x), (same, c, jnp.sin(1e7 * jnp.sign(x[1:3])), jnp.sin(b), jnp.exp(h[:2]))
+
+
+def reading_back(h, x, n, t):
+    def write(k, a):
+        a = a.at[k + 1].set(a[k] / 2 + a[k - 1] / 4 + x[0])
+        return lax.cond(k % 7 == t, lambda a: a[::-1], lambda a: a.at[n].add(a[n + 1] / 9), a)
+
+    def twice(k, a):
+        return lax.fori_loop(k, k + t, write, a.at[k].set(a[k - 1] + 1))
+
+    h = lax.fori_loop(-3, len(h) + 2, write, h)
+    return lax.fori_loop(0, 4, twice, h), (h[-1], lax.fori_loop(0, n, write, x))
+
+
 ROW_STEPS = [
     *(layouts, reductions, products, windows, views_of_what_is_overwritten, reversed_in_place),
     *(inner_loops, branches, while_loops, flags_and_bytes, nothing, keys),
+    *(functions_side_by_side, reading_back),
 ]
 
 
@@ -197,6 +217,48 @@ def test_steps(step, rows, width):
 @pytest.mark.parametrize("step", [layouts, views_of_what_is_overwritten])
 def test_an_array_in_memory(step):
     assert_as_plain(scanned(step), *drawn(17, 35))
+
+
+@pytest.mark.parametrize("step", [functions_side_by_side, reading_back])
+def test_one_row(step):
+    assert_as_plain(scanned(step), *drawn(None, 35))
+
+
+@pytest.mark.parametrize("read, written, runs_on", [(0, 1, "machine code"), (0, 0, "scan")])
+def test_only_a_buffer_that_is_read_back_takes_a_scalar_loop_off_the_scan(read, written, runs_on):
+    def f(x):
+        return lax.fori_loop(0, 9999, lambda t, x: x.at[t + written].set(x[t + read] ** 2), x)
+
+    (row,) = jseq.explain(jseq.fuse(f), np.ones(10_000, "f4"))
+    assert row.forward.runs_on == runs_on or jax.__version_info__ < (0, 12)
+
+
+@pytest.mark.quick(4)
+@pytest.mark.parametrize("dtype", ["f4", "f8", "?", "i2", "c8"])
+@pytest.mark.parametrize(
+    "shape", [(2, 3), (3, 1, 7), (3, 2, 0), (19, 9), (37, 5, 3), (70, 33, 2, 2)]
+)
+def test_rows_that_come_before_time(shape, dtype):
+    def f(xs, unused, ys):
+        step = lambda h, x: (jnp.where(x[0] == x[2], h, x[0]), (h, x[2]))  # noqa: E731
+        return lax.scan(step, xs[0], (xs, unused, ys))
+
+    xs, ys = np.random.default_rng(0).integers(0, 3, (2, *shape)).astype(dtype)
+    with jax.enable_x64(), mock.patch.object(memory, "SPARE_BYTES", 0):
+        assert_as_plain(jax.vmap(f, (0, 0, 1)), xs, ys, ys.swapaxes(0, 1))
+
+
+def test_xla_does_not_transpose_rows_that_come_before_time():
+    def f(w, xs):
+        return lax.scan(lambda h, x: (jnp.tanh(w * h + x), None), w, xs)[0].sum()
+
+    arrays = np.ones((40, 3), "f4"), np.float32(np.random.default_rng(0).normal(size=(40, 50, 3)))
+    for g in jax.vmap(f), jax.vmap(jax.grad(f)), jax.grad(lambda *a: jax.vmap(f)(*a).sum()):
+        assert_as_plain(g, *arrays)
+        fused = jax.jit(jseq.fuse(g, implementation=Way.MACHINE_CODE))
+        assert not re.search(
+            r"f32\[50,\S* (transpose|copy)", fused.lower(*arrays).compile().as_text()
+        )
 
 
 @pytest.mark.quick(2)

@@ -4,13 +4,14 @@ An array in memory is updated in place if it is the body's own, and nothing read
 """
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
 from jseq._src.backends.costs import INNER_WHILE_STEPS, WHILE_STEPS
-from jseq._src.backends.machine import arrays, elementwise, ir, rules
+from jseq._src.backends.machine import arrays, elementwise, ir, patterns, rules
 from jseq._src.backends.machine.arrays import SMALL, Kind, Tensor
 from jseq._src.backends.machine.ir import Value
 from jseq._src.backends.machine.memory import Memory
@@ -130,7 +131,14 @@ class Block:
                 return False
             return sum(uses[var] for var, a in values.items() if memory.pointer in a.reads) == 1
 
-        for equation in equations:
+        for group in patterns.in_groups(equations, self._sort_of):
+            if len(group) > 1:
+                given = [self.read(values, one.invars[0]) for one in group]
+                made = rules.applied_together(group[0].primitive.name, given)
+                values.update(zip((one.outvars[0] for one in group), made, strict=True))
+                uses.subtract(jaxprs.uses_in(group, ()))
+                continue
+            (equation,) = group
             if equation.primitive.name in rules.WRITES:
                 # An update that is made of the array is computed first, so that it can go in place.
                 array, *others = (self.read(values, atom) for atom in equation.invars)
@@ -146,6 +154,15 @@ class Block:
                 is_shared = uses[var] > 1 or a.work > _MOST_FUSED_WORK
                 values[var] = a.settled() if uses[var] and (a.size <= SMALL or is_shared) else a
             uses.subtract(a for a in equation.invars if not jaxprs.is_literal(a))
+
+    def _sort_of(self, equation: Equation) -> tuple[Hashable, int] | None:
+        """For a long function: what others must share with it, and how many fill a vector."""
+        name = equation.primitive.name
+        if name not in rules.LONG_FUNCTIONS:
+            return None
+        like = self.kind_of(equation.outvars[0])
+        count = ir.code().vector_bytes // (math.prod(like.shape) * like.lanes * like.dtype.itemsize)
+        return ((name, like), count) if count > 1 else None
 
     def _results(
         self, equation: Equation, operands: list[Tensor], spare: list[bool]
@@ -174,20 +191,19 @@ class Block:
         )
 
     def _homes(
-        self,
-        sources: Sequence[Atom],
-        targets: Sequence[Atom],
-        first: Sequence[Tensor],
-        spare: Sequence[bool],
+        self, loop: Equation, start: int, first: Sequence[Tensor], spare: Sequence[bool]
     ) -> list[Home]:
-        """For a loop's carry."""
-        given = list(map(self.handed, first, sources, targets))
-        likes = list(map(self.kind_of, targets))
+        """For a loop's carry, whose place among the operands is `start`."""
+        given = list(map(self.handed, first, loop.invars[start:], loop.outvars))
         homes = [
             Home(like, a.memory if flag and a.lanes == like.lanes else None)
-            for like, a, flag in zip(likes, given, spare, strict=False)
+            for like, a, flag in zip(
+                map(self.kind_of, loop.outvars), given, spare[start:], strict=False
+            )
         ]
         assign(homes, given)
+        for home in itertools.compress(homes, patterns.read_back(loop.params)):
+            home.memory = home.memory and home.memory.remembering()
         return homes
 
     def _hoisted(
@@ -228,9 +244,7 @@ class Block:
         body, steps = jaxprs.opened(settings["jaxpr"]), settings["length"]
         constants, first, xs = jaxprs.cut(operands, fixed, carried)
         hoisted, xs = self._hoisted(body, constants, steps > 0), [a.settled() for a in xs]
-        homes = self._homes(
-            equation.invars[fixed:], equation.outvars[:carried], first, spare[fixed:]
-        )
+        homes = self._homes(equation, fixed, first, spare)
         stacks = {
             var: Memory.in_scratch(*self.kind_of(var))
             for var in equation.outvars[carried:]
@@ -260,7 +274,7 @@ class Block:
         )
         before_test = self._hoisted(test, for_test)
         before_body = self._hoisted(body, for_body, False)
-        homes = self._homes(equation.invars[-len(made) :], made, first, spare[-len(made) :])
+        homes = self._homes(equation, -len(made), first, spare)
         with ir.repeating(INNER_WHILE_STEPS if ir.code().is_in_loop else WHILE_STEPS) as go_on_if:
             old = [home.get() for home in homes]
             flags = self._step(test, before_test, old, [], test.outvars)[0].settled()

@@ -43,7 +43,7 @@ def _coefficients(name: str, dtype: np.dtype) -> list[float]:
 
 
 def _polynomial(x: Value, terms: Sequence[Operand]) -> Value:
-    """Its coefficients are given lowest first. Estrin's scheme has a chain of logarithmic length."""
+    """With the lowest coefficient first. Estrin's scheme has a chain of logarithmic length."""
     if x.lanes * x.dtype.itemsize > ir.code().vector_bytes:
         # Several vectors hide the latency, and Horner's rule needs fewer products and registers.
         return functools.reduce(lambda a, b: fma(a, x, b), terms[-3::-1], fma(x, *terms[:-3:-1]))
@@ -197,31 +197,35 @@ def log1p(x: Value) -> Value:
     return copysign(fma(k, math.log(2), _small_log1p(f)), x)
 
 
-def _long_log(x: Value) -> tuple[Value, Value]:
-    """The logarithm and its rounding error, from `log(m) = 2 atanh((m - 1) / (m + 1))`."""
-    k, m, _ = _log_parts(x)
+def _long_log(m: Value) -> tuple[Value, Value]:
+    """Half the logarithm and its rounding error, from `log(m) = 2 atanh((m - 1) / (m + 1))`."""
     f, inverse = m - 1, 1 / (m + 1)
     s = f * inverse
     s_error = fma(-s, f, fma(s, -2, f)) * inverse
     square = s * s
     cube = square * s
     cube_error = fma(fma(s, s, -square), s, fma(square, s, -cube))
-    third, third_error = _pieces(Fraction(1, 3), x.dtype, 2)
+    third, third_error = _pieces(Fraction(1, 3), m.dtype, 2)
     head = fma(cube, third, s)
     tail = fma(s_error, _polynomial(square, [1, 1, 1]), fma(cube, third, s - head))
     tail = fma(
         cube, fma(square, _series("atanh", square), third_error), fma(cube_error, third, tail)
     )
-    high, low = _pieces(_LN2, x.dtype, 2, spare_bits=11)
-    total = fma(head, 2, k * high)
-    tail = fma(tail, 2, fma(k, low, fma(head, 2, k * high - total)))
-    return where(abs(k) < math.inf, total + tail, k), total - (total + tail) + tail
+    return head, tail
 
 
 def power(x: Value, y: Value) -> Value:
     if x.lanes == y.lanes == 1:
         return ir.from_library("pow", x, y)
-    head, error = _long_log(abs(x))
+    (k, m, _), (high, low) = _log_parts(abs(x)), _pieces(_LN2, x.dtype, 2, spare_bits=11)
+    if y.number is not None and abs(y.number) < 1:  # A root shrinks the logarithm's error.
+        rest, error = _small_log1p(m - 1), k * low
+    else:
+        half, error = _long_log(m)
+        rest, error = half * 2, fma(error, 2, k * low)
+    total = fma(k, high, rest)
+    error = error + (fma(k, high, -total) + rest)
+    head, error = where(abs(k) < math.inf, total + error, k), total - (total + error) + error
     product = y * head
     tail = where(abs(product) < 1000, fma(y, error, fma(y, head, -product)), 0)
     size = where((y == 0) | (abs(x) == 1), 1, exp(product, tail=tail))

@@ -196,11 +196,12 @@ class Value:
         result.source = (self, n) if isinstance(n, int) else None
         return result
 
-    def picked(self, lanes: Sequence[int]) -> "Value":
-        if len(lanes) == 1 or list(lanes) == list(range(self.lanes)):
+    def picked(self, lanes: Sequence[int], more: "Value | None" = None) -> "Value":
+        """The lanes of `more` are numbered after its own."""
+        if 1 in (len(lanes), self.lanes) or list(lanes) == list(range(self.lanes)):
             return self.lane(lanes[0]) if len(lanes) == 1 else self
         places = f"<{len(lanes)} x i32> <{', '.join(f'i32 {n}' for n in lanes)}>"
-        text = f"shufflevector {self}, {type_of(self.dtype, self.lanes)} poison, {places}"
+        text = f"shufflevector {self}, {self if more is None else more}, {places}"
         return Value(instruction(text), self.dtype, len(lanes))
 
 
@@ -336,6 +337,17 @@ def any_lane(flag: Value) -> Value:
     if flag.lanes == 1:
         return flag
     return Value(instruction(call(f"vector.reduce.or.{suffix_of(flag)}", "i1", [str(flag)])), BOOL)
+
+
+def transposed(square: Sequence[Value]) -> list[Value]:
+    """Of a power of two of vectors. Each round swaps a bit of a vector's number and a lane's."""
+    rows, count = list(square), len(square)
+    for bit in (1 << n for n in range(count.bit_length() - 1)):
+        low = [n - bit + count if n & bit else n for n in range(count)]
+        for n in (n for n in range(count) if not n & bit):
+            a, b = rows[n], rows[n + bit]
+            rows[n], rows[n + bit] = a.picked(low, b), a.picked([k + bit for k in low], b)
+    return rows
 
 
 class Variable:

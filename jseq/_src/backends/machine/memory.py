@@ -45,6 +45,8 @@ class Memory:
     strides: Shape  # in numbers, and 0 for an axis of size 1
     is_constant: bool = False
     apart: int = 1  # the distance between lanes
+    # The offset and the value of the last store, which a load would have to wait for.
+    last: tuple[ir.Variable, ir.Variable] | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def in_scratch(
@@ -73,6 +75,35 @@ class Memory:
             return None
         return dataclasses.replace(self, shape=shape, strides=strides)
 
+    def remembering(self) -> "Memory":
+        """From here on, all stores must go through the result."""
+        if self.last or self.lanes > 1:
+            return self
+        last = ir.Variable(ir.constant(-1, I64)), ir.Variable(ir.constant(0, self.dtype))
+        return dataclasses.replace(self, last=last)
+
+    def side_by_side(self) -> "Memory":
+        """A copy in scratch of a row-major array, whose lanes each lie in one piece."""
+        copy = Memory.in_scratch(self.shape, self.dtype, self.lanes, is_row_major=True)
+        size, lanes = math.prod(self.shape), self.lanes
+        source = Memory(self.pointer, (lanes, size), self._held, 1, (self.apart, 1))
+        target = Memory(copy.pointer, (size, lanes), self._held, 1, (lanes, 1))
+        most = min(size, lanes, ir.code().vector_bytes // max(self.dtype.itemsize, 4))
+        side = 1 << most.bit_length() - 1
+        with (
+            ir.code().counted_as("free"),
+            ir.counted(-(-size // side)) as k,
+            ir.counted(-(-lanes // side)) as n,
+        ):
+            # The last square overlaps the one before it.
+            k, n = (
+                ir.intrinsic("smin", i * side, end - side) for i, end in ((k, size), (n, lanes))
+            )
+            square = [source.load((n + i, ir.counting(k, side))) for i in range(side)]
+            for i, vector in enumerate(ir.transposed(square)):
+                target.store((k + i, ir.counting(n, side)), vector)
+        return copy
+
     @property
     def _held(self) -> np.dtype:
         return U8 if self.dtype == BOOL else self.dtype
@@ -81,6 +112,11 @@ class Memory:
         return dataclasses.replace(self, pointer=self._place(offset))
 
     def load(self, index: Index) -> Value:
+        if self.last and (offset := self._offset(index)).lanes == 1:
+            result = ir.Variable(self.last[1].get())
+            with ir.when(offset != self.last[0].get()):  # Unlike a select, a branch need not wait.
+                result.set(dataclasses.replace(self, last=None).load(index))
+            return result.get()
         place, lanes, is_whole = self._find(index)
         kind, align = ir.type_of(self._held, lanes), self._held.itemsize
         if is_whole:
@@ -94,6 +130,9 @@ class Memory:
     def store(self, index: Index, value: Value) -> None:
         place, lanes, is_whole = self._find(index)
         assert value.dtype == self.dtype and value.lanes in (1, lanes), "another type"
+        if self.last:
+            self.last[0].set(self._offset(index) if lanes == 1 else ir.constant(-1, I64))
+            self.last[1].set(value.lane(0))
         value = value.astype(self._held).spread(lanes)
         if is_whole:
             ir.statement(f"store {value}, ptr {place}, align {self._held.itemsize}")
@@ -101,6 +140,10 @@ class Memory:
             ir.statement(
                 self._indexed("scatter", "void", lanes, [str(value), f"<{lanes} x ptr> {place}"])
             )
+
+    def _offset(self, index: Index) -> Value:
+        terms = (i * n for i, n in zip(index, self.strides, strict=True) if n)
+        return ir.constant(0, I64) + sum(terms)
 
     def _find(self, index: Index) -> tuple[str, int, bool]:
         """An element's address and lanes, and whether those lie side by side."""

@@ -7,7 +7,6 @@ linker.py     compiles that, for call.py to run on XLA's threads
 """
 
 import collections
-import dataclasses
 import functools
 import itertools
 import math
@@ -15,7 +14,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
@@ -43,6 +41,7 @@ from jseq._src.rowir.obstacles import Unsupported
 _MOST_LINES = 60_000  # of IR
 _LONG_STEP = 600  # equations, which would take too long to compile for several vectors
 _FEW_REGISTERS = 5
+_CACHED_BYTES = 2 << 20  # of an array, for one block
 _MOST_TASKS = 256
 _MOST_SUMS = 8  # Each task adds up shares of its own, so that threads cannot change the order.
 _WORK_OF_A_THREAD = 400_000  # instructions, below which waking one does not pay
@@ -60,9 +59,10 @@ class MachineLoop:
         program, self._captured = simplify.simplified(primitive, settings, types)
         self.body: Body = program.jaxpr
         options = rows_of(self.body, jaxprs.mark_on(jaxprs.loop_body(settings)) in DERIVED)
+        swapped = self._swapped(settings)
 
         def written(rows: Rows) -> _Written:
-            return _Written(self.body, self._captured, rows, self._lanes, spare_bytes)
+            return _Written(self.body, self._captured, rows, self._lanes, spare_bytes, swapped)
 
         found = [first := written(next(options, Rows()))]
         if 1 < first.rows.size <= self._lanes // 4:  # A wide state may fill the lanes better.
@@ -74,6 +74,12 @@ class MachineLoop:
 
     def __str__(self) -> str:
         return "\n".join(filter(None, (*self.written.code.start, *self.written.code.lines)))
+
+    def _swapped(self, settings: Parameters) -> set[Atom]:
+        """The xs that XLA has with their first two axes the other way round."""
+        body = jaxprs.opened(jaxprs.loop_body(settings))
+        flags = [a in jaxprs.swapped_in(body) for a in body.invars for _ in dtypes_of(a.aval)]
+        return set(itertools.compress(self.body.invars[::-1], flags[::-1]))
 
     @functools.cached_property
     def _lanes(self) -> int:
@@ -96,7 +102,13 @@ class _Written:
     """The code of a task, which takes some blocks of rows in turn."""
 
     def __init__(
-        self, body: Body, captured: Sequence[Any], rows: Rows, lanes: int, spare_bytes: int
+        self,
+        body: Body,
+        captured: Sequence[Any],
+        rows: Rows,
+        lanes: int,
+        spare_bytes: int,
+        swapped: set[Atom],
     ) -> None:
         self._body, self.rows = body, rows
         ends = [a for a in (*body.invars, *body.outvars) if not jaxprs.is_literal(a)]
@@ -104,10 +116,18 @@ class _Written:
         # XLA moves the rows last. An array that is too large to copy is read where it lies.
         fastest = {a: vector_axis(a.aval.shape, long_axis) for a in ends} | rows.axes
         apart = sorted((a for a in ends if fastest[a] != vector_axis(a.aval.shape, 0)), key=_bytes)
+        self.lanes = min(rows.size, lanes * _vectors_for(body, rows, lanes))
+        # XLA cancels two swaps. A block transposes its own rows of those faster, within the cache.
+        self._swapped = {
+            a
+            for a in swapped
+            if rows.axes.get(a) == 1 and 0 < _bytes(a) * self.lanes <= _CACHED_BYTES * rows.size
+        }
+        apart = [a for a in apart if a not in self._swapped]
         sizes = itertools.accumulate(map(_bytes, apart))
         copied = [a for a, size in zip(apart, sizes, strict=True) if size <= 2 * spare_bytes]
-        self._moved = {a: fastest[a] for a in copied}
-        self.lanes = min(rows.size, lanes * _vectors_for(body, rows, lanes))
+        self._orders = {a: order_with_last(a.aval.shape, fastest[a]) for a in copied}
+        self._orders |= {a: [1, 0, *range(2, a.aval.ndim)] for a in self._swapped}
         self._vectors = math.ceil(self.lanes / lanes)
         blocks = math.ceil(rows.size / self.lanes)
         self.tasks = min(blocks, _MOST_SUMS if rows.shares else _MOST_TASKS)
@@ -143,7 +163,7 @@ class _Written:
 
         def buffer(n: int, atom: Atom) -> Memory:
             like, shape = block.kind_of(atom), atom.aval.shape
-            strides = strides_of(shape, order_with_last(shape, self._axis_in(atom)))
+            strides = strides_of(shape, self._order_of(atom))
             memory = Memory(f"%buffer{n}", shape, like.dtype, 1, strides, n < len(body.invars))
             if self.rows.holds_shares(atom):
                 return memory.moved_by(Value("%task", I64) * atom.aval.size)
@@ -151,7 +171,10 @@ class _Written:
                 return memory
             own = arrays.replaced(strides, axis, 0)
             memory = Memory(memory.pointer, *like, own, memory.is_constant, strides[axis])
-            return memory.moved_by(first * strides[axis])
+            memory = memory.moved_by(first * strides[axis])
+            return (
+                memory.side_by_side() if n < len(body.invars) and atom in self._swapped else memory
+            )
 
         def add_shares(memory: Memory, index: Index, shares: Value) -> None:
             add = elementwise.RULES["add"]
@@ -187,28 +210,24 @@ class _Written:
             if jaxprs.is_literal(atom) or atom not in block.stores:
                 block.read(values, atom).write(store, block.kind_of(atom).lanes)
 
-    def _axis_in(self, atom: Atom) -> int | None:
-        """The one that XLA is to move last."""
-        return None if jaxprs.is_literal(atom) else self._moved.get(atom)
+    def _order_of(self, atom: Atom) -> list[int]:
+        """Of its axes in its buffer."""
+        usual = list(range(atom.aval.ndim))
+        return usual if jaxprs.is_literal(atom) else self._orders.get(atom, usual)
 
     def run(self, operands: Sequence[Array]) -> list[Array]:
-        def rows_last(atom: Atom, a: Array) -> Array:
-            return a if (axis := self._axis_in(atom)) is None else jnp.moveaxis(a, axis, -1)
-
         def type_of(atom: Atom) -> jax.ShapeDtypeStruct:
-            shape = [self.tasks] * self.rows.holds_shares(atom) + list(atom.aval.shape)
-            axis = self._axis_in(atom)
-            shape += [] if axis is None else [shape.pop(axis)]
-            return jax.ShapeDtypeStruct(tuple(shape), atom.aval.dtype)
+            shape = [atom.aval.shape[axis] for axis in self._order_of(atom)]
+            shares = [self.tasks] * self.rows.holds_shares(atom)
+            return jax.ShapeDtypeStruct((*shares, *shape), atom.aval.dtype)
 
         def restored(atom: Atom, a: Array) -> Array:
-            if self.rows.holds_shares(atom):
-                return lax.reduce_sum(a, (0,))
-            return a if (axis := self._axis_in(atom)) is None else jnp.moveaxis(a, -1, axis)
+            a = lax.reduce_sum(a, (0,)) if self.rows.holds_shares(atom) else a
+            return lax.transpose(a, np.argsort(self._order_of(atom)).tolist())
 
         results = call.run(
             self.code,
-            list(map(rows_last, self._body.invars, operands)),
+            list(map(lax.transpose, operands, map(self._order_of, self._body.invars))),
             list(map(type_of, self._body.outvars)),
             tasks=self.tasks,
             threads=self.threads,

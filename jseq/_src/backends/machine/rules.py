@@ -18,6 +18,7 @@ from jseq._src.core.checks import Shape
 
 _TILE = 8  # sums that are made together, to share an operand and to hide latency
 _FEW_TERMS = 4
+LONG_FUNCTIONS = "cos", "erf", "exp", "expm1", "log", "log1p", "logistic", "sin", "tanh"
 
 
 def applied(
@@ -39,6 +40,16 @@ def applied(
         computed(like, functools.partial(at, n), work, operands, True)
         for n, like in enumerate(likes)
     ]
+
+
+def applied_together(name: str, operands: Sequence[Tensor]) -> list[Tensor]:
+    """One of `LONG_FUNCTIONS`, on arrays of one type that all fit one vector."""
+    like = Kind(operands[0].shape, operands[0].dtype, operands[0].lanes)
+    places, lanes = list(np.ndindex(like.shape)), range(like.lanes)
+    given = [a.at(index) for a in map(Tensor.settled, operands) for index in places]
+    whole = elementwise.RULES[name](ir.packed([a.lane(n) for a in given for n in lanes]))
+    parts = (whole.picked([k * like.lanes + n for n in lanes]) for k in range(len(given)))
+    return [arrays.of_values([next(parts) for _ in places], like) for _ in operands]
 
 
 def _broadcast(like: Kind, a: Tensor, *, broadcast_dimensions: Shape, **_: Any) -> Tensor:
