@@ -39,6 +39,12 @@ def _traced_for() -> set[str | None]:
         return {getattr(origin, "traced_for", None) for origin in origins}
 
 
+def is_swapped(array: Any) -> bool:
+    """Whether it is being staged as another with its first two axes swapped, as `vmap` does."""
+    order = getattr(getattr(array, "parent", None), "params", {}).get("permutation")
+    return order is not None and tuple(order) == (1, 0, *range(2, len(order)))
+
+
 def _outwards_from(trace: Trace) -> Iterator[Trace]:
     while trace is not None:
         yield trace

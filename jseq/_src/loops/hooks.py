@@ -95,6 +95,13 @@ def _bind(
                 return derivative.differentiated(trace, operands, settings, request, moving)
             if not mark and traces.kind_of(trace) == traces.STAGING:
                 operands = _with_embedded_matrices(operands, settings, request)
+    if primitive is scan_p and request is not Way.SCAN:
+        # Lowering cannot see where its operands come from.
+        pairs = list(zip(jaxprs.opened(body).invars, operands, strict=True))
+        xs = pairs[sum(jaxprs.scan_counts(settings)) :]
+        swapped = frozenset(var for var, a in xs if traces.is_swapped(a))
+        if not swapped <= jaxprs.swapped_in(body):
+            settings = requests.on_loop(settings, request, swapped)
     return jaxs_own(trace, operands, avals, settings)
 
 
