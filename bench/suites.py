@@ -112,6 +112,9 @@ ODD_SHORT = _cases(
 )
 # One frame through a small model, as in voice detection or keyword spotting.
 FRAMES = _cases((1, 1, 40, 64), (1, 1, 64, 128), (1, 1, 40, 64, 3), (1, 1, 128, 256), **STREAMED)
+FUSED = _cases(
+    (20, 4, 32, 32), (64, 16, 48, 96), (50, 32, 128, 128), (35, 20, 200, 200, 2), (25, 64, 512, 512)
+)
 # Where the kernel waits for its weights.
 FEW_ROWS = _cases(
     (1, 1, 256, 512),
@@ -161,6 +164,35 @@ def _both_tasks(
     ]
 
 
+def _against_peers(name: str, title: str, cases: Sequence[Case]) -> list[Suite]:
+    """The runtimes hold their weights, so in inference ours are constants too."""
+    inference, training = _both_tasks(name, title, cases, PEERS)
+    return [replace(inference, ours="jseq-constant", beside=["jseq"]), training]
+
+
+def _fused_flax() -> list[Suite]:
+    cases, title = _vary(FUSED, cell=CELLS), "Flax's cells under fuse"
+    wide = [case for case in cases if case.hidden >= 96]
+    return [
+        *_both_tasks("fused", f"{title} against jseq's", cases, ["jseq"], ours="flax-fused"),
+        Suite(
+            "fused-bfloat16-training",
+            f"{title}, bfloat16 against float32, training",
+            _vary(wide, dtype="bfloat16", task="training"),
+            ["flax-fused"],
+            "flax-fused",
+            baseline={"dtype": "float32"},
+        ),
+        Suite(
+            "fused-constant",
+            f"{title}, with constant weights, against jseq.prepare",
+            _vary(SHORT[:6], cell=CELLS),
+            ["jseq-prepared"],
+            "flax-fused-constant",
+        ),
+    ]
+
+
 def _half_precision(dtype: str) -> list[Suite]:
     dense, few = (_vary(cases, dtype=dtype) for cases in (DENSE + ODD_DENSE, FEW_ROWS))
     title, baseline = f"{dtype} against float32", {"dtype": "float32"}
@@ -183,8 +215,8 @@ def _half_precision(dtype: str) -> list[Suite]:
 def _by_shape(dense: list[Case], ragged: list[Case], short: list[Case]) -> list[Suite]:
     """The suites that run on the usual sizes and on the odd ones."""
     return [
-        *_both_tasks("dense", "Dense LSTM", dense, PEERS),
-        *_both_tasks("ragged", "Ragged LSTM", ragged, PEERS),
+        *_against_peers("dense", "Dense LSTM", dense),
+        *_against_peers("ragged", "Ragged LSTM", ragged),
         Suite("short", "Short sequences, inference", short, PEERS),
         Suite("prepared", "Short sequences, with jseq.prepare", short, PEERS, "jseq-prepared"),
         Suite("constant", "Short sequences, with constant weights", short, PEERS, "jseq-constant"),
@@ -256,9 +288,11 @@ def for_cpu() -> list[Suite]:
         *_both_tasks("grid", "The scan against Flax, on a grid", GRID, ["flax"], ours="jseq-xla"),
         *_both_tasks("exported", "An exported scan against Flax", GRID, ["flax"], ours="jseq-scan"),
         *_half_precision("bfloat16"),
+        *_against_peers("peers-bfloat16", "Dense LSTM in bfloat16", _vary(DENSE, dtype="bfloat16")),
         *_half_precision("float16"),
         *_int8(),
-        *_both_tasks("gru", "Dense GRU", _vary(DENSE, cell="gru"), PEERS),
+        *_against_peers("gru", "Dense GRU", _vary(DENSE, cell="gru")),
+        *_fused_flax(),
         *_changed_cells(),
         *(
             Suite(

@@ -82,6 +82,14 @@ def _onnx_runtime_can(case: Case) -> bool:
     return _onnx_can(replace(case, dtype="float32") if has_int8 else case)
 
 
+def _openvino_can(case: Case) -> bool:
+    return _onnx_can(replace(case, dtype="float32") if case.dtype == "bfloat16" else case)
+
+
+def _serves(case: Case) -> bool:
+    return _is_float(case) and _not_training(case)
+
+
 def _with_variants(name: str, module: str, can: Callable[[Case], bool]) -> list[Contender]:
     """A peer as it comes, and set up in the other ways that are sometimes faster."""
 
@@ -107,6 +115,8 @@ def for_cpu() -> dict[str, Contender]:
         Contender("jseq-xla", _JSEQ, {"implementation": "xla"}, on_cpu),
         Contender("jseq-scan", _JSEQ, {"implementation": "scan"}, on_cpu),
         Contender("flax", _FLAX, env=on_cpu, enters=_is_float),
+        Contender("flax-fused", _FLAX, {"fused": True}, on_cpu, _is_float),
+        Contender("flax-fused-constant", _FLAX, {"fused": True, "constant": True}, on_cpu, _serves),
         *(
             Contender(f"linear-{form}", _LINEAR, {"form": form}, on_cpu, _is_linear)
             for form in ("scan", "associative")
@@ -114,7 +124,7 @@ def for_cpu() -> dict[str, Contender]:
         Contender("plain-scan", _CHANGED, {"plain": True}, on_cpu, lambda case: case.is_own),
         *_with_variants("pytorch", _TORCH, _torch_can),
         *_with_variants("onnxruntime", _ORT, _onnx_runtime_can),
-        *_with_variants("openvino", _OPENVINO, _onnx_can),
+        *_with_variants("openvino", _OPENVINO, _openvino_can),
     ]
     return {contender.name: contender for contender in contenders}
 

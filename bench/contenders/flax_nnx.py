@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+import jseq
 from bench.cases import Case, Data
 from bench.contenders import Trial, jax_trials
 
 
-def build(case: Case) -> Trial:
+def build(case: Case, fused: bool = False, constant: bool = False) -> Trial:
     graphs = [_cell_graph(case, layer) for layer in range(case.layers)]
 
     def make_cell(params: dict, layer: int) -> nnx.Module:
@@ -44,7 +45,9 @@ def build(case: Case) -> Trial:
             x = jnp.where(jnp.arange(case.steps)[:, None, None] < data.lengths[:, None], x, 0)
         return x, tuple(map(jnp.stack, zip(*finals, strict=True))) if case.streamed else None
 
-    return jax_trials.recurrent_trial(case, forward)
+    return jax_trials.recurrent_trial(
+        case, jseq.fuse(forward) if fused else forward, constant=constant
+    )
 
 
 def _cell_graph(case: Case, layer: int) -> nnx.GraphDef:

@@ -1,4 +1,4 @@
-"""OpenVINO, tuned for latency and held to float32, with no copies unless it is streamed."""
+"""OpenVINO, tuned for latency in the dtype of the case, with no copies unless it is streamed."""
 
 import time
 
@@ -8,14 +8,18 @@ import openvino
 from bench.cases import Case
 from bench.contenders import Trial, onnx_graph
 
-CONFIG = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
 
 core = openvino.Core()
 
 
 def build(case: Case, padded: bool = False, threads: int = 0) -> Trial:
     graph = onnx_graph.build_graph(case, padded=padded)
-    config = CONFIG | {"INFERENCE_NUM_THREADS": threads}  # 0 leaves the choice to OpenVINO
+    config = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": PRECISIONS[case.dtype],
+        "INFERENCE_NUM_THREADS": threads,  # 0 leaves the choice to OpenVINO
+    }
     start = time.perf_counter()
     request = core.compile_model(core.read_model(graph.model), "CPU", config).create_infer_request()
     seconds = time.perf_counter() - start

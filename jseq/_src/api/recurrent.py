@@ -227,7 +227,7 @@ def _check_and_run(
     run = functools.partial(run_cells, (spec, stack))
     if dropout.recurrent is None and constant_weights.can_pack(spec, params, x):
         return constant_weights.run_packed(run, equations.kind.gates, *arrays, dropout)
-    return run(*arrays, dropout)
+    return run(constant_weights.embedded_if_prepared(spec, params, x), *arrays[1:], dropout)
 
 
 def _checked_state(layout: Layout, state: Any, batch: Shape) -> State:

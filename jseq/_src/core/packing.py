@@ -15,7 +15,7 @@ STRIP = 16  # must agree with backends/cpu/csrc/kernel_api.h; the handler checks
 DTYPES = (np.dtype(np.float32), *HALF)  # in which the kernel takes them
 
 # Up to this many steps of single rows, unpacking would cost more than any padding does.
-_SHORT_CALL = 256
+SHORT_CALL = 256
 
 
 def packed_shape(rows: int, gates: int, hidden: int) -> Shape:
@@ -29,7 +29,7 @@ def gates_in(cell: Container[str], gates: int) -> dict[str, int]:
 
 def pays(hidden: int, row_steps: int) -> bool:
     """The kernel also multiplies by the zeros that pad each gate's last strip."""
-    return 16 * (-hidden % STRIP) <= hidden or row_steps <= _SHORT_CALL
+    return 16 * (-hidden % STRIP) <= hidden or row_steps <= SHORT_CALL
 
 
 def pack(matrix: Any, gates: int) -> Any:

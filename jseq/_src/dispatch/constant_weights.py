@@ -51,15 +51,7 @@ def held_still(params: Any) -> Any:
 
 def can_pack(spec: CellSpec, params: Params, x: Any) -> bool:
     """Whether these are constants of a program, which the CPU kernel would read faster packed."""
-    if not isinstance(x, jax.core.Tracer) or sharded_types.is_symbolic(x.shape):
-        return False
-    if all(backend.platform != "cpu" for backend in spec.backends):
-        return False
-    first = params["l0"]
-    if is_packed(first):
-        return False
-    # A parameter that is traced may be differentiated, or mapped.
-    if not all(map(_is_on_one_cpu, jax.tree.leaves(params))):
+    if is_packed(first := params["l0"]) or not _are_constants(spec, params, x):
         return False
     matrices = [cell[name] for cell in params.values() for name in packing.gates_in(cell, 1)]
     row_steps = math.prod(x.shape[:-1])
@@ -68,7 +60,6 @@ def can_pack(spec: CellSpec, params: Params, x: Any) -> bool:
         all(_dtype_of(matrix) in packing.DTYPES for matrix in matrices)
         and packing.pays(first["kernel"].shape[1] // spec.equations.kind.gates, row_steps)
         and (row_steps > 1 or sum(matrix.size for matrix in matrices) > few)
-        and _can_hold_constants()
         # An eager loop keeps its trace too, but passes it the NumPy arrays anew on every call.
         and (not _has_numpy(matrices) or traces.is_within_jit())
     )
@@ -88,6 +79,17 @@ def embedded(array: Any) -> Any:
     return _primitive.bind(matrix=_Matrix(array, None), lifetime=_lifetime(array))[0]
 
 
+def embedded_if_prepared(spec: CellSpec, params: Params, x: Any) -> Params:
+    """JAX may pass each constant as an argument, at a microsecond in every call."""
+    if is_packed(params["l0"]) and _are_constants(spec, params, x) and traces.is_within_jit():
+        return (
+            jax.tree.map(embedded, params)
+            if math.prod(x.shape[:-1]) <= packing.SHORT_CALL
+            else params
+        )
+    return params
+
+
 def is_constant(value: Any) -> bool:
     """Whether a value of a program that is being lowered is the same in every call."""
     waiting, seen = [value], {value}
@@ -99,6 +101,17 @@ def is_constant(value: Any) -> bool:
         waiting += set(maker.operands) - seen
         seen.update(maker.operands)
     return True
+
+
+def _are_constants(spec: CellSpec, params: Params, x: Any) -> bool:
+    return (
+        isinstance(x, jax.core.Tracer)
+        and not sharded_types.is_symbolic(x.shape)
+        and any(backend.platform == "cpu" for backend in spec.backends)
+        # A parameter that is traced may be differentiated, or mapped.
+        and all(map(_is_on_one_cpu, jax.tree.leaves(params)))
+        and _can_hold_constants()
+    )
 
 
 def _can_hold_constants() -> bool:
@@ -183,7 +196,8 @@ class _Matrix:
 def _abstract_results(*, matrix: _Matrix, lifetime: Any) -> list[Any]:
     shapes, gates = [shape := matrix.array.shape], matrix.gates
     shapes += [packing.packed_shape(shape[0], gates, shape[1] // gates)] if gates else []
-    return [jax.core.ShapedArray(shape, _dtype_of(matrix.array)) for shape in shapes]
+    dtype, is_weak = _dtype_of(matrix.array), getattr(matrix.array, "weak_type", False)
+    return [jax.core.ShapedArray(shape, dtype, is_weak) for shape in shapes]
 
 
 def _run_eagerly(*, matrix: _Matrix, lifetime: Any) -> list[Any]:
