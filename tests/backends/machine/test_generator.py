@@ -244,7 +244,7 @@ def test_rows_that_come_before_time(shape, dtype):
         return lax.scan(step, xs[0], (xs, unused, ys))
 
     xs, ys = np.random.default_rng(0).integers(0, 3, (2, *shape)).astype(dtype)
-    with jax.enable_x64(), mock.patch.object(memory, "SPARE_BYTES", 0):
+    with jax.enable_x64():
         assert_as_plain(jax.vmap(f, (0, 0, 1)), xs, ys, ys.swapaxes(0, 1))
 
 

@@ -1,10 +1,11 @@
 """Arrays in memory: a call's buffers, and each thread's scratch."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -32,6 +33,13 @@ def strides_of(shape: Shape, order: Sequence[int], pitch: int = 1) -> Shape:
 
 def order_with_last(shape: Shape, axis: int | None) -> list[int]:
     return sorted(range(len(shape)), key=lambda n: n == axis)
+
+
+@contextlib.contextmanager
+def _squares(size: int, side: int) -> Iterator[Value]:
+    """A loop over their starts. The last overlaps the one before it."""
+    with ir.counted(-(-size // side)) as n:
+        yield ir.intrinsic("smin", n * side, size - side)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,27 +90,25 @@ class Memory:
         last = ir.Variable(ir.constant(-1, I64)), ir.Variable(ir.constant(0, self.dtype))
         return dataclasses.replace(self, last=last)
 
-    def side_by_side(self) -> "Memory":
-        """A copy in scratch of a row-major array, whose lanes each lie in one piece."""
-        copy = Memory.in_scratch(self.shape, self.dtype, self.lanes, is_row_major=True)
-        size, lanes = math.prod(self.shape), self.lanes
-        source = Memory(self.pointer, (lanes, size), self._held, 1, (self.apart, 1))
-        target = Memory(copy.pointer, (size, lanes), self._held, 1, (lanes, 1))
+    def exchange(self, packed: "Memory") -> None:
+        """Copies an operand to `packed`, or that to a result, where lanes lie one after another."""
+        size, lanes = self.apart, self.lanes
+        count = math.prod(self.shape) // size
+        own = Memory(self.pointer, (count, lanes, size), self._held, 1, (self.strides[0], size, 1))
+        shape = count, size, lanes
+        other = Memory(packed.pointer, shape, self._held, 1, strides_of(shape, range(3)))
+        source, target = (own, other) if self.is_constant else (other, own)
         most = min(size, lanes, ir.code().vector_bytes // max(self.dtype.itemsize, 4))
         side = 1 << most.bit_length() - 1
         with (
             ir.code().counted_as("free"),
-            ir.counted(-(-size // side)) as k,
-            ir.counted(-(-lanes // side)) as n,
+            ir.counted(count) as t,
+            _squares(source.shape[2], side) as k,
+            _squares(source.shape[1], side) as n,
         ):
-            # The last square overlaps the one before it.
-            k, n = (
-                ir.intrinsic("smin", i * side, end - side) for i, end in ((k, size), (n, lanes))
-            )
-            square = [source.load((n + i, ir.counting(k, side))) for i in range(side)]
+            square = [source.load((t, n + i, ir.counting(k, side))) for i in range(side)]
             for i, vector in enumerate(ir.transposed(square)):
-                target.store((k + i, ir.counting(n, side)), vector)
-        return copy
+                target.store((t, k + i, ir.counting(n, side)), vector)
 
     @property
     def _held(self) -> np.dtype:

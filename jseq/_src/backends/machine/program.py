@@ -10,7 +10,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -41,7 +41,7 @@ from jseq._src.rowir.obstacles import Unsupported
 _MOST_LINES = 60_000  # of IR
 _LONG_STEP = 600  # equations, which would take too long to compile for several vectors
 _FEW_REGISTERS = 5
-_CACHED_BYTES = 2 << 20  # of an array, for one block
+_LEAST_SQUARE = 4  # Smaller ones are transposed no faster than by XLA.
 _MOST_TASKS = 256
 _MOST_SUMS = 8  # Each task adds up shares of its own, so that threads cannot change the order.
 _WORK_OF_A_THREAD = 400_000  # instructions, below which waking one does not pay
@@ -56,19 +56,19 @@ class MachineLoop:
             raise Unsupported(reason)
         types = [ShapedArray(a.shape, a.dtype) for a in jaxprs.operand_types(settings)]
         primitive = scan_p if "length" in settings else while_p
-        program, self._captured = simplify.simplified(primitive, settings, types)
+        program, self.captured = simplify.simplified(primitive, settings, types)
         self.body: Body = program.jaxpr
-        options = rows_of(self.body, jaxprs.mark_on(jaxprs.loop_body(settings)) in DERIVED)
-        swapped = self._swapped(settings)
-
-        def written(rows: Rows) -> _Written:
-            return _Written(self.body, self._captured, rows, self._lanes, spare_bytes, swapped)
-
-        found = [first := written(next(options, Rows()))]
-        if 1 < first.rows.size <= self._lanes // 4:  # A wide state may fill the lanes better.
-            found.append(written(Rows()))
+        self.spare_bytes, self.swapped = spare_bytes, self._swapped(settings)
+        self.is_derived = jaxprs.mark_on(jaxprs.loop_body(settings)) in DERIVED
+        made = (var.aval.dtype for one in jaxprs.equations_in(self.body) for var in one.outvars)
+        widest = max((dtype.itemsize for dtype in made if dtype.kind == "f"), default=4)
+        self.width = linker.vector_bytes() // widest
+        options = rows_of(self.body, self.is_derived)
+        found = [first := _Written(self, next(options, Rows()))]
+        if 1 < first.rows.size <= self.width // 4:  # A wide state may fill the lanes better.
+            found.append(_Written(self, Rows()))
         if first.work.transposed and not _is_long(self.body):  # Another axis may be last already.
-            found += map(written, itertools.islice(options, 1))
+            found += (_Written(self, rows) for rows in itertools.islice(options, 1))
         self.written = min(found, key=lambda a: costs.nanoseconds(Way.MACHINE_CODE, a.work, False))
         self.work, self.extra_bytes = self.written.work, self.written.extra_bytes
 
@@ -81,16 +81,9 @@ class MachineLoop:
         flags = [a in jaxprs.swapped_in(body) for a in body.invars for _ in dtypes_of(a.aval)]
         return set(itertools.compress(self.body.invars[::-1], flags[::-1]))
 
-    @functools.cached_property
-    def _lanes(self) -> int:
-        made = (var.aval.dtype for one in jaxprs.equations_in(self.body) for var in one.outvars)
-        return linker.vector_bytes() // max(
-            (dtype.itemsize for dtype in made if dtype.kind == "f"), default=4
-        )
-
     def __call__(self, operands: Sequence[Array], types: Sequence[ShapedArray]) -> list[Array]:
         parts = [part for a in operands for part in simplify.parts_of(a)]
-        results = iter(self.written.run([*self._captured, *parts]))
+        results = iter(self.written.run([*self.captured, *parts]))
         counts = (len(dtypes_of(aval)) for aval in types)
         return [
             simplify.whole(aval, list(itertools.islice(results, n)))
@@ -101,57 +94,45 @@ class MachineLoop:
 class _Written:
     """The code of a task, which takes some blocks of rows in turn."""
 
-    def __init__(
-        self,
-        body: Body,
-        captured: Sequence[Any],
-        rows: Rows,
-        lanes: int,
-        spare_bytes: int,
-        swapped: set[Atom],
-    ) -> None:
-        self._body, self.rows = body, rows
-        ends = [a for a in (*body.invars, *body.outvars) if not jaxprs.is_literal(a)]
-        long_axis = 0 if rows.axes else _long_axis(body, lanes)
-        # XLA moves the rows last. An array that is too large to copy is read where it lies.
-        fastest = {a: vector_axis(a.aval.shape, long_axis) for a in ends} | rows.axes
-        apart = sorted((a for a in ends if fastest[a] != vector_axis(a.aval.shape, 0)), key=_bytes)
-        self.lanes = min(rows.size, lanes * _vectors_for(body, rows, lanes))
-        # XLA cancels two swaps. A block transposes its own rows of those faster, within the cache.
-        self._swapped = {
-            a
-            for a in swapped
-            if rows.axes.get(a) == 1 and 0 < _bytes(a) * self.lanes <= _CACHED_BYTES * rows.size
-        }
-        apart = [a for a in apart if a not in self._swapped]
-        sizes = itertools.accumulate(map(_bytes, apart))
-        copied = [a for a, size in zip(apart, sizes, strict=True) if size <= 2 * spare_bytes]
-        self._orders = {a: order_with_last(a.aval.shape, fastest[a]) for a in copied}
-        self._orders |= {a: [1, 0, *range(2, a.aval.ndim)] for a in self._swapped}
-        self._vectors = math.ceil(self.lanes / lanes)
+    def __init__(self, loop: MachineLoop, rows: Rows) -> None:
+        self._body = body = loop.body
+        self.rows = rows
+        self.lanes = min(rows.size, loop.width * _vectors_for(body, rows, loop.width))
         blocks = math.ceil(rows.size / self.lanes)
         self.tasks = min(blocks, _MOST_SUMS if rows.shares else _MOST_TASKS)
+        ends = [a for a in (*body.invars, *body.outvars) if not jaxprs.is_literal(a)]
+        long_axis = 0 if rows.axes else _long_axis(body, loop.width)
+        # A block transposes its own rows of the xs and ys that fit the cache.
+        self._exchanged = _within(loop.spare_bytes // 8 * blocks, _to_exchange(loop, rows))
+        # XLA moves the other arrays' rows last. One that is too large to copy is read where it lies.
+        fastest = {a: vector_axis(a.aval.shape, long_axis) for a in ends} | rows.axes
+        apart = (a for a in ends if fastest[a] != vector_axis(a.aval.shape, 0))
+        copied = _within(2 * loop.spare_bytes, (a for a in apart if a not in self._exchanged))
+        self._orders = {a: order_with_last(a.aval.shape, fastest[a]) for a in copied}
+        # XLA cancels a second swap.
+        self._orders |= {a: [1, 0, *range(2, a.aval.ndim)] for a in self._exchanged & loop.swapped}
         with ir.Code(linker.vector_bytes(), long_axis) as self.code:
             task = Value("%task", I64)
             start, end = (n * blocks / self.tasks for n in (task, task + 1))
             with ir.counted(end, start) as block:
-                self._write(captured, block, block == start)
+                self._write(loop.captured, block, block == start)
         if len(self.code.lines) > _MOST_LINES:
             raise Unsupported("the step is too long to compile")
-        counts = {name: n * self._vectors * blocks for name, n in self.code.work.items()}
+        vectors = math.ceil(self.lanes / loop.width) * blocks
+        counts = {name: n * vectors for name, n in self.code.work.items()}
         instructions = counts.get("instructions", 0) + counts.get("in_products", 0) / 4
         self.threads = min(self.tasks, math.isqrt(int(instructions / _WORK_OF_A_THREAD)) + 1)
+        if exchanged := _bytes(*self._exchanged):  # Each thread has its own copies.
+            self.threads = min(self.threads, loop.spare_bytes * blocks // exchanged)
         sharers = min(self.threads, 2)
         self.work = MachineWork(
             **{name: n / sharers for name, n in counts.items() if name in MachineWork._fields},
-            streamed=sum(map(_bytes, ends)),
-            transposed=sum(map(_bytes, copied)),
+            streamed=_bytes(*ends),
+            transposed=_bytes(*copied) + _bytes(*self._exchanged - loop.swapped) / 3,
             calls=1,
             threads=sharers - 1,
         )
-        self.extra_bytes = sum(map(_bytes, copied)) + self.tasks * sum(
-            map(_bytes, rows.shares.intersection(ends))
-        )
+        self.extra_bytes = _bytes(*copied) + self.tasks * _bytes(*rows.shares.intersection(ends))
         # XLA's own count leaves this out, and a share has a copy in it for each lane.
         self.extra_bytes += self.threads * self.code.scratch
 
@@ -160,6 +141,7 @@ class _Written:
         # The last block overlaps the one before it, so that every lane has a real row.
         first = ir.intrinsic("smin", number * lanes, count - lanes)
         block, is_new = Block(self.rows, lanes, first), ir.counting(first, lanes) >= number * lanes
+        last: list[Callable[[], None]] = []
 
         def buffer(n: int, atom: Atom) -> Memory:
             like, shape = block.kind_of(atom), atom.aval.shape
@@ -172,9 +154,14 @@ class _Written:
             own = arrays.replaced(strides, axis, 0)
             memory = Memory(memory.pointer, *like, own, memory.is_constant, strides[axis])
             memory = memory.moved_by(first * strides[axis])
-            return (
-                memory.side_by_side() if n < len(body.invars) and atom in self._swapped else memory
-            )
+            if atom not in self._exchanged:
+                return memory
+            packed = Memory.in_scratch(*like, is_row_major=True)
+            if memory.is_constant:
+                memory.exchange(packed)
+            else:
+                last.append(functools.partial(memory.exchange, packed))
+            return packed
 
         def add_shares(memory: Memory, index: Index, shares: Value) -> None:
             add = elementwise.RULES["add"]
@@ -209,6 +196,8 @@ class _Written:
         for atom, store in zip(body.outvars, stores, strict=True):
             if jaxprs.is_literal(atom) or atom not in block.stores:
                 block.read(values, atom).write(store, block.kind_of(atom).lanes)
+        for write in last:
+            write()
 
     def _order_of(self, atom: Atom) -> list[int]:
         """Of its axes in its buffer."""
@@ -236,6 +225,27 @@ class _Written:
         return list(map(restored, self._body.outvars, results))
 
 
+def _to_exchange(loop: MachineLoop, rows: Rows) -> list[Atom]:
+    """Between the two loops of a gradient, XLA's transpositions cancel."""
+    (scan,) = loop.body.eqns
+    fixed, carried = jaxprs.loop_counts(scan.params)
+    stacks = (*scan.invars[fixed + carried :], *scan.outvars[carried:])
+    return [
+        a
+        for a in stacks
+        if scan.primitive is scan_p and rows.axes.get(a) == 1 and a.aval.size
+        if a in loop.swapped
+        or (not loop.is_derived and math.prod(a.aval.shape[2:]) >= _LEAST_SQUARE)
+    ]
+
+
+def _within(room: int, atoms: Iterable[Atom]) -> set[Atom]:
+    """The smallest of them, up to that many bytes."""
+    atoms = sorted(atoms, key=_bytes)
+    sizes = itertools.accumulate(map(_bytes, atoms))
+    return {a for a, size in zip(atoms, sizes, strict=True) if size <= room}
+
+
 def _vectors_for(body: Body, rows: Rows, lanes: int) -> int:
     """For a block. More hide the latency of a step, as long as its carry fits the registers."""
     (loop,) = body.eqns
@@ -258,7 +268,8 @@ def _long_axis(body: Body, lanes: int) -> int:
 
     It serves rows that meet at each step, as particles do, or solves that must end together.
     """
-    made = (var for one in jaxprs.equations_in(body) for var in one.outvars)
+    step = jaxprs.loop_body(body.eqns[0].params)
+    made = (var for one in jaxprs.equations_in(step) for var in one.outvars)
     shapes = collections.Counter(var.aval.shape for var in made if var.aval.size > arrays.SMALL)
 
     def vectors_for_each_element(long_axis: int) -> float:
@@ -274,5 +285,5 @@ def _is_long(body: Body) -> bool:
     return sum(1 for _ in jaxprs.equations_in(body)) > _LONG_STEP
 
 
-def _bytes(atom: Atom) -> int:
-    return atom.aval.size * atom.aval.dtype.itemsize
+def _bytes(*atoms: Atom) -> int:
+    return sum(a.aval.size * a.aval.dtype.itemsize for a in atoms)
