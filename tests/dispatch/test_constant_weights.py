@@ -53,6 +53,15 @@ def test_a_program_holds_one_copy_however_often_it_calls():
     assert not re.search(r"f32\[\d+,184\]", compiled)
 
 
+@pytest.mark.parametrize("dtype, tolerance", [(None, 1e-5), ("int8", 3e-2)])
+def test_a_prepared_tree_that_is_closed_over_is_no_argument(dtype, tolerance):
+    params, x, _ = usual_problem()
+    prepared = jseq.prepare(params, dtype=dtype)
+    program = jax.jit(lambda x: jseq.lstm(prepared, x)).lower(x)
+    assert "%arg1" not in re.search(r"@main\(.*", program.as_text())[0]
+    assert_close(program.compile()(x), oracle.run("lstm", params, x), tolerance)
+
+
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
 def test_layers_are_packed(dtype):
     params, x, _ = usual_problem()

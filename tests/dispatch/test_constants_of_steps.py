@@ -117,6 +117,13 @@ def test_a_flax_model(cell, products):
     assert_close(jax.jit(run)(X), model.apply(variables, X))
 
 
+def test_one_wide_step_takes_the_kernel_if_it_has_nothing_to_pack():
+    w, x = jnp.asarray(normal(RNG, 900, 900) / 30), normal(RNG, 1, 1, 900)
+    run = jseq.fuse(lambda x: on_scan(w, x))
+    assert constants_in(run, x) == 1
+    assert_close(jax.jit(run)(x), expected(w, x))
+
+
 @pytest.mark.parametrize("kind, structure, options", VARIANTS)
 def test_a_variant(kind, structure, options):
     params, x, state = problem(kind, 4, 3, 5, 46, **structure)

@@ -3,13 +3,14 @@
 import contextlib
 import enum
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
 
+from jseq._src.core import checks
 from jseq._src.jax_utils import jaxprs
-from jseq._src.jax_utils.jaxpr_types import Atom, Parameters
+from jseq._src.jax_utils.jaxpr_types import Parameters
 
 
 class Way(enum.Enum):
@@ -61,14 +62,25 @@ def plain() -> contextlib.AbstractContextManager[object]:
     return asking(Way.SCAN) if current() else contextlib.nullcontext()
 
 
+@contextlib.contextmanager
+def passing_over_failure(request: Request | None) -> Iterator[None]:
+    """A back end that nobody asked for by name must not stop a program that JAX can run."""
+    try:
+        yield
+    except Exception as error:
+        if request not in (Ask.FASTEST, Ask.DERIVED):
+            raise
+        checks.warn(f"A back end of jseq failed on a loop, which runs without it: {error!r}")
+
+
 _marked: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
 
 def on_loop(
-    settings: Parameters, request: Request, swapped: frozenset[Atom] = frozenset()
+    settings: Parameters, request: Request, hints: jaxprs.Hints = jaxprs.NO_HINTS
 ) -> Parameters:
     """With a marked copy of the body. It is the same each time, as JAX's caches go by identity."""
     copies = _marked.setdefault(body := jaxprs.loop_body(settings), {})
-    if (key := (request, swapped)) not in copies:
+    if (key := (request, hints)) not in copies:
         copies[key] = jaxprs.marked(body, *key)
     return jaxprs.with_loop_body(settings, copies[key])

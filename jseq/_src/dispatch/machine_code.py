@@ -16,10 +16,10 @@ from jseq._src.backends.machine.program import MachineLoop
 from jseq._src.backends.specs import StepSpec
 from jseq._src.backends.xla.step_scan import STEP_SCAN
 from jseq._src.backends.xla.taped_scan import SCAN
-from jseq._src.core import checks, requests
+from jseq._src.core import requests
 from jseq._src.core.cells import GATE_PLANES
 from jseq._src.core.operands import Operands, Outputs
-from jseq._src.core.requests import Way
+from jseq._src.core.requests import Ask, Way
 from jseq._src.jax_utils import jaxprs
 from jseq._src.jax_utils.jaxpr_types import Equation
 
@@ -53,12 +53,10 @@ def _compiling(equation: Equation, operands: list[Array]) -> Sequence[Array]:
         return jaxprs.evaluated(branch, operands[1:], _compiling)
     if equation.primitive.name != "scan":
         return jaxprs.bind(equation, operands)
-    try:
+    with requests.passing_over_failure(Ask.FASTEST):
         loop = MachineLoop(equation.params, MOST_BYTES)
         return loop(list(map(jnp.asarray, operands)), [var.aval for var in equation.outvars])
-    except Exception as error:  # Nobody has asked for machine code, so it must not stop them.
-        checks.warn(f"A back end of jseq failed on a loop, which runs without it: {error!r}")
-        return equation.primitive.bind(*operands, **requests.on_loop(equation.params, Way.SCAN))
+    return equation.primitive.bind(*operands, **requests.on_loop(equation.params, Way.SCAN))
 
 
 class MachineCode(Backend):

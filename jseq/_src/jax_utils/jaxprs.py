@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -122,19 +122,29 @@ def replaced(jaxpr: Any, **fields: Any) -> Any:
     return copy if opened(jaxpr) is jaxpr else jaxpr.replace(jaxpr=copy)
 
 
+class Hints(NamedTuple):
+    """Where a scan's operands came from, which lowering cannot see. They change only its speed."""
+
+    swapped: frozenset[Atom] = frozenset()  # the xs that were made by swapping two leading axes
+    has_constant_matrices: bool = False
+
+
+NO_HINTS = Hints()
+
+
 class _Marked(str):
     mark: Hashable
-    swapped: frozenset[Atom]
+    hints: Hints
 
 
-def marked(jaxpr: Any, mark: Hashable, swapped: frozenset[Atom] = frozenset()) -> Any:
+def marked(jaxpr: Any, mark: Hashable, hints: Hints = NO_HINTS) -> Any:
     """A copy with a mark in its debug info, which JAX hands on to every jaxpr derived from it.
 
     So a marked loop is still JAX's own `scan` or `while` to whatever reads a jaxpr.
     """
     info = opened(jaxpr).debug_info
     purpose = _Marked(info.traced_for)
-    purpose.mark, purpose.swapped = mark, swapped
+    purpose.mark, purpose.hints = mark, hints
     return replaced(jaxpr, debug_info=info._replace(traced_for=purpose))
 
 
@@ -142,9 +152,8 @@ def mark_on(jaxpr: Any) -> Any:
     return getattr(opened(jaxpr).debug_info.traced_for, "mark", None)
 
 
-def swapped_in(jaxpr: Any) -> frozenset[Atom]:
-    """A hint: the arguments of a scan's body whose xs were made by swapping two leading axes."""
-    return getattr(opened(jaxpr).debug_info.traced_for, "swapped", frozenset())
+def hints_on(jaxpr: Any) -> Hints:
+    return getattr(opened(jaxpr).debug_info.traced_for, "hints", NO_HINTS)
 
 
 def name_of(equation: Equation) -> str:

@@ -1,12 +1,9 @@
 """Decides what runs a scan. Lowering and differentiation follow that, and `explain` prints it."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from jseq._src.backends import costs
-from jseq._src.core import checks
-from jseq._src.core.requests import Ask, Request, Way
+from jseq._src.core.requests import Ask, Request, Way, passing_over_failure
 from jseq._src.dispatch.choose import Refusal
 from jseq._src.dispatch.notes import Target
 from jseq._src.jax_utils import jaxprs
@@ -70,17 +67,6 @@ def decide(scan: Analysis, request: Request, moving: Moving, target: Target) -> 
             if costs.pays(way, found.gain, best.gain) and scan.can_take(way, moving):
                 best = found
     return best
-
-
-@contextlib.contextmanager
-def passing_over_failure(request: Request | None) -> Iterator[None]:
-    """A back end that nobody asked for by name must not stop a program that JAX can run."""
-    try:
-        yield
-    except Exception as error:
-        if request not in (Ask.FASTEST, Ask.DERIVED):
-            raise
-        checks.warn(f"A back end of jseq failed on a loop, which runs without it: {error!r}")
 
 
 def _by(way: Way, scan: Analysis, moving: Moving) -> Decision:

@@ -6,7 +6,6 @@ Everything else that JAX does to a loop, such as `vmap`, is left to JAX's own ru
 import functools
 import inspect
 import itertools
-import operator
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from jax.extend.core.primitives import scan_p, while_p
 from jax.interpreters import ad, mlir
 
 from jseq._src.core import requests
-from jseq._src.core.requests import Ask, Request, Way
+from jseq._src.core.requests import Ask, Request, Way, passing_over_failure
 from jseq._src.dispatch import constant_weights, notes
 from jseq._src.dispatch.notes import Target
 from jseq._src.dispatch.sharding import partition
@@ -26,7 +25,7 @@ from jseq._src.jax_utils import jaxprs, onnx_tracing, source_lines, trace_cache,
 from jseq._src.jax_utils.jaxpr_types import Parameters
 from jseq._src.loops import derivative
 from jseq._src.loops.analysis import analysis_of
-from jseq._src.loops.decision import decide, passing_over_failure
+from jseq._src.loops.decision import decide
 from jseq._src.loops.derivative import Function
 
 LOOPS = scan_p, while_p
@@ -85,6 +84,7 @@ def _bind(
     if not mark:
         request = _for_this_caller(request)
         settings = requests.on_loop(settings, request)
+    hints = jaxprs.hints_on(body)
     if primitive is scan_p and request not in requests.SETTLED:
         moving = derivative.moving_in(trace, operands)
         with core.set_current_trace(trace):
@@ -93,15 +93,15 @@ def _bind(
                 return program(*operands)
             if any(moving):
                 return derivative.differentiated(trace, operands, settings, request, moving)
-            if not mark and traces.kind_of(trace) == traces.STAGING:
-                operands = _with_embedded_matrices(operands, settings, request)
+            is_new = not mark and traces.kind_of(trace) == traces.STAGING
+            if is_new and (embedded := _with_embedded_matrices(operands, settings, request)):
+                operands, hints = embedded, hints._replace(has_constant_matrices=True)
     if primitive is scan_p and request is not Way.SCAN:
-        # Lowering cannot see where its operands come from.
         pairs = list(zip(jaxprs.opened(body).invars, operands, strict=True))
         xs = pairs[sum(jaxprs.scan_counts(settings)) :]
         swapped = frozenset(var for var, a in xs if traces.is_swapped(a))
-        if not swapped <= jaxprs.swapped_in(body):
-            settings = requests.on_loop(settings, request, swapped)
+        if (hints := hints._replace(swapped=swapped or hints.swapped)) != jaxprs.hints_on(body):
+            settings = requests.on_loop(settings, request, hints)
     return jaxs_own(trace, operands, avals, settings)
 
 
@@ -117,19 +117,18 @@ def _for_this_caller(request: Request) -> Request:
 
 def _with_embedded_matrices(
     operands: Sequence[Array], settings: Parameters, request: Request
-) -> Sequence[Array]:
+) -> list[Array] | None:
     """So that the kernel can pack them once. A long loop would not repay the slower compiling."""
     is_constant = constant_weights.constant_matrices(operands[: jaxprs.scan_counts(settings)[0]])
     weights = sum(a.size for a in itertools.compress(operands, is_constant))
     if weights >= _MANY_WEIGHTS and (scan := analysis_of(settings)).is_short:
         with passing_over_failure(request):
             if scan.work.products + scan.work.by_vector and not scan.obstacles(Way.KERNEL):
-                flags = map(operator.and_, is_constant, scan.route(Way.KERNEL).matrices)
-                return [
-                    constant_weights.embedded(a) if flag else a
-                    for a, flag in itertools.zip_longest(operands, flags)
-                ]
-    return operands
+                matrices = scan.route(Way.KERNEL).matrices
+                if any(matrices) and all(itertools.compress(is_constant, matrices)):
+                    pairs = itertools.zip_longest(operands, matrices)
+                    return [constant_weights.embedded(a) if flag else a for a, flag in pairs]
+    return None
 
 
 def _can_compile_apart(trace: traces.Trace, body: core.Jaxpr) -> bool:

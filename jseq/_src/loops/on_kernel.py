@@ -89,7 +89,9 @@ class OnKernel(Route):
         return self._read.spec.steps[0]
 
     def work(self) -> costs.KernelWork:
-        return costs.work_on_kernel(self.step, self.stages.whole.length, math.prod(self.step.batch))
+        work = costs.work_on_kernel(self.step, self.stages.whole.length, math.prod(self.step.batch))
+        is_packed_once = jaxprs.hints_on(self._settings["jaxpr"]).has_constant_matrices
+        return work._replace(packed=0) if is_packed_once else work
 
     @functools.cached_property
     def staged_work(self) -> costs.XlaWork:

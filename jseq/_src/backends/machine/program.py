@@ -78,7 +78,7 @@ class MachineLoop:
     def _swapped(self, settings: Parameters) -> set[Atom]:
         """The xs that XLA has with their first two axes the other way round."""
         body = jaxprs.opened(jaxprs.loop_body(settings))
-        flags = [a in jaxprs.swapped_in(body) for a in body.invars for _ in dtypes_of(a.aval)]
+        flags = [a in jaxprs.hints_on(body).swapped for a in body.invars for _ in dtypes_of(a.aval)]
         return set(itertools.compress(self.body.invars[::-1], flags[::-1]))
 
     def __call__(self, operands: Sequence[Array], types: Sequence[ShapedArray]) -> list[Array]:
