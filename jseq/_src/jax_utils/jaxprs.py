@@ -230,12 +230,9 @@ def loop_counts(settings: Parameters) -> tuple[int, int]:
     return settings["body_nconsts"], len(loop_body(settings).out_avals)
 
 
-def operand_types(settings: Parameters) -> list[Any]:
-    types = loop_body(settings).in_avals
-    if "length" not in settings:
-        return [*settings["cond_jaxpr"].in_avals[: settings["cond_nconsts"]], *types]
-    whole = sum(scan_counts(settings))
-    return [*types[:whole], *(core.unmapped_aval(settings["length"], 0, a) for a in types[whole:])]
+def stacked(types: Sequence[Any], start: int, length: int) -> list[Any]:
+    """Those from `start` on become the types of a value at all the steps."""
+    return [*types[:start], *(core.unmapped_aval(length, 0, a) for a in types[start:])]
 
 
 def other_settings(settings: Parameters) -> Hashable:

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jseq._src.backends import costs
 from jseq._src.backends.machine.program import MachineLoop
 from jseq._src.core.requests import Way
-from jseq._src.jax_utils import fingerprints, jaxprs, sharded_types, source_lines
+from jseq._src.jax_utils import fingerprints, jaxprs, primitives, sharded_types, source_lines
 from jseq._src.jax_utils.jaxpr_types import Body, Parameters
 from jseq._src.loops import memory
 from jseq._src.loops.loop import Loop
@@ -89,4 +89,4 @@ def _is_under_checkify() -> bool:
 
 def _is_kept(primitive: Primitive, *_: object, **__: object) -> bool:
     """A look-up is, or else the whole array that it reads would be."""
-    return primitive.name in ("dynamic_slice", "gather", memory.NORMAL_DRAW)
+    return primitive.name in (*primitives.names_of(primitives.Kind.READ), memory.NORMAL_DRAW)

@@ -67,7 +67,7 @@ def in_chunks(
         state, ys = lax.scan(step, state, (starts, cut), reverse=loop.reverse)
         return state, [a.reshape(count * size, *a.shape[2:]) for a in ys]
 
-    types = [] if moving else [loop.stacked(atom.aval) for atom in loop.ys]
+    types = [] if moving else jaxprs.stacked([a.aval for a in loop.ys], 0, loop.length)
     state, order = (carry, list(map(sharded_types.zeros_of, types))), -1 if loop.reverse else 1
     stacks = []
     for part in [(0, count, size), *[(count * size, 1, rest)] * bool(rest)][::order]:

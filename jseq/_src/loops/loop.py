@@ -4,12 +4,10 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import cast
 
 import jax
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend import core
 
 from jseq._src.backends import costs
 from jseq._src.jax_utils import jaxprs, primitives
@@ -66,12 +64,8 @@ class Loop:
 
     @property
     def operand_types(self) -> list[ShapedArray]:
-        fixed = [var.aval for var in (*self.constants, *self.carry)]
-        return fixed + [self.stacked(var.aval) for var in self.xs]
-
-    def stacked(self, aval: ShapedArray) -> ShapedArray:
-        """The type of a value at all the steps."""
-        return cast(ShapedArray, core.unmapped_aval(self.length, 0, aval))
+        types = [var.aval for var in self.body.invars]
+        return jaxprs.stacked(types, self.constant_count + self.carry_count, self.length)
 
     def scanned(self, operands: Sequence[Array]) -> list[Array]:
         constants, first, xs = self.cut(operands)

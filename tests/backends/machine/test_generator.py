@@ -343,6 +343,43 @@ def test_wild_indices(dtype, rows, width, is_on_arm):
     np.testing.assert_allclose(written, [xs + added.sum(-2), dropped, dropped], atol=1e-5)
 
 
+# Each takes the numbers of the rows and an integer for each, and gives an index of a [B, 5, B].
+OWN_ROWS = {
+    "own": lambda b, n: (b, n),
+    "last": lambda b, n: (n % 5, n, b),
+    "twice": lambda b, n: (b, n, b),
+    "in a column": lambda b, n: (b[:, None], n[:, None] + jnp.arange(2)),
+    "in a line": lambda b, n: (b[None], slice(None), n[:3, None]),
+    "fewer": lambda b, n: (jnp.arange(len(b) - 1), n[1:]),
+    "more": lambda b, n: (jnp.arange(len(b) + 1), n[0]),
+    "the first": lambda b, n: (jnp.arange(1), n),
+    "reversed": lambda b, n: (b[::-1], n),
+    "chosen": lambda b, n: (jnp.where(b < 2, n, b), n),
+}
+
+
+@pytest.mark.quick(4)
+@pytest.mark.parametrize("name", OWN_ROWS)
+def test_an_index_that_counts_the_rows(name):
+    def step(h, n):
+        index = OWN_ROWS[name](jnp.arange(len(h)), n)
+        return h.at[index].add(h[index] + 1), h.at[index].get(mode="fill", fill_value=7)
+
+    h = np.arange(19 * 5 * 19, dtype=np.int32).reshape(19, 5, 19)
+    assert_as_plain(lambda h, ns: lax.scan(step, h, ns), h, drawn(19, 5)[2])
+
+
+def test_rows_that_index_themselves_go_through_the_loop_apart():
+    def step(h, n):
+        index = jnp.arange(len(h)), n
+        return h.at[index].set(h[index] + 1), None
+
+    h, _, ns = drawn(64, 5)
+    with mock.patch.object(call, "run", wraps=call.run) as run:
+        assert_as_plain(lambda h, ns: lax.scan(step, h, ns), h, ns)
+    assert run.call_args.kwargs["tasks"] > 1
+
+
 # Each takes a total of the shape of one row, and all the rows' inputs and integers.
 SUMS = {
     "piled up": lambda total, x, n: (0.5 * total + x.sum(0) + 1, (x.sum(), x.T @ x)),

@@ -63,8 +63,7 @@ def with_simple_loops(function, *arguments):
             return jaxprs.evaluated(jaxprs.body_of(equation), operands, apply)
         if equation.primitive.name not in ("scan", "while"):
             return jaxprs.bind(equation, operands)
-        types = [atom.aval for atom in equation.invars]
-        program, captured = simplified(equation.primitive, equation.params, types)
+        program, captured = simplified(equation.params)
         assert [one.primitive for one in program.jaxpr.eqns] == [equation.primitive]
         core.check_jaxpr(program.jaxpr)
         assert_simple(program.jaxpr, set())
@@ -179,7 +178,7 @@ def test_float0_has_no_parts():
         return lax.scan(lambda a, _: ((a[0] * 2, a[1][::-1]), None), (x, nothing), length=2)[0][0]
 
     equation = jax.make_jaxpr(loop)(normal(4)).eqns[-1]
-    program, _ = simplified(equation.primitive, equation.params, [a.aval for a in equation.invars])
+    program, _ = simplified(equation.params)
     assert_simple(program.jaxpr, set())
     np.testing.assert_array_equal(program([], normal(4)), [4 * normal(4)])
 
@@ -327,7 +326,7 @@ def test_the_axis_of_a_vmap_stays_whole(step):
     keys = random.split(random.key(0), rows)
     equation = jax.make_jaxpr(jax.vmap(looped(step)))(normal(rows, 4), keys).eqns
     equation = next(one for one in equation if one.primitive.name == "scan")
-    program, _ = simplified(equation.primitive, equation.params, [a.aval for a in equation.invars])
+    program, _ = simplified(equation.params)
     for one in jaxprs.equations_in(program.jaxpr):
         if any(rows in atom.aval.shape for atom in one.invars):
             assert all(atom.aval.shape.count(rows) == 1 for atom in one.outvars), one
@@ -371,8 +370,7 @@ def test_types_lose_their_mesh():
         mapped = jax.shard_map(loop, in_specs=rows, out_specs=rows)
         jaxpr = jax.make_jaxpr(mapped)(jax.device_put(normal(4), rows))
         equation = next(one for one in jaxprs.equations_in(jaxpr) if one.primitive.name == "scan")
-        types = [jax.core.ShapedArray(a.aval.shape, a.aval.dtype) for a in equation.invars]
-        program, _ = simplified(equation.primitive, equation.params, types)
+        program, _ = simplified(equation.params)
     assert_simple(program.jaxpr, set())
     core.check_jaxpr(program.jaxpr)
 

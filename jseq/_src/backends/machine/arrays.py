@@ -23,7 +23,7 @@ SMALL = 32  # An array of up to this many elements is unrolled into registers.
 UNROLLED_WORK = 400  # and an operation, if it takes no more instructions than this
 _MOST_SELECTS = 4  # for a look-up in registers
 _LEAST_VECTOR = 4
-_LONG_CHAIN = 20  # instructions, whose latency a second vector hides
+LONG_CHAIN = 20  # instructions, whose latency a second vector hides
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,7 +82,7 @@ class Tensor:
             for index in np.ndindex(self.shape):
                 store(index, self.elements[index])
         else:
-            width = self.width * (2 if self.work >= _LONG_CHAIN else 1)
+            width = self.width * (2 if self.work >= LONG_CHAIN else 1)
             for (index,) in tiles(self.shape, width if lanes == 1 else 1):
                 store(index, self.at(index))
 

@@ -158,7 +158,7 @@ class Block:
     def _sort_of(self, equation: Equation) -> tuple[Hashable, int] | None:
         """For a long function: what others must share with it, and how many fill a vector."""
         name = equation.primitive.name
-        if name not in rules.LONG_FUNCTIONS:
+        if len(equation.invars) > 1 or elementwise.COSTS.get(name, 1) < arrays.LONG_CHAIN:
             return None
         like = self.kind_of(equation.outvars[0])
         count = ir.code().vector_bytes // (math.prod(like.shape) * like.lanes * like.dtype.itemsize)

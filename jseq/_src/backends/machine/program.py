@@ -1,6 +1,6 @@
 """A loop as machine code. The passes are, in order:
 
-simplify.py   rewrites it into a few primitives on real arrays, with sparse_sums.py
+simplify.py   rewrites it into a few primitives on real arrays, with indexing.py
 rows.py       finds an axis whose slices can go through it apart
 control.py    writes LLVM IR that takes a block of those rows through all the steps
 linker.py     compiles that, for call.py to run on XLA's threads
@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core.primitives import scan_p, while_p
+from jax.extend.core.primitives import scan_p
 
 from jseq._src.backends import costs
 from jseq._src.backends.costs import MachineWork
@@ -54,9 +54,7 @@ class MachineLoop:
         """`spare_bytes` is what transposed copies of its operands and results may take."""
         if reason := linker.missing():
             raise Unsupported(reason)
-        types = [ShapedArray(a.shape, a.dtype) for a in jaxprs.operand_types(settings)]
-        primitive = scan_p if "length" in settings else while_p
-        program, self.captured = simplify.simplified(primitive, settings, types)
+        program, self.captured = simplify.simplified(settings)
         self.body: Body = program.jaxpr
         self.spare_bytes, self.swapped = spare_bytes, self._swapped(settings)
         self.is_derived = jaxprs.mark_on(jaxprs.loop_body(settings)) in DERIVED
@@ -104,7 +102,7 @@ class _Written:
         long_axis = 0 if rows.axes else _long_axis(body, loop.width)
         # A block transposes its own rows of the xs and ys that fit the cache.
         self._exchanged = _within(loop.spare_bytes // 8 * blocks, _to_exchange(loop, rows))
-        # XLA moves the other arrays' rows last. One that is too large to copy is read where it lies.
+        # XLA moves other arrays' rows last. One that is too large to copy is read where it lies.
         fastest = {a: vector_axis(a.aval.shape, long_axis) for a in ends} | rows.axes
         apart = (a for a in ends if fastest[a] != vector_axis(a.aval.shape, 0))
         copied = _within(2 * loop.spare_bytes, (a for a in apart if a not in self._exchanged))

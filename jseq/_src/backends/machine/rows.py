@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jseq._src.backends.machine import elementwise
-from jseq._src.jax_utils import axes, jaxprs
+from jseq._src.jax_utils import axes, jaxprs, primitives
 from jseq._src.jax_utils.axes import Axis
 from jseq._src.jax_utils.jaxpr_types import Atom, Body, Equation
 
@@ -18,8 +18,8 @@ CONTROL_FLOW = "cond", "scan", "while"
 # For each primitive, the operands in which it is linear together.
 _ALL = slice(None)
 _ADDITIVE = {
-    **dict.fromkeys(("add", "add_any", "sub", "neg", "concatenate", "pad", "reduce_sum"), _ALL),
-    **dict.fromkeys(("broadcast_in_dim", "reshape", "rev", "slice", "transpose"), _ALL),
+    **dict.fromkeys(("add", "add_any", "sub", "neg", "reduce_sum"), _ALL),
+    **dict.fromkeys(primitives.names_of(primitives.Kind.LAYOUT), _ALL),
     **dict.fromkeys(("scatter", "scatter-add", "scatter-sub"), slice(0, 3, 2)),
     "dynamic_slice": slice(1),
     "dynamic_update_slice": slice(2),

@@ -18,7 +18,6 @@ from jseq._src.core.checks import Shape
 
 _TILE = 8  # sums that are made together, to share an operand and to hide latency
 _FEW_TERMS = 4
-LONG_FUNCTIONS = "cos", "erf", "exp", "expm1", "log", "log1p", "logistic", "sin", "tanh"
 
 
 def applied(
@@ -43,7 +42,7 @@ def applied(
 
 
 def applied_together(name: str, operands: Sequence[Tensor]) -> list[Tensor]:
-    """One of `LONG_FUNCTIONS`, on arrays of one type that all fit one vector."""
+    """A function of one operand, on arrays of one type that all fit one vector."""
     like = Kind(operands[0].shape, operands[0].dtype, operands[0].lanes)
     places, lanes = list(np.ndindex(like.shape)), range(like.lanes)
     given = [a.at(index) for a in map(Tensor.settled, operands) for index in places]

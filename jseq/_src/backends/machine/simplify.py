@@ -13,13 +13,13 @@ import jax
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend import core
-from jax.extend.core.primitives import broadcast_in_dim_p
+from jax.extend.core.primitives import broadcast_in_dim_p, scan_p, while_p
 from jax.interpreters import partial_eval as pe
 
-from jseq._src.backends.machine import rewrites
-from jseq._src.backends.machine.elementwise import RULES
+from jseq._src.backends.machine import elementwise, rewrites, rules
+from jseq._src.backends.machine.indexing import added_in_place, with_batches
 from jseq._src.backends.machine.parts import COMPLEX, KEYS, dtypes_of, parts_of, whole
-from jseq._src.backends.machine.sparse_sums import added_in_place
+from jseq._src.backends.machine.rows import CONTROL_FLOW
 from jseq._src.core import requests
 from jseq._src.jax_utils import jaxprs, primitives
 from jseq._src.jax_utils.jaxpr_types import Atom, Body, Equation, Parameters
@@ -28,12 +28,7 @@ from jseq._src.rowir.obstacles import Obstacle, Unsupported
 
 __all__ = ["LEFT", "parts_of", "simplified", "whole"]
 
-LEFT = {
-    *RULES,
-    *primitives.names_of(Kind.REDUCTION, Kind.READ, Kind.WRITE),
-    *("iota", "broadcast_in_dim", "reshape", "transpose", "slice", "rev", "concatenate", "pad"),
-    *("dot_general", "scan", "while", "cond"),
-}
+LEFT = {*elementwise.RULES, *rules.RULES, *CONTROL_FLOW, "iota"}
 _IDENTITIES = {
     *primitives.names_of(Kind.IDENTITY),
     *("pvary", "reshard", "sharding_constraint", "random_clone"),
@@ -52,18 +47,18 @@ _refused_p.multiple_results = True
 Parts = list[Atom]
 
 
-def simplified(
-    primitive: core.Primitive, settings: Parameters, avals: Sequence[ShapedArray]
-) -> tuple[jaxprs.Traced, list[Any]]:
+def simplified(settings: Parameters) -> tuple[jaxprs.Traced, list[Any]]:
     """A loop as a function of its operands' parts, and the arrays that it reads besides."""
-    body = jaxprs.opened(jaxprs.loop_body(settings))
-    results: list[Any] = [atom.aval for atom in body.outvars]
+    body, (fixed, carried) = jaxprs.loop_body(settings), jaxprs.loop_counts(settings)
+    takes, gives = body.in_avals, body.out_avals
     if "length" in settings:
-        carry = jaxprs.scan_counts(settings)[1]
-        results[carry:] = [core.unmapped_aval(settings["length"], 0, a) for a in results[carry:]]
-    loop = core.new_jaxpr_eqn(
-        list(map(core.Var, avals)), list(map(core.Var, results)), primitive, settings, frozenset()
-    )
+        takes = jaxprs.stacked(takes, fixed + carried, settings["length"])
+        gives = jaxprs.stacked(gives, carried, settings["length"])
+    else:
+        takes = [*settings["cond_jaxpr"].in_avals[: settings["cond_nconsts"]], *takes]
+    given = [core.Var(ShapedArray(a.shape, a.dtype)) for a in takes]
+    primitive, body = scan_p if "length" in settings else while_p, jaxprs.opened(body)
+    loop = core.new_jaxpr_eqn(given, list(map(core.Var, gives)), primitive, settings, frozenset())
     scope = _Scope([])
     with requests.plain():
         jaxpr = scope.traced(jaxprs.assembled(body, loop.invars, [loop], loop.outvars), None)
@@ -87,9 +82,8 @@ class _Scope:
         arguments = [_variables(atom.aval) for atom in jaxprs.opened(jaxpr).invars]
         results = _flat(self.inline(jaxpr, arguments, caller))
         invars = [*(variable for _, variable in self.constants.values()), *_flat(arguments)]
-        return jaxprs.assembled(
-            jaxprs.opened(jaxpr), invars, added_in_place(self.equations, results), results
-        )
+        equations = added_in_place(with_batches(self.equations), results)
+        return jaxprs.assembled(jaxprs.opened(jaxpr), invars, equations, results)
 
     def constant(self, array: Any) -> Any:
         aval = ShapedArray(array.shape, array.dtype)
@@ -166,7 +160,7 @@ class _Scope:
                 raise Unsupported(f"works on {aval.str_short()}")
         if name in _IDENTITIES:
             return operands
-        if name in ("scan", "while", "cond"):
+        if name in CONTROL_FLOW:
             return self.control(equation, operands)
         if not any(aval.size and dtypes_of(aval) for aval in gives):
             return [[self.nothing(equation, part) for part in _variables(a)] for a in gives]
