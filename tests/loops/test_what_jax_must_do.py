@@ -2,14 +2,16 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from harness import run_python
+from harness import assert_close, run_python
 from jax import lax
 from jax.extend import core
-from loops.small_loops import H, W, X, gradient_of, rnn
+from loops.small_loops import H, W, X, gradient_of, rnn, ways_in
 
+import jseq
 from jseq._src.core import requests
-from jseq._src.core.requests import Ask
+from jseq._src.core.requests import Ask, Way
 from jseq._src.jax_utils import jaxprs, source_lines, traces
 from jseq._src.loops import hooks
 
@@ -83,3 +85,15 @@ print(jseq.fuse(f)(jnp.ones(9)), jseq.explain(f, jnp.ones(9)))
 """
     printed = run_python("-c", program)
     assert "9.0 Recurrence" in printed and "this version of JAX lacks" in printed
+
+
+def test_a_vmap_round_a_jit_reaches_the_loops_of_a_scalar_gradient():
+    def loss(a, x):
+        return lax.scan(lambda h, x: (jnp.tanh(a * h + x),) * 2, 0.0, x)[1].sum()
+
+    x = np.random.default_rng(0).normal(size=(256, 500)).astype(np.float32)
+    one = jax.jit(jax.grad(jseq.fuse(loss)))
+    many = jax.jit(jax.vmap(one, (None, 0)))
+    assert ways_in(one.lower(0.5, x[0])) == set()
+    assert ways_in(many.lower(0.5, x)) == {Way.MACHINE_CODE}
+    assert_close(many(0.5, x), jax.vmap(jax.grad(loss), (None, 0))(0.5, x), 1e-4)

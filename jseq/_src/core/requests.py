@@ -28,12 +28,14 @@ class Ask(enum.Enum):
     # or if it can be had at all.
     DERIVED = enum.auto()
     DERIVED_NATIVE = enum.auto()
+    DERIVED_IF_MAPPED = enum.auto()  # the scan, unless a `vmap` gives it rows
 
 
 # `Way.SCAN` is implementation="xla". Tests and benchmarks name the other ways.
 Request = Ask | Way
 DERIVED = Ask.DERIVED, Ask.DERIVED_NATIVE
-SETTLED = Way.SCAN, *DERIVED  # JAX differentiates these by itself.
+PLAIN = Way.SCAN, Ask.DERIVED_IF_MAPPED
+SETTLED = *PLAIN, *DERIVED  # JAX differentiates these by itself.
 
 # It is part of the keys of JAX's caches, so a function is traced anew when it changes.
 _switch: Any = jax.make_user_context(None) if hasattr(jax, "make_user_context") else None

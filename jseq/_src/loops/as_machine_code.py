@@ -44,6 +44,9 @@ class AsMachineCode(Route):
     def for_jax_to_differentiate(self, moving: Sequence[bool]) -> Parameters:
         """It keeps little but the carry: a narrow step costs less than storing its residuals."""
         settings, body = self._settings, self._settings["jaxpr"]
+        # Without rows, an inner loop waits for each of its steps, and would do so twice.
+        if self.loop.written.rows.size == 1 and jaxprs.has_primitive(body, "scan"):
+            return settings
         loop = Loop(
             jaxprs.opened(body),
             *jaxprs.scan_counts(settings),

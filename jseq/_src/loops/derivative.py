@@ -46,7 +46,8 @@ def differentiated(
     route = decision.route
     with Note(decision=decision).scope():
         if not route:  # A scalar loop may get rows yet, from a `vmap` round a `jit`.
-            left = Ask.DERIVED if not decision.reason and decision.scan.is_scalar else Way.SCAN
+            may_get_rows = not decision.reason and decision.scan.is_scalar
+            left = Ask.DERIVED_IF_MAPPED if may_get_rows else Way.SCAN
             return scan_p.bind(*operands, **requests.on_loop(settings, left))
         if alike := route.for_jax_to_differentiate(moving):  # Its two loops inherit the mark.
             derived = Ask.DERIVED if request is Ask.FASTEST else Ask.DERIVED_NATIVE

@@ -84,6 +84,8 @@ def _bind(
     if not mark:
         request = _for_this_caller(request)
         settings = requests.on_loop(settings, request)
+    elif mark is Ask.DERIVED_IF_MAPPED and traces.kind_of(trace) == traces.MAPPING:
+        settings = requests.on_loop(settings, request := Ask.DERIVED)
     hints = jaxprs.hints_on(body)
     if primitive is scan_p and request not in requests.SETTLED:
         moving = derivative.moving_in(trace, operands)
@@ -96,7 +98,7 @@ def _bind(
             is_new = not mark and traces.kind_of(trace) == traces.STAGING
             if is_new and (embedded := _with_embedded_matrices(operands, settings, request)):
                 operands, hints = embedded, hints._replace(has_constant_matrices=True)
-    if primitive is scan_p and request is not Way.SCAN:
+    if primitive is scan_p and request not in requests.PLAIN:
         pairs = list(zip(jaxprs.opened(body).invars, operands, strict=True))
         xs = pairs[sum(jaxprs.scan_counts(settings)) :]
         swapped = frozenset(var for var, a in xs if traces.is_swapped(a))
@@ -162,7 +164,7 @@ def _compiled(settings: Parameters, operands: Sequence[Array]) -> Function | Non
 def _lower(jaxs_own: mlir.LoweringRule, context: Any, *operands: Any, **settings: Any) -> Any:
     request, target = jaxprs.mark_on(jaxprs.loop_body(settings)), Target.of(context)
     notes.record(scan_p, target)
-    is_plain = request in (None, Way.SCAN)
+    is_plain = request in (None, *requests.PLAIN)
     if is_plain or not (route := decide(analysis_of(settings), request, None, target).route):
         return jaxs_own(context, *operands, **settings)
 
