@@ -82,9 +82,10 @@ def test_layers_of_one_shape_keep_their_weights_apart(run):
 
     @jax.jit
     def program(which, x):
-        either = lax.switch(which, [lambda x, w=w: run(w, x) for w in (first, second)], x)
+        either = lax.switch(which, [jax.jit(lambda x, w=w: run(w, x)) for w in (first, second)], x)
         return either, run(second, run(first, x))
 
+    assert constants_in(program, 0, X) == 4
     for which in (0, 1, 0):
         own = expected((first, second)[which], X)
         assert_close(program(which, X), (own, expected(second, expected(first, X))))
@@ -95,6 +96,49 @@ def test_matrices_that_a_loop_goes_through_are_no_constant(run):
     stacked = jnp.stack([matrix(), matrix()])
     results = jax.jit(lambda x: lax.map(lambda w: run(w, x), stacked))(X)
     assert_close(results, np.stack([expected(w, X) for w in stacked]))
+
+
+@each_interface
+def test_a_transform_may_choose_between_two_constants(run):
+    weights, choices = (matrix(), matrix()), np.array([[True, False], [False, True]])
+
+    def gradients(run):
+        models = [jax.jit(lambda x, w=w: run(w, x)) for w in weights]
+        mapped = jax.vmap(jax.grad(lambda x, which: lax.cond(which, *models, x).sum()))
+        return jax.jit(lambda x: lax.map(lambda which: mapped(x, which), choices))(
+            np.stack([X, -X])
+        )
+
+    assert_close(gradients(run), gradients(on_scan))
+
+
+def test_a_step_gets_jaxs_arrays_for_numpys():
+    cell, tokens = (
+        {"table": normal(RNG, 11, H), "w": np.array(matrix())},
+        RNG.integers(11, size=(5, 3)),
+    )
+
+    def step(cell, token, h):
+        return (jnp.tanh(h @ cell["w"] + cell["table"][token]),) * 2
+
+    def run(tokens):
+        first = cell["table"][:3][None]
+        return jseq.unroll(step, {"l0": cell}, tokens, first, implementation="native")[0]
+
+    assert constants_in(run, tokens) == 1
+    assert_close(jax.jit(run)(tokens), run(tokens))
+
+
+def test_a_loop_may_close_over_a_matrix_of_keys():
+    keys = jax.random.split(jax.random.key(0), (5, 3))
+
+    def f(h):
+        def step(h, time):
+            return (jnp.tanh(h + jax.vmap(jax.random.uniform)(keys[time])),) * 2
+
+        return lax.scan(step, h, jnp.arange(5))
+
+    assert_close(jax.jit(jseq.fuse(f))(X[0, :, 0]), f(X[0, :, 0]))
 
 
 @each_interface

@@ -88,6 +88,35 @@ def test_roundings_that_a_step_counts_on_are_kept(step):
     assert_same(fused(lambda x: lax.scan(step, tuple(state), x))(x), (carry, jnp.stack(ys)))
 
 
+@jax.custom_vjp
+def greatest(a):
+    return a.astype(np.float32).max(-1, keepdims=True).astype(HALF)
+
+
+greatest.defvjp(
+    lambda a: (greatest(a), (a, greatest(a))), lambda kept, d: (d * (kept[0] == kept[1]),)
+)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: a / (abs(a).max(-1, keepdims=True) + 0.5),
+        lambda a: jnp.stack([a, a[:, ::-1] * 0.7]).max(0),
+        lambda a: 1 - lax.cummin(a, 1),
+        lambda a: a * greatest(a) * 0.1,
+    ],
+)
+def test_a_derivative_finds_the_element_that_was_chosen(function):
+    w, x = (normal(RNG, 20, 20) / 40).astype(HALF), normal(RNG, 3, 4, 20).astype(HALF)
+
+    def loss(x):
+        y = lax.scan(lambda h, x: (function(h @ w + x),) * 2, x[0], x)[1]
+        return y.astype(np.float32).sum()
+
+    assert_close(fused(jax.grad(loss))(x), jax.jit(jax.grad(loss))(x), 3e-2)
+
+
 def test_a_matrix_that_is_only_stored_in_half_precision_meets_an_exact_state():
     w, x = (normal(RNG, 40, 40) / 6).astype(HALF), normal(RNG, 6, 3, 40)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jseq._src.api.stack import Stack, Timing, checked_stack, checked_timing, run_stack
@@ -84,14 +85,17 @@ def unroll(
     given = arrays, x, state, reset_state, timing
     backends = choose.able_to_take(choose.backends_named(implementation), given)
     options = step, backends, stack, settings
-    if not (backends and any(is_constant := constant_weights.constant_matrices(arrays))):
+    if not (backends and any(are_known := constant_weights.constant_matrices(arrays))):
         return _unroll(options, *given, dropping)
 
+    with jax.ensure_compile_time_eval():  # The step is given JAX's arrays, and they stay constants.
+        known = [jnp.array(a) if isinstance(a, np.ndarray) else a for a in arrays]
+
     def run(traced: list[Any], *others: Any) -> tuple[Tree, Tree]:
-        leaves = (a if b is None else b for a, b in zip(arrays, traced, strict=True))
+        leaves = (a if b is None else b for a, b in zip(known, traced, strict=True))
         return inspect.unwrap(_unroll)(options, list(leaves), *others)
 
-    traced = [None if flag else a for a, flag in zip(arrays, is_constant, strict=True)]
+    traced = [None if flag else a for a, flag in zip(arrays, are_known, strict=True)]
     return trace_cache.inlined(run)(traced, *given[1:], dropping)
 
 

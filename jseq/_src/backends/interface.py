@@ -64,6 +64,7 @@ class Job(NamedTuple):
     platforms: tuple[str, ...]
     # Why the program can hold nothing but XLA's own operations, if that is so.
     portable_because: str | None = None
+    constant: Any = None  # like `layer`: whether each array is the same in every call
 
     @property
     def is_named(self) -> bool:

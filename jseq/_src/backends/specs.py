@@ -58,8 +58,6 @@ class StepSpec(NamedTuple):
     # If the steps are a built-in cell's, which has a faster scan than any step.
     equations: Equations | None = None
     is_chosen: bool = False  # whether the cost model has already picked the kernel for these sizes
-    # For each direction, which leaves of its cell are constants of the program, if any are.
-    constant: tuple[tuple[bool, ...], ...] = ()
 
     def on_scan(self, layer: StepLayer) -> tuple[Any, Any]:
         if self.equations:

@@ -35,7 +35,8 @@ def plain_and_packed(cell: Mapping[str, Any]) -> tuple[Weights, Weights | None]:
         rows = {
             k: len(m.rows) if isinstance(m, Quantized) else m.shape[2] for k, m in forms.items()
         }
-        hidden = rows.get("projection", fed := rows["recurrent_kernel"])
+        fed = rows["recurrent_kernel"]  # the width of h
+        hidden = rows.get("projection", fed)
         plain = {
             name: (dequantize if isinstance(m, Quantized) else unpack)(
                 m, hidden if name in MATRICES else fed

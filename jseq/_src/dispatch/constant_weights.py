@@ -1,4 +1,8 @@
-"""Packs the matrices that a traced function closes over, once, while it is lowered."""
+"""Has the matrices that a traced function closes over packed only once.
+
+A built-in cell's are packed while the program is lowered. Any other step's are only embedded in the
+program, and its first call packs those that lowering has found to be constants.
+"""
 
 import dataclasses
 import functools
@@ -15,7 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jseq._src.backends.specs import CellSpec
-from jseq._src.core import packing
+from jseq._src.core import checks, packing
 from jseq._src.core.matrix_forms import Twice, is_packed
 from jseq._src.core.params import Params
 from jseq._src.jax_utils import sharded_types, trace_cache, traces
@@ -67,16 +71,23 @@ def can_pack(spec: CellSpec, params: Params, x: Any) -> bool:
 
 def constant_matrices(leaves: Sequence[Any]) -> list[bool]:
     """Which of a step's arrays are worth `embedded`."""
-    flags = [
-        np.ndim(a) > 1 and _is_on_one_cpu(a) and _dtype_of(a) in packing.DTYPES for a in leaves
-    ]
+    flags = [np.ndim(a) > 1 and checks.is_float(a) and _is_on_one_cpu(a) for a in leaves]
     can = any(flags) and traces.is_within_jit() and _can_hold_constants()
     return [can and flag for flag in flags]
 
 
 def embedded(array: Any) -> Any:
     """The array as a constant that stays one. JAX may make an argument of any other."""
-    return _primitive.bind(matrix=_Matrix(array, None), lifetime=_lifetime(array))[0]
+    return _primitive.bind(matrix=_Constant(array, None), lifetime=_lifetime(array))[0]
+
+
+def with_embedded_matrices(tree: Any) -> Any:
+    """The same object, if it has no constant ones."""
+    leaves, structure = jax.tree.flatten(tree)
+    if not any(flags := constant_matrices(leaves)):
+        return tree
+    pairs = zip(leaves, flags, strict=True)
+    return jax.tree.unflatten(structure, (embedded(a) if flag else a for a, flag in pairs))
 
 
 def embedded_if_prepared(spec: CellSpec, params: Params, x: Any) -> Params:
@@ -127,7 +138,7 @@ def run_packed(run: Callable[..., Any], gates: int, params: Params, *arrays: Any
     """`run(params, *arrays)`. Its derivatives never see the packed matrices."""
 
     def twice(matrix: Any, gates: int) -> Twice:
-        return Twice(*_primitive.bind(matrix=_Matrix(matrix, gates), lifetime=_lifetime(matrix)))
+        return Twice(*_primitive.bind(matrix=_Constant(matrix, gates), lifetime=_lifetime(matrix)))
 
     @jax.custom_jvp
     def served(*arrays: Any) -> Any:
@@ -172,7 +183,7 @@ def _is_on_one_cpu(array: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Matrix:
+class _Constant:
     """Equal for the same array, so that a layer that is called often is lowered once."""
 
     array: Any = dataclasses.field(repr=False)
@@ -180,7 +191,7 @@ class _Matrix:
 
     def __eq__(self, other: object) -> bool:
         return (
-            isinstance(other, _Matrix) and self.array is other.array and self.gates == other.gates
+            isinstance(other, _Constant) and self.array is other.array and self.gates == other.gates
         )
 
     def __hash__(self) -> int:
@@ -193,18 +204,18 @@ class _Matrix:
         return [plain, packing.pack(plain, self.gates)] if self.gates else [plain]
 
 
-def _abstract_results(*, matrix: _Matrix, lifetime: Any) -> list[Any]:
+def _abstract_results(*, matrix: _Constant, lifetime: Any) -> list[Any]:
     shapes, gates = [shape := matrix.array.shape], matrix.gates
     shapes += [packing.packed_shape(shape[0], gates, shape[1] // gates)] if gates else []
     dtype, is_weak = _dtype_of(matrix.array), getattr(matrix.array, "weak_type", False)
     return [jax.core.ShapedArray(shape, dtype, is_weak) for shape in shapes]
 
 
-def _run_eagerly(*, matrix: _Matrix, lifetime: Any) -> list[Any]:
+def _run_eagerly(*, matrix: _Constant, lifetime: Any) -> list[Any]:
     return matrix.forms(jnp.asarray(matrix.array))
 
 
-def _lower(on_cpu: bool, context: Any, *, matrix: _Matrix, lifetime: Any) -> Any:
+def _lower(on_cpu: bool, context: Any, *, matrix: _Constant, lifetime: Any) -> Any:
     """Only the form that the program will read is a constant. The other is dead code."""
     array, gates = np.asarray(matrix, _dtype_of(matrix.array)), matrix.gates
     if not (gates and on_cpu) or context.module_context.lowering_parameters.for_export:

@@ -37,7 +37,7 @@ from jseq._src.core import requests
 from jseq._src.core.cells import State
 from jseq._src.core.checks import Shape
 from jseq._src.core.operands import Operands
-from jseq._src.dispatch import choose, mapped_steps, notes
+from jseq._src.dispatch import choose, constant_weights, mapped_steps, notes
 from jseq._src.dispatch.notes import AS_ASKED, Note
 from jseq._src.dispatch.sharding import partition
 from jseq._src.dispatch.sharding.split import FlatJob, explicit_shardings, weights_in
@@ -75,7 +75,9 @@ class _Operation:
         primitive.def_impl(self._run_eagerly)
         primitive.def_abstract_eval(self._abstract_results)
         for platform in ("cpu", None):  # A program for several platforms gets a branch for each.
-            mlir.register_lowering(primitive, functools.partial(self._lower), platform)
+            # A rule that JAX caches cannot see which of its operands are constants.
+            rule = functools.partial(self._lower)
+            mlir.register_lowering(primitive, rule, platform, cacheable=False)
         batching.primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._jvp_of_definition
         pe.dce_rules[primitive] = _drop_unused_results
@@ -110,9 +112,10 @@ class _Operation:
         avals = [jax.core.ShapedArray(a.shape, a.dtype) for a in context.avals_in]
         platforms, reason, is_one_device, _ = notes.Target.of(context)
         layer = call.operands.unflatten(avals)[0]
-        if isinstance(call.spec, StepSpec) and not is_one_device:  # Each may get its own share.
-            call = call._replace(spec=call.spec._replace(constant=()))
         job = Job(call.spec, layer, call.members, call.wanted, platforms)
+        if isinstance(call.spec, StepSpec) and is_one_device and not call.members:
+            flags = map(constant_weights.is_constant, leaves)
+            job = job._replace(constant=call.operands.unflatten(flags)[0])
         work = FlatJob(job, self._results, call.operands, avals, context.avals_out)
         if not (reason or is_one_device or self is _tangent):
             with sharded_types.no_explicit_mesh():

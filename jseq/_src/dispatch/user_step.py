@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -108,28 +109,23 @@ class ReadLayer:
     y: _Flat
     captured: tuple[tuple[Any, ...], ...]  # the arrays that each direction's step reads
 
-    def __call__(self, layer: StepLayer, constant: Sequence[Any] = ()) -> tuple[Tree, Tree]:
-        """`constant` has those tracers among the cells that are known to be constants."""
+    def __call__(self, layer: StepLayer, has_constants: bool = False) -> tuple[Tree, Tree]:
         flat = _flattened(self.spec, layer, self.forms)
-        cell = functools.partial(_whole_cell, flat.flags.mask, set(map(id, constant)))
-        cells, flags = zip(*map(cell, self.spec.steps, self.captured, flat.cells), strict=True)
-        spec = self.spec._replace(constant=flags if any(map(any, flags)) else ())
-        y, final = run_layer(spec, flat._replace(cells=cells))
+        cell = functools.partial(_whole_cell, flat.flags.mask)
+        given = tuple(map(cell, self.spec.steps, self.captured, flat.cells))
+        cells = constant_weights.with_embedded_matrices(given)
+        # Behind a `jit` of its own, lowering would take the constants for arguments.
+        run = inspect.unwrap(run_layer) if has_constants or cells is not given else run_layer
+        y, final = run(self.spec, flat._replace(cells=cells))
         return self.y.restored(y, len(cells)), self.forms[2].restored(final)
 
 
-def _whole_cell(
-    mask: Array | None, constant: set[int], step: TracedStep, captured: Any, cell: Tree
-) -> tuple[Tree, tuple[bool, ...]]:
-    """All that a step reads, and which of its leaves are constants."""
+def _whole_cell(mask: Array | None, step: TracedStep, captured: Any, cell: Tree) -> Tree:
+    """XLA computes with a row's constants even if the kernel never runs that row."""
     leaves, structure = jax.tree.flatten((captured, cell))
     if mask is not None and step.is_tied_to_its_batch(differentiated=False):
-        # XLA computes with a row's constants even if the kernel never runs that row.
         leaves = padding.without_unused(mask.any(0), step.program, leaves)
-    known = list(zip(leaves, constant_weights.constant_matrices(leaves), strict=True))
-    leaves = [constant_weights.embedded(a) if flag else a for a, flag in known]
-    flags = tuple(flag or id(a) in constant for a, flag in known)
-    return jax.tree.unflatten(structure, leaves), flags
+    return jax.tree.unflatten(structure, leaves)
 
 
 def read_layer(spec: StepSpec, step: Step, layer: StepLayer, rank: int) -> ReadLayer:

@@ -29,7 +29,7 @@ from jseq._src.loops.decision import decide
 from jseq._src.loops.derivative import Function
 
 LOOPS = scan_p, while_p
-_MANY_WEIGHTS = 4096
+_MANY_WEIGHTS = 4096  # Fewer take no time to pack.
 
 
 @functools.cache
@@ -121,13 +121,13 @@ def _with_embedded_matrices(
     operands: Sequence[Array], settings: Parameters, request: Request
 ) -> list[Array] | None:
     """So that the kernel can pack them once. A long loop would not repay the slower compiling."""
-    is_constant = constant_weights.constant_matrices(operands[: jaxprs.scan_counts(settings)[0]])
-    weights = sum(a.size for a in itertools.compress(operands, is_constant))
+    are_known = constant_weights.constant_matrices(operands[: jaxprs.scan_counts(settings)[0]])
+    weights = sum(a.size for a in itertools.compress(operands, are_known))
     if weights >= _MANY_WEIGHTS and (scan := analysis_of(settings)).is_short:
         with passing_over_failure(request):
             if scan.work.products + scan.work.by_vector and not scan.obstacles(Way.KERNEL):
                 matrices = scan.route(Way.KERNEL).matrices
-                if any(matrices) and all(itertools.compress(is_constant, matrices)):
+                if any(matrices) and all(itertools.compress(are_known, matrices)):
                     pairs = itertools.zip_longest(operands, matrices)
                     return [constant_weights.embedded(a) if flag else a for a, flag in pairs]
     return None
@@ -169,8 +169,7 @@ def _lower(jaxs_own: mlir.LoweringRule, context: Any, *operands: Any, **settings
         return jaxs_own(context, *operands, **settings)
 
     def run(*arrays: Array) -> list[Array]:
-        known = route.knowing(list(map(constant_weights.is_constant, operands)))
-        return known.run(arrays, context.avals_out)
+        return route.run(arrays, context.avals_out)
 
     if route.way is Way.MACHINE_CODE:
         with passing_over_failure(request):  # LLVM sees the code only now.

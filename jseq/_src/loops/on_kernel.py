@@ -1,10 +1,8 @@
 """Runs the core of a loop on the CPU kernel."""
 
-import copy
 import functools
-import itertools
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +33,6 @@ from jseq._src.rowir.values import Refused, given_in
 
 class OnKernel(Route):
     way = Way.KERNEL
-    _constant: Container[Atom] = ()
 
     def __init__(self, settings: Parameters) -> None:
         super().__init__(settings)
@@ -43,6 +40,7 @@ class OnKernel(Route):
             raise Unsupported("the kernel runs no while_loop")
         if missing := library.load().missing:
             raise Unsupported(missing)
+        self._has_constants = jaxprs.hints_on(settings["jaxpr"]).has_constant_matrices
         loop, self.captured = flattened(settings)
         reasons = []
         for layout in rows.layouts_of(loop):
@@ -90,8 +88,7 @@ class OnKernel(Route):
 
     def work(self) -> costs.KernelWork:
         work = costs.work_on_kernel(self.step, self.stages.whole.length, math.prod(self.step.batch))
-        is_packed_once = jaxprs.hints_on(self._settings["jaxpr"]).has_constant_matrices
-        return work._replace(packed=0) if is_packed_once else work
+        return work._replace(packed=0) if self._has_constants else work
 
     @functools.cached_property
     def staged_work(self) -> costs.XlaWork:
@@ -120,11 +117,6 @@ class OnKernel(Route):
         own = zip(constants[::-1], reading.parameters[::-1], strict=False)
         found = {var for var, parameter in own if parameter in read}
         return [var in found for var in self.stages.whole.constants[len(self.captured) :]]
-
-    def knowing(self, constant: Sequence[bool]) -> Route:
-        route, flags = copy.copy(self), [True] * len(self.captured) + list(constant)
-        route._constant = set(itertools.compress(self.stages.whole.constants, flags))
-        return route
 
     def obstacles(self, moving: Moving) -> tuple[Obstacle, ...]:
         if moving is None:
@@ -177,9 +169,7 @@ class OnKernel(Route):
         return 4 * (sum(copied) + (0 if core.xs else math.prod(self.layout.batch)))
 
     def _run_core(self, core: Loop, operands: Sequence[Array]) -> list[Array]:
-        layer = self._layer(core, operands)
-        arrays = zip(core.constants, layer.cells[0], strict=True)
-        ys, last = self._read(layer, [a for var, a in arrays if var in self._constant])
+        ys, last = self._read(self._layer(core, operands), self._has_constants)
         return [
             *(self._rows_back(a[0], var) for a, var in zip(last, core.carry, strict=True)),
             *(self._rows_back(a, var, 1) for a, var in zip(ys, core.ys, strict=True)),

@@ -46,10 +46,6 @@ class Route(abc.ABC):
         """Which of the scan's constants go into the matrices that it packs."""
         return ()
 
-    def knowing(self, constant: Sequence[bool]) -> "Route":
-        """For a loop in which these operands are constants of the program."""
-        return self
-
     def obstacles(self, moving: Moving) -> tuple[Obstacle, ...]:
         """To its gradient."""
         return ()

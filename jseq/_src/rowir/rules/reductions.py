@@ -30,10 +30,12 @@ def applied(graph: Graph, equation: Any, operand: Rowwise) -> Rowwise:
         raise Unsupported(f"computes in {UNSIGNED}")
     if name.startswith("arg") and ids.shape[reduced[0]] - 1 > np.iinfo(dtype).max:
         raise Unsupported(f"has more places than {dtype} can number")
+    is_exact = name.endswith(("max", "min"))  # Its result is one of its operands.
     if name in _RUNNING:
         ids = np.moveaxis(ids, reduced[0], -1)
         ids = _running(graph, OF_PRIMITIVE[_RUNNING[name], held], ids, settings["reverse"])
-        return Rowwise(rounded(graph, np.moveaxis(ids, -1, reduced[0]), dtype), operand.axes)
+        ids = np.moveaxis(ids, -1, reduced[0])
+        return Rowwise(ids if is_exact else rounded(graph, ids, dtype), operand.axes)
     kept = [axis for axis in range(ids.ndim) if axis not in reduced]
     shape = [ids.shape[axis] for axis in kept]
     ids = ids.transpose(*kept, *reduced).reshape(math.prod(shape), -1)
@@ -43,7 +45,8 @@ def applied(graph: Graph, equation: Any, operand: Rowwise) -> Rowwise:
         )
     else:
         op = OF_PRIMITIVE[(_REDUCTIONS | _OF_BOOLEANS)[name], held]
-        ids = rounded(graph, graph.reduced(op, ids), dtype)
+        ids = graph.reduced(op, ids)
+        ids = ids if is_exact else rounded(graph, ids, dtype)
     return Rowwise(ids.reshape(shape), tuple(map(kept.index, operand.axes)))
 
 

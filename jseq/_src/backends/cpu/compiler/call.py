@@ -123,7 +123,7 @@ class Direction(Assembler):
         cell, spec = jax.tree.leaves(call.layer.cells[number]), call.job.spec
         self.parameters = dict(zip(reading.parameters, cell, strict=True))
         self._operands: dict[Outside, Outside] = {}
-        flags = spec.constant[number] if spec.constant else ()
+        flags = jax.tree.leaves(call.job.constant and call.job.constant.cells[number])
         self._constants = set(itertools.compress(reading.parameters, flags))
         self._packed: dict[Outside, Any] = {}
         if call.layer.packed:

@@ -147,12 +147,9 @@ Matrix PackedOnce::Of(const Routines& routines, const Matrix& matrix, Index colu
     Panel whole(routines, matrix, use);
     whole.Take(0, columns);
     dtype_ = whole.packed_as_;
-    strips_.reset(Allocate(matrix.depth * padded * BytesOf(dtype_)).data);
+    strips_.reset(Allocate(matrix.depth * padded * BytesOf(dtype_), /*most_waste=*/1).data);
     whole.PackInto(strips_.get());
-    source_ = matrix.weights.data;
   }
-  // XLA may share a call between places in a program that have different constants.
-  if (matrix.weights.data != source_) return matrix;
   return {{strips_.get(), dtype_}, Layout::kStrips, matrix.depth, padded};
 }
 

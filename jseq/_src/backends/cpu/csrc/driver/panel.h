@@ -75,7 +75,6 @@ class PackedOnce {
   std::mutex mutex_;
   std::unique_ptr<void, void (*)(void*)> strips_{nullptr, std::free};
   Dtype dtype_;
-  const void* source_;
 };
 
 }  // namespace jseq

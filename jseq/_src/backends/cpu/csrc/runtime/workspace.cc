@@ -48,8 +48,8 @@ void* Workspace::TakeBytes(size_t bytes) {
   return piece;
 }
 
-Allocation Allocate(size_t bytes) {
-  const size_t alignment = bytes >= kHugePage / 8 ? kHugePage : kApart;
+Allocation Allocate(size_t bytes, size_t most_waste) {
+  const size_t alignment = bytes * (1 + most_waste) >= kHugePage ? kHugePage : kApart;
   const size_t size = RoundUp(bytes, alignment);
   char* data = static_cast<char*>(std::aligned_alloc(alignment, size));
   if (!data) throw std::bad_alloc();
@@ -64,7 +64,7 @@ void Workspace::Acquire() {
       if (kept[index].size >= used_) block_ = RemoveKept(index);
     }
   }
-  if (!block_.data) block_ = Allocate(used_);
+  if (!block_.data) block_ = Allocate(used_, /*most_waste=*/7);
   ASAN_POISON_MEMORY_REGION(block_.data, block_.size);
   used_ = 0;
 }

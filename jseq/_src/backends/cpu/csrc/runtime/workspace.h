@@ -12,8 +12,8 @@ struct Allocation {
   size_t size;
 };
 
-// At least that many bytes, in huge pages if they are many. `std::free` gives them back.
-Allocation Allocate(size_t bytes);
+// In whole huge pages, if those take at most 1 + `most_waste` times the room. `std::free` frees it.
+Allocation Allocate(size_t bytes, size_t most_waste);
 
 // Hands out the pieces of one block. Blocks are kept between calls, since page faults on fresh
 // memory can cost as much as the arithmetic.
