@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <cmath>
 #include <cstring>
+#include <new>
 
 #include "dispatch.h"
 #include "runtime/team.h"
@@ -98,8 +99,10 @@ ffi::Error Run(ffi::ThreadPool pool, Loaded* loaded, ffi::RemainingArgs operands
   const Index stride = (loaded->scratch_bytes + 127) / 128 * 128;  // Threads share no cache line.
   void** buffers;
   char* scratch;
+  std::atomic<Index>* next;  // task of each thread's share
   const Workspace workspace([&](Workspace& pieces) {
     buffers = pieces.Take<void*>(operands.size() + results.size());
+    next = pieces.Take<std::atomic<Index>>(threads.count);
     scratch = pieces.Take<char>(stride * threads.count);
   });
   for (size_t n = 0; n < operands.size(); ++n) {
@@ -109,10 +112,15 @@ ffi::Error Run(ffi::ThreadPool pool, Loaded* loaded, ffi::RemainingArgs operands
     buffers[operands.size() + n] = (*results.get<ffi::AnyBuffer>(n))->untyped_data();
   }
   const auto entry = reinterpret_cast<void (*)(void**, Index, void*, const Library*)>(loaded->code);
-  std::atomic<Index> next{0};
+  // Each thread starts on its own share, and so finds in its cache the tape that it wrote earlier.
+  const Index each = (loaded->tasks + threads.count - 1) / threads.count;
+  for (int n = 0; n < threads.count; ++n) new (next + n) std::atomic<Index>(n * each);
   const auto work = [&](int lane, Team&) {
-    for (Index task; (task = next++) < loaded->tasks;) {
-      entry(buffers, task, scratch + lane * stride, &kLibrary);
+    for (int n = 0; n < threads.count; ++n) {
+      const int share = (lane + n) % threads.count;
+      for (Index task; (task = next[share]++) < std::min((share + 1) * each, loaded->tasks);) {
+        entry(buffers, task, scratch + lane * stride, &kLibrary);
+      }
     }
   };
   RunLanes(threads, threads.count, 1, std::cref(work));  // A copy would be allocated.
