@@ -24,6 +24,7 @@ from jseq._src.rowir.traced_step import TracedStep
 
 _SCALAR_IN_XLA = {"sin", "cos", "atan", "erfc", "erf_inv", "lgamma", "digamma"}
 _SCALAR_COST = 30  # An operation that costs this much is not vectorised.
+_WIDEST = 16  # lanes. In narrower vectors, the kernel's elements count for more.
 _KERNELS_LEAST_STEP = 80, 250  # nanoseconds, in inference and in training
 WHILE_STEPS, INNER_WHILE_STEPS = 100, 4  # guesses
 # Where machine code is expected to tie with the scan, it mostly wins, and by much on older JAX.
@@ -312,17 +313,18 @@ def work_on_kernel(step: TracedStep, steps: int, rows: int) -> KernelWork:
         for node in nodes
         if node.op in (Op.vector, Op.table)
     )
+    narrower = _WIDEST / _lanes()
     return KernelWork(
         len(others) * math.ceil(rows / 16),
         len(others) * rows,
-        rows * vectorised,
+        narrower * rows * vectorised,
         rows * sum(elements(a) for a in plain if a.op.value.cost >= _SCALAR_COST),
-        rows * strided,
+        narrower * rows * strided,
         rows * sum(map(lines, nests)),
         rows * sum(lines(nest) * nest[-1].size for nest in nests if nest[-2].size % _lanes()),
-        (rows == 1) * (vectorised + strided),
-        rows * width((*step.types.x, *step.y_types)),
-        rows * width(step.types.state),
+        narrower * (rows == 1) * (vectorised + strided),
+        narrower * rows * width((*step.types.x, *step.y_types)),
+        narrower * rows * width(step.types.state),
         sum(node.carried for node in products),
         rows * weights,
         sum(node.width * node.operands[0].width for node in products if node.carried),

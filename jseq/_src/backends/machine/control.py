@@ -6,7 +6,7 @@ An array in memory is updated in place if it is the body's own, and nothing read
 import dataclasses
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -117,19 +117,37 @@ class Block:
         self,
         equations: Sequence[Equation],
         values: Values,
-        kept: Iterable[Atom],
-        own: Iterable[Home] = (),
+        kept: Sequence[Atom],
+        own: Sequence[Home] = (),
     ) -> None:
-        """Adds the equations' results to `values`. Only `kept` are read afterwards."""
+        """Adds the equations' results to `values`. Only `kept` are read afterwards.
+
+        The first of those are bound for the homes that are the body's `own`.
+        """
         uses = jaxprs.uses_in(equations, kept)
         borrowed = {pointer for a in values.values() for pointer in a.reads}
         borrowed -= {home.memory.pointer for home in own if home.memory}
+
+        homes = {a: home for a, home in zip(kept, own, strict=False) if not jaxprs.is_literal(a)}
+
+        def readers(memory: Memory) -> int:
+            return sum(uses[var] for var, a in values.items() if memory.pointer in a.reads)
+
+        def settled(var: Atom, a: Tensor) -> Tensor:
+            """Straight into its home, if nothing else still reads what is there."""
+            home = homes.get(var)
+            if not (home and home.memory and a.work and home.like == self.kind_of(var)):
+                return a.settled()
+            if readers(home.memory) or not a.reads.get(home.memory.pointer, True):
+                return a.settled()
+            home.set(a)
+            return home.get()
 
         def may_overwrite(atom: Atom) -> bool:
             memory = None if jaxprs.is_literal(atom) else values[atom].memory
             if not memory or memory.is_constant or memory.pointer in borrowed:
                 return False
-            return sum(uses[var] for var, a in values.items() if memory.pointer in a.reads) == 1
+            return readers(memory) == 1
 
         for group in patterns.in_groups(equations, self._sort_of):
             if len(group) > 1:
@@ -148,12 +166,14 @@ class Block:
             operands = [self.read(values, atom) for atom in equation.invars]
             takes_over = equation.primitive.name in (*rules.WRITES, *CONTROL_FLOW)
             spare = [takes_over and may_overwrite(atom) for atom in equation.invars]
-            for var, a in zip(
-                equation.outvars, self._results(equation, operands, spare), strict=True
-            ):
-                is_shared = uses[var] > 1 or a.work > _MOST_FUSED_WORK
-                values[var] = a.settled() if uses[var] and (a.size <= SMALL or is_shared) else a
+            values.update(
+                zip(equation.outvars, self._results(equation, operands, spare), strict=True)
+            )
             uses.subtract(a for a in equation.invars if not jaxprs.is_literal(a))
+            for var in equation.outvars:
+                a = values.pop(var)
+                is_shared = uses[var] > 1 or a.work > _MOST_FUSED_WORK
+                values[var] = settled(var, a) if uses[var] and (a.size <= SMALL or is_shared) else a
 
     def _sort_of(self, equation: Equation) -> tuple[Hashable, int] | None:
         """For a long function: what others must share with it, and how many fill a vector."""
