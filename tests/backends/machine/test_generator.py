@@ -311,6 +311,19 @@ def test_on_arm(step, rows, width):
         assert_as_plain(scanned(step), *drawn(rows, width))
 
 
+@emulated.needed
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("dtype", ["?", "i1", "i2", "f4", "f8"])
+@pytest.mark.parametrize("rows, width", [(3, 5), (19, 9)])
+def test_transposing_on_arm(rows, width, dtype):
+    def f(xs):
+        return lax.scan(lambda h, x: (x, h), xs[0], xs)
+
+    with jax.enable_x64(), emulated.on_arm():
+        xs = np.random.default_rng(0).integers(0, 3, (rows, 3, width)).astype(dtype)
+        assert_as_plain(jax.vmap(f), xs)
+
+
 @pytest.mark.quick(3)
 @pytest.mark.parametrize(
     "rows, width, is_on_arm",
@@ -555,6 +568,19 @@ def test_the_gradient_of_look_ups_costs_only_the_elements_that_they_read(width):
 
     assert_as_plain(jax.grad(loss), np.float32(np.random.default_rng(0).random((9, width)) / width))
     assert work(1000, 90) - work(1000, 9) == pytest.approx(work(100, 90) - work(100, 9))
+
+
+def test_a_gradient_does_not_repeat_normal_draws():
+    def loss(scale, key):
+        def step(state, _):
+            key, now = jax.random.split(state[1])
+            return (jnp.tanh(state[0] + scale * jax.random.normal(now, (2,))), key), None
+
+        return lax.scan(step, (scale, key), length=9)[0][0].sum()
+
+    f, keys = jax.vmap(jax.grad(loss)), jax.random.split(jax.random.key(0), 19)
+    assert_as_plain(f, drawn(19, 2)[0], keys)
+    assert not any("fshl" in line for line in code_of(f, drawn(19, 2)[0], keys).lines)
 
 
 def test_the_shares_of_a_large_total_count_against_the_bound_on_memory():

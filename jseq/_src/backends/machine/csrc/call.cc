@@ -109,7 +109,9 @@ ffi::Error Run(ffi::ThreadPool pool, Loaded* loaded, ffi::RemainingArgs operands
     buffers[n] = operands.get<ffi::AnyBuffer>(n)->untyped_data();
   }
   for (size_t n = 0; n < results.size(); ++n) {
-    buffers[operands.size() + n] = (*results.get<ffi::AnyBuffer>(n))->untyped_data();
+    auto result = *results.get<ffi::AnyBuffer>(n);
+    buffers[operands.size() + n] = result->untyped_data();
+    AdviseHugePages(result->untyped_data(), result->size_bytes());
   }
   const auto entry = reinterpret_cast<void (*)(void**, Index, void*, const Library*)>(loaded->code);
   // Each thread starts on its own share, and so finds in its cache the tape that it wrote earlier.
