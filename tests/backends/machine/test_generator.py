@@ -314,14 +314,14 @@ def test_on_arm(step, rows, width):
 @emulated.needed
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("dtype", ["?", "i1", "i2", "f4", "f8"])
-@pytest.mark.parametrize("rows, width", [(3, 5), (19, 9)])
+@pytest.mark.parametrize("rows, width", [(3, 3), (3, 5), (19, 2), (19, 9)])
 def test_transposing_on_arm(rows, width, dtype):
     def f(xs):
         return lax.scan(lambda h, x: (x, h), xs[0], xs)
 
     with jax.enable_x64(), emulated.on_arm():
         xs = np.random.default_rng(0).integers(0, 3, (rows, 3, width)).astype(dtype)
-        assert_as_plain(jax.vmap(f), xs)
+        assert_as_plain(lambda xs: (jax.vmap(f)(xs), f(xs.reshape(3, rows, width))), xs)
 
 
 @pytest.mark.quick(3)

@@ -16,6 +16,7 @@ from jseq._src.core.checks import Shape
 # An entry for each axis. One that is a vector gives each lane an element of its own.
 Index = tuple[int | Value, ...]
 _ALIGNMENT = 64
+_LEAST_SQUARE = 4
 
 
 def vector_axis(shape: Shape, long_axis: int | None = None) -> int | None:
@@ -100,15 +101,20 @@ class Memory:
         source, target = (own, other) if self.is_constant else (other, own)
         most = min(size, lanes, ir.code().vector_bytes // max(self.dtype.itemsize, 4))
         side = 1 << most.bit_length() - 1
-        with (
-            ir.code().counted_as("free"),
-            ir.counted(count) as t,
-            _squares(source.shape[2], side) as k,
-            _squares(source.shape[1], side) as n,
-        ):
-            square = [source.load((t, n + i, ir.counting(k, side))) for i in range(side)]
-            for i, vector in enumerate(ir.transposed(square)):
-                target.store((t, k + i, ir.counting(n, side)), vector)
+        _, height, width = source.shape
+        with ir.code().counted_as("free"), ir.counted(count) as t:
+            if size < _LEAST_SQUARE:  # One shuffle of all the rows is faster.
+                whole = t, 0, ir.counting(ir.constant(0, I64), size * lanes)
+                order = np.arange(size * lanes).reshape(height, width).T.ravel().tolist()
+                source, target = (
+                    dataclasses.replace(a, strides=(a.strides[0], 0, 1)) for a in (source, target)
+                )
+                target.store(whole, source.load(whole).picked(order))
+                return
+            with _squares(width, side) as k, _squares(height, side) as n:
+                square = [source.load((t, n + i, ir.counting(k, side))) for i in range(side)]
+                for i, vector in enumerate(ir.transposed(square)):
+                    target.store((t, k + i, ir.counting(n, side)), vector)
 
     @property
     def _held(self) -> np.dtype:

@@ -41,7 +41,6 @@ from jseq._src.rowir.obstacles import Unsupported
 _MOST_LINES = 60_000  # of IR
 _LONG_STEP = 600  # equations, which would take too long to compile for several vectors
 _FEW_REGISTERS = 5
-_LEAST_SQUARE = 4  # Smaller ones are transposed no faster than by XLA.
 _MOST_TASKS = 256
 _MOST_SUMS = 8  # Each task adds up shares of its own, so that threads cannot change the order.
 _WORK_OF_A_THREAD = 400_000  # instructions, below which waking one does not pay
@@ -232,8 +231,7 @@ def _to_exchange(loop: MachineLoop, rows: Rows) -> list[Atom]:
         a
         for a in stacks
         if scan.primitive is scan_p and rows.axes.get(a) == 1 and a.aval.size
-        if a in loop.swapped
-        or (not loop.is_derived and math.prod(a.aval.shape[2:]) >= _LEAST_SQUARE)
+        if a in loop.swapped or (not loop.is_derived and math.prod(a.aval.shape[2:]) > 1)
     ]
 
 
