@@ -91,5 +91,5 @@ def _is_under_checkify() -> bool:
 
 
 def _is_kept(primitive: Primitive, *_: object, **__: object) -> bool:
-    """A look-up is, or else the whole array that it reads would be."""
+    """Normal draws are slow to repeat, and repeating a look-up would keep its whole array."""
     return primitive.name in (*primitives.names_of(primitives.Kind.READ), memory.NORMAL_DRAW)

@@ -186,6 +186,7 @@ def written(cases, lanes, shared, rows):
         return ir.instruction(f"getelementptr {kind}, ptr %buffer{next(buffers)}, {row}")
 
     with ir.Code(vector_bytes=32) as code, ir.counted(rows // lanes) as block:
+        code.hides_latency, code.calls_library = lanes > 4, lanes == 1
         row, loaded = block * lanes, {}
         for dtype, n in arrays:
             stored, count = U8 if dtype == BOOL else dtype, 1 if n == shared else lanes

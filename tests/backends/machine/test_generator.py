@@ -641,3 +641,19 @@ def test_a_sort_keeps_every_bit_of_what_it_moves():
     bits = np.uint32([[1, 0x80000002, 0x7F800001, 0xFFC00000, 0x80000000]] * 2)
     got = as_machine_code(lambda bits: lax.scan(step, None, bits)[1], bits)
     np.testing.assert_array_equal(got, bits[:, ::-1])
+
+
+@pytest.mark.parametrize("dtype, size", [("f4", 40), ("f4", 257), ("f8", 33)])
+@pytest.mark.parametrize("function", [jnp.log, jnp.tanh, lambda a: a**1.3])
+def test_equal_arguments_give_equal_results_wherever_they_are(function, dtype, size):
+    def f(q, xs):
+        def step(q, x):
+            stored = function(q := 0.5 * q + x)
+            return q, (stored, function(q[::-1]).max(), function(q[0]))
+
+        return lax.scan(step, q, xs)[1]
+
+    with jax.enable_x64(dtype == "f8"):
+        arguments = np.ones(size, dtype), np.linspace(0.1, 1, 300, dtype=dtype)
+        stored, *others = jax.jit(jseq.fuse(f, implementation=Way.MACHINE_CODE))(*arguments)
+        assert (np.column_stack([stored, *others]) == np.asarray(stored)[:, :1]).all()

@@ -122,7 +122,8 @@ class Block:
     ) -> None:
         """Adds the equations' results to `values`. Only `kept` are read afterwards.
 
-        The first of those are bound for the homes that are the body's `own`.
+        `own` has the homes of a loop's carry. Its next values come first in `kept`, and may be
+        computed straight into them.
         """
         uses = jaxprs.uses_in(equations, kept)
         borrowed = {pointer for a in values.values() for pointer in a.reads}

@@ -22,7 +22,7 @@ _subtract = functools.partial(_arithmetic, "sub", "xor")
 
 
 def _add_cotangents(a: Value, b: Value) -> Value:
-    """Those of slices are mostly zeros, which LLVM would add for the sake of a zero's sign."""
+    """Those of slices are mostly zeros. Skipping them can change only the sign of a zero."""
     return b if a.number == 0 else a if b.number == 0 else _add(a, b)
 
 
@@ -118,7 +118,7 @@ def _power(x: Value, y: Value) -> Value:
     return functions.power(x, y)
 
 
-def _polynomial(x: Value, *terms: Value, **_: Any) -> Value:
+def _jaxs_polynomial(x: Value, *terms: Value, **_: Any) -> Value:
     step = fma if x.dtype.kind == "f" else lambda a, b, c: a * b + c
     return functools.reduce(lambda total, term: step(total, x, term), reversed(terms))
 
@@ -214,7 +214,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "convert_element_type": _convert,
     "integer_pow": _integer_power,
     "mul": lambda a, b, out_dtype=None, **_: _multiply(a, b, out_dtype),
-    "polynomial": _polynomial,
+    "polynomial": _jaxs_polynomial,
     "reduce_precision": _reduce_precision,
     "round": _round,
     "select_n": _select,

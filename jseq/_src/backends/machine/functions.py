@@ -22,7 +22,7 @@ _HUGE = 2.0**60  # 1 is nothing beside it, and its square is finite.
 # For each series: its nth coefficient, its interval, and how many terms float32 and float64 need.
 _SERIES: dict[str, tuple[Callable[[int], float], float, float, int, int]] = {
     "exp": (lambda n: 1 / math.factorial(n + 2), -0.347, 0.347, 5, 10),
-    "log": (lambda n: -((-1) ** n) / (n + 2), -0.293, 0.415, 9, 0),
+    "log": (lambda n: -((-1) ** n) / (n + 2), -0.293, 0.415, 9, 0),  # float64 uses "atanh"
     "sin": (lambda n: -((-1) ** n) / math.factorial(2 * n + 3), 0, 0.63, 3, 6),
     "cos": (lambda n: -((-1) ** n) / math.factorial(2 * n + 2), 0, 0.63, 4, 7),
     "atan": (lambda n: -((-1) ** n) / (2 * n + 3), 0, 0.25, 5, 12),
@@ -44,8 +44,7 @@ def _coefficients(name: str, dtype: np.dtype) -> list[float]:
 
 def _polynomial(x: Value, terms: Sequence[Operand]) -> Value:
     """With the lowest coefficient first. Estrin's scheme has a chain of logarithmic length."""
-    if x.lanes * x.dtype.itemsize > ir.code().vector_bytes:
-        # Several vectors hide the latency, and Horner's rule needs fewer products and registers.
+    if ir.code().hides_latency:  # Horner's rule needs fewer products and registers.
         return functools.reduce(lambda a, b: fma(a, x, b), terms[-3::-1], fma(x, *terms[:-3:-1]))
     pairs = [fma(x, odd, even) for even, odd in zip(terms[::2], terms[1::2], strict=False)]
     return pairs[0] if len(terms) == 2 else _polynomial(x * x, [*pairs, *terms[2 * len(pairs) :]])
@@ -180,7 +179,7 @@ def _small_log1p(f: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    if x.lanes == 1 and x.dtype != F32:  # For one double, the library's table beats a long series.
+    if ir.code().calls_library and x.dtype != F32:
         return ir.from_library("log", x, work=25)
     k, m, _ = _log_parts(x)
     return fma(k, math.log(2), _small_log1p(m - 1))
@@ -215,7 +214,7 @@ def _long_log(m: Value) -> tuple[Value, Value]:
 
 
 def power(x: Value, y: Value) -> Value:
-    if x.lanes == y.lanes == 1:
+    if ir.code().calls_library:
         return ir.from_library("pow", x, y)
     (k, m, _), (high, low) = _log_parts(abs(x)), _pieces(_LN2, x.dtype, 2, spare_bits=11)
     if y.number is not None and abs(y.number) < 1:  # A root shrinks the logarithm's error.

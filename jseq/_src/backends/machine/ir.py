@@ -27,6 +27,10 @@ class Code:
     def __init__(self, vector_bytes: int = 0, long_axis: int = 0) -> None:
         self.vector_bytes = vector_bytes
         self.long_axis = long_axis  # the size of the axes to vectorise along, if there are no rows
+        # These change a function's last bits, so they hold for all the code: equal arguments must
+        # give equal results. With several vectors at once, a long chain costs nothing.
+        self.hides_latency = False
+        self.calls_library = False  # for logarithms and powers
         self.start: list[str] = []  # its allocas
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}

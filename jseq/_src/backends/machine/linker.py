@@ -4,6 +4,7 @@ import contextlib
 import functools
 import platform
 import struct
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ _TARGETS = {
 # llvmlite's `add_..._pass`, in order. The back end moves invariants out of loops by itself.
 _PASSES = "sroa", "instruction_combine", "simplify_cfg"
 _FUNCTIONS_SHARE = 0.05  # of a program's lines, from which latency matters more than spills
+_switch_lock = threading.Lock()  # so that the same IR always gives the same code
 
 
 @functools.cache
@@ -107,6 +109,7 @@ def _emitted(text: str, name: str, emit: str = "emit_object") -> Any:
     # A context never frees its constants, and the global one is Numba's too.
     with (
         machine,
+        _switch_lock,
         _keeping_chains_interleaved(text),
         llvm.create_context() as context,
         llvm.parse_assembly(header + text, context) as module,
@@ -124,7 +127,8 @@ def _emitted(text: str, name: str, emit: str = "emit_object") -> Any:
 def _keeping_chains_interleaved(text: str) -> Iterator[None]:
     """To save registers, LLVM runs a block's vectors through a long function one after another.
 
-    The CPU cannot look far enough ahead to overlap them. The only switch is the whole process's.
+    The CPU cannot look far enough ahead to overlap them. The only switch is the whole process's:
+    meanwhile it also changes how Numba's code is scheduled, but not what that computes.
     """
     in_functions = text.count("@llvm.fma.") + text.count("@llvm.fshl.")
     # LLVM exits on an option that it does not know.

@@ -54,7 +54,8 @@ class Memory:
     strides: Shape  # in numbers, and 0 for an axis of size 1
     is_constant: bool = False
     apart: int = 1  # the distance between lanes
-    # The offset and the value of the last store, which a load would have to wait for.
+    # The offset and the value of the last store, which a load would have to wait for. With or
+    # without them it is the same memory.
     last: tuple[ir.Variable, ir.Variable] | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
@@ -92,7 +93,10 @@ class Memory:
         return dataclasses.replace(self, last=last)
 
     def exchange(self, packed: "Memory") -> None:
-        """Copies an operand to `packed`, or that to a result, where lanes lie one after another."""
+        """Copies a constant to `packed`, or else that to a result, transposing the rows.
+
+        This must be a block's view of a dense array `[T, rows, ...]` or `[rows, T, ...]`.
+        """
         size, lanes = self.apart, self.lanes
         count = math.prod(self.shape) // size
         own = Memory(self.pointer, (count, lanes, size), self._held, 1, (self.strides[0], size, 1))

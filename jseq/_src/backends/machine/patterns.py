@@ -1,4 +1,4 @@
-"""Finds what a step can do faster than its equations say. A wrong guess costs only time."""
+"""Finds what a step can do faster than its equations say."""
 
 import collections
 import itertools
@@ -17,7 +17,10 @@ _ORDERED = primitives.names_of(Kind.WRITE, Kind.CONTROL)  # Earlier, they might 
 
 
 def read_back(settings: Parameters) -> list[bool]:
-    """For each array of a carry, whether a step reads the one element that the last one wrote."""
+    """For each array of a carry, whether a step reads the one element that the last one wrote.
+
+    A wrong guess costs only time.
+    """
     body = jaxprs.opened(jaxprs.loop_body(settings))
     carry = jaxprs.cut(body.invars, *jaxprs.loop_counts(settings))[1]
     # What each index is when the counter is 0 and 1.

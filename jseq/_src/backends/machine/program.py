@@ -76,6 +76,7 @@ class MachineLoop:
         """The xs that XLA has with their first two axes the other way round."""
         body = jaxprs.opened(jaxprs.loop_body(settings))
         flags = [a in jaxprs.hints_on(body).swapped for a in body.invars for _ in dtypes_of(a.aval)]
+        # From the end, since the arrays that simplifying has captured come first.
         return set(itertools.compress(self.body.invars[::-1], flags[::-1]))
 
     def __call__(self, operands: Sequence[Array], types: Sequence[ShapedArray]) -> list[Array]:
@@ -106,9 +107,14 @@ class _Written:
         apart = (a for a in ends if fastest[a] != vector_axis(a.aval.shape, 0))
         copied = _within(2 * loop.spare_bytes, (a for a in apart if a not in self._exchanged))
         self._orders = {a: order_with_last(a.aval.shape, fastest[a]) for a in copied}
-        # XLA cancels a second swap.
+        # Swapping these back undoes `vmap`'s transposition, so XLA copies nothing.
         self._orders |= {a: [1, 0, *range(2, a.aval.ndim)] for a in self._exchanged & loop.swapped}
         with ir.Code(linker.vector_bytes(), long_axis) as self.code:
+            largest = max(_sizes_made_in(body), default=0)
+            self.code.hides_latency = (self.lanes if rows.axes else largest // 2) > loop.width
+            # On single numbers, the library's tables beat a long series.
+            sizes = _sizes_made_in(body, "log", "pow")
+            self.code.calls_library = not rows.axes and max(sizes, default=0) == 1
             task = Value("%task", I64)
             start, end = (n * blocks / self.tasks for n in (task, task + 1))
             with ir.counted(end, start) as block:
@@ -223,7 +229,10 @@ class _Written:
 
 
 def _to_exchange(loop: MachineLoop, rows: Rows) -> list[Atom]:
-    """Between the two loops of a gradient, XLA's transpositions cancel."""
+    """The xs and ys that a block should transpose for itself.
+
+    Those of a gradient's two loops are left to XLA, where one's transposition undoes the other's.
+    """
     (scan,) = loop.body.eqns
     fixed, carried = jaxprs.loop_counts(scan.params)
     stacks = (*scan.invars[fixed + carried :], *scan.outvars[carried:])
@@ -249,13 +258,8 @@ def _vectors_for(body: Body, rows: Rows, lanes: int) -> int:
     held = sum(var.aval.size / (rows.size if var in rows.axes else 1) for var in carry)
     most = 1 if _is_long(body) else 4 if held <= _FEW_REGISTERS else 2
     steps = loop.params.get("length", costs.WHILE_STEPS)
-    made = (
-        var.aval.size
-        for one in jaxprs.equations_in(jaxprs.loop_body(loop.params))
-        for var in one.outvars
-    )
     # If a second thread would pay, it needs a block of its own.
-    blocks = 2 if steps * sum(made) / lanes > _WORK_OF_A_THREAD / 10 else 1
+    blocks = 2 if steps * sum(_sizes_made_in(body)) / lanes > _WORK_OF_A_THREAD / 10 else 1
     return next((n for n in (4, 2) if n <= most and rows.size >= blocks * n * lanes), 1)
 
 
@@ -275,6 +279,13 @@ def _long_axis(body: Body, lanes: int) -> int:
     options = sorted({size for shape in shapes for size in shape if size >= lanes})
     best = min(options, key=vectors_for_each_element, default=0)
     return best if 1.25 * vectors_for_each_element(best) < vectors_for_each_element(0) else 0
+
+
+def _sizes_made_in(body: Body, *names: str) -> list[int]:
+    """By the step's equations of these names, or by all."""
+    step = jaxprs.equations_in(jaxprs.loop_body(body.eqns[0].params))
+    chosen = (one for one in step if not names or one.primitive.name in names)
+    return [var.aval.size for one in chosen for var in one.outvars]
 
 
 def _is_long(body: Body) -> bool:
