@@ -62,6 +62,7 @@ def test_stacks_directions_and_flags_are_near_the_oracle(kind):
 
 
 @pytest.mark.kernel
+@pytest.mark.quick(4)
 @pytest.mark.parametrize("hidden", [38, 48])
 @pytest.mark.parametrize("kind, structure, options", VARIANTS)
 def test_a_variant_is_near_the_oracle_and_its_rows_are_apart(kind, structure, options, hidden):

@@ -138,6 +138,7 @@ def test_half_precision_and_odd_sizes_are_packed(kind, steps, hidden, dtype):
 
 
 @pytest.mark.kernel
+@pytest.mark.quick(6)
 @pytest.mark.parametrize("batch, hidden", [(3, HIDDEN), (1, 48), (2, 300)])
 @pytest.mark.parametrize("kind, structure, options", harness.VARIANTS)
 def test_a_variant_is_packed_too(kind, structure, options, batch, hidden):

@@ -44,6 +44,7 @@ def assert_slope_conforms(function, reference, args):
     assert_close(oracle.dot(gradients, direction), slope, 1e-4)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("kind", FUSED_KINDS)
 @pytest.mark.parametrize(
     "shape, structure, reverse",

@@ -30,6 +30,7 @@ def assert_conforms(args, flags, reverse=False, tolerance=1e-5):
     assert_near(program(args, cotangents, flags), expected, tolerance)
 
 
+@pytest.mark.quick(4)
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("constant", [False, True])
 @pytest.mark.parametrize("batch, width", [((), 1), ((7,), 3), ((2, 4), 32)])

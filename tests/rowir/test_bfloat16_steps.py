@@ -20,6 +20,7 @@ def fused(function):
     return jax.jit(jseq.fuse(function, implementation="native"))
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("stored", [np.float32, HALF])
 @pytest.mark.parametrize("rows, hidden", [(3, 21), (8, 48)])
 @pytest.mark.parametrize("cell", [nn.OptimizedLSTMCell, nn.GRUCell])

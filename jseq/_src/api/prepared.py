@@ -35,7 +35,7 @@ def prepare(params: Params | Prepared | FlaxLayer, *, dtype: DTypeLike | None = 
             `x` and `h` too. The rest is then float32, and has no gradient in the parameters.
 
     Returns:
-        An opaque tree of arrays.
+        An opaque tree of arrays, whose matrices have changed their shape.
 
     Raises:
         ValueError: if int8 cannot hold one of the matrices well. If the parameters are traced, it

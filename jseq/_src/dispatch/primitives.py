@@ -74,10 +74,14 @@ class _Operation:
         primitive.multiple_results = True
         primitive.def_impl(self._run_eagerly)
         primitive.def_abstract_eval(self._abstract_results)
-        for platform in ("cpu", None):  # A program for several platforms gets a branch for each.
-            # A rule that JAX caches cannot see which of its operands are constants.
-            rule = functools.partial(self._lower)
-            mlir.register_lowering(primitive, rule, platform, cacheable=False)
+        # A rule that JAX caches cannot see which of its operands are constants.
+        mlir.register_lowering(primitive, self._lower, cacheable=False)
+        # A program for several platforms gets a branch for each, which JAX makes only if it caches.
+        self._branching = Primitive(f"{name}_by_platform")
+        self._branching.multiple_results = True
+        self._branching.def_abstract_eval(self._abstract_results)
+        for platform in ("cpu", None):
+            mlir.register_lowering(self._branching, functools.partial(self._lower_one), platform)
         batching.primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._jvp_of_definition
         pe.dce_rules[primitive] = _drop_unused_results
@@ -109,6 +113,11 @@ class _Operation:
         ]
 
     def _lower(self, context: Any, *leaves: Any, call: _Call) -> Any:
+        if len(notes.Target.of(context).platforms) == 1:
+            return self._lower_one(context, *leaves, call=call)
+        return mlir.lower_fun(self._branching.bind)(context, *leaves, call=call)
+
+    def _lower_one(self, context: Any, *leaves: Any, call: _Call) -> Any:
         avals = [jax.core.ShapedArray(a.shape, a.dtype) for a in context.avals_in]
         platforms, reason, is_one_device, _ = notes.Target.of(context)
         layer = call.operands.unflatten(avals)[0]
