@@ -197,3 +197,34 @@ def test_a_failure_of_the_generator_leaves_the_loop_plain(module, name, monkeypa
         assert_close(jax.jit(jseq.fuse(made()))(x), jax.jit(made())(x), 1e-4)
     with pytest.raises(ZeroDivisionError):
         jax.jit(jseq.fuse(made(), implementation=Way.MACHINE_CODE))(x)
+
+
+def least_of_each_pair(a):
+    return jnp.full_like(a, 9).at[:, np.arange(a.shape[1]) // 2].min(a) % 9
+
+
+def greatest_by_its_index(a):
+    return jnp.where(a == jnp.take_along_axis(a, a.argmax(1, keepdims=True), 1), a, 0)
+
+
+@pytest.mark.parametrize(
+    "way, choose",
+    [
+        (Way.MACHINE_CODE, least_of_each_pair),
+        (Way.MACHINE_CODE, greatest_by_its_index),
+        (Way.KERNEL, greatest_by_its_index),
+    ],
+)
+def test_a_gradient_finds_the_element_that_was_looked_up(way, choose):
+    x = np.random.default_rng(0).normal(size=(30, 48, 6)).astype(np.float32)
+
+    def loss(x):
+        def step(h, x):
+            wave = jnp.sin(x + 0.1 * h)
+            a = 1 + (part := 0.4 * wave)
+            return 0.5 * h + part, choose(a * x + h)
+
+        return (lax.scan(step, x[0], x)[1] ** 2).sum()
+
+    gradient = run_on(way, jax.grad(jseq.fuse(loss, implementation=way)), x)
+    assert_close(gradient, jax.grad(loss)(x), 1e-4)

@@ -9,7 +9,6 @@ import jax
 from jax import Array
 from jax.core import ShapedArray
 from jax.experimental import checkify
-from jax.extend.core import Primitive
 
 from jseq._src.backends import costs
 from jseq._src.backends.machine.program import MachineLoop
@@ -19,6 +18,9 @@ from jseq._src.jax_utils.jaxpr_types import Body, Parameters
 from jseq._src.loops import memory
 from jseq._src.loops.loop import Loop
 from jseq._src.loops.route import Moving, Route
+
+_LOOK_UPS = primitives.names_of(primitives.Kind.READ)
+_COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 
 
 class AsMachineCode(Route):
@@ -53,6 +55,9 @@ class AsMachineCode(Route):
             settings["length"],
             settings["reverse"],
         )
+        # A backward function's comparisons cannot be kept: see `_recomputing`.
+        if jaxprs.has_primitive(body, "custom_vjp_call") and _looks_up_a_result(loop.body):
+            return settings
         with self._as_when_made():
             may_repeat = not _is_under_checkify() and not sharded_types.within_shard_map_of(
                 body.in_avals, lambda: _has_rule_with_effect(loop.body)
@@ -66,8 +71,14 @@ class AsMachineCode(Route):
     @functools.cached_property
     def _recomputing(self) -> object:
         body = self._settings["jaxpr"]
+        # Normal draws are slow to repeat, and repeating a look-up would keep its whole array.
+        kept = {memory.NORMAL_DRAW, *_LOOK_UPS}
+        # The two loops may round differently, so no test may compare kept and repeated values.
+        kept.update(_COMPARISONS if _looks_up_a_result(jaxprs.opened(body)) else ())
         step = jax.checkpoint(
-            lambda *a: jaxprs.evaluated(body, a), prevent_cse=False, policy=_is_kept
+            lambda *a: jaxprs.evaluated(body, a),
+            prevent_cse=False,
+            policy=lambda primitive, *_, **__: primitive.name in kept,
         )
         return sharded_types.within_shard_map_of(
             body.in_avals, lambda: jax.make_jaxpr(step)(*body.in_avals)
@@ -90,6 +101,12 @@ def _is_under_checkify() -> bool:
     return inspect.getfile(checkify.checkify) in source_lines.calling_files()
 
 
-def _is_kept(primitive: Primitive, *_: object, **__: object) -> bool:
-    """Normal draws are slow to repeat, and repeating a look-up would keep its whole array."""
-    return primitive.name in (*primitives.names_of(primitives.Kind.READ), memory.NORMAL_DRAW)
+def _looks_up_a_result(body: Body) -> bool:
+    """Whether it reads floats that the step has made, as the slope of `.at[].min` does."""
+    given = {*body.invars, *body.constvars}
+    return any(
+        one.primitive.name in (*_LOOK_UPS, "scatter-min", "scatter-max")
+        and jaxprs.is_differentiable(one.outvars[0].aval)
+        and (one.primitive.name not in _LOOK_UPS or jaxprs.variables_in(one.invars[:1]) - given)
+        for one in jaxprs.equations_with_rules(body)
+    )
