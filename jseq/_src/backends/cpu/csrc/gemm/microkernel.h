@@ -216,12 +216,18 @@ JSEQ_INLINE void Tile(const Block& block, const float* const (&a)[kRows], float*
         const float* scales = column_scales + at + at / kStrip * kStrip;
         const V dot = __builtin_convertvector(BitCast<Integers<kLanes>>(sums[i][j]), V);
         const V total = dot + zero * Load<V>(scales + kStrip);
-        // Which columns have a fused multiply-add must not depend on the tile, and so on the rows.
-        if (j < kVectors - kStripVectors || at + kLanes <= width) {
-          Store(row + at, MultiplyAdd(Load<V>(addend + at), total * step, Load<V>(scales)));
-        } else if (at < width) {
-          StoreSum(row + at, total * step * Load<V>(scales), addend + at, width - at);
-        }
+        const bool is_cut = j >= kVectors - kStripVectors && at + kLanes > width;
+        if (is_cut && at >= width) break;
+        float padded[kLanes] = {};
+        if (is_cut) StoreSum(padded, V{}, addend + at, width - at);
+        V sum = Load<V>(is_cut ? padded : addend + at);
+        // GCC would fuse this only in some tiles, and a row's result would then depend on B.
+#if defined(__aarch64__) && !defined(JSEQ_WIDEST)
+        asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(total * step), "w"(Load<V>(scales)));
+#else
+        sum = MultiplyAdd(sum, total * step, Load<V>(scales));
+#endif
+        is_cut ? StoreSum(row + at, sum, nullptr, width - at) : Store(row + at, sum);
       }
     }
     return;
