@@ -9,7 +9,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-SECONDS = 0.06  # for each program
+ROUNDS, SECONDS = 5, 0.015  # for each program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,12 +48,14 @@ def assert_agree(calls):
 
 def seconds_of(calls, wait=jax.block_until_ready):
     """The 20th percentile of each one's times."""
-    times, end = [[] for _ in calls], time.perf_counter() + SECONDS * len(calls)
-    while len(times[0]) < 7 or time.perf_counter() < end:
+    times = [[] for _ in calls]
+    for _ in range(ROUNDS):
         for call, own in zip(calls, times, strict=True):
-            start = time.perf_counter()
-            wait(call())
-            own.append(time.perf_counter() - start)
+            wait(call())  # This one finds the caches and the heap as another program left them.
+            end = time.perf_counter() + SECONDS
+            while (start := time.perf_counter()) < end:
+                wait(call())
+                own.append(time.perf_counter() - start)
     return [float(np.percentile(own, 20)) for own in times]
 
 

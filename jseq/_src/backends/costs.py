@@ -27,8 +27,8 @@ _SCALAR_COST = 30  # An operation that costs this much is not vectorised.
 _WIDEST = 16  # lanes. In narrower vectors, the kernel's elements count for more.
 _KERNELS_LEAST_STEP = 80, 250  # nanoseconds, in inference and in training
 WHILE_STEPS, INNER_WHILE_STEPS = 100, 4  # guesses
-# Where machine code is expected to tie with the scan, it mostly wins, and by much on older JAX.
-_LEAST_GAIN = {Way.MACHINE_CODE: 1.0, Way.KERNEL: 1.25}
+# Where machine code is expected to gain a little, it mostly does, and much on older JAX.
+_LEAST_GAIN = {Way.MACHINE_CODE: 1.1, Way.KERNEL: 1.25}
 
 
 class XlaWork(NamedTuple):
@@ -82,6 +82,7 @@ class MachineWork(NamedTuple):
     # For each thread.
     instructions: float = 0
     in_products: float = 0  # more of them, which wait for nothing
+    uncached: float = 0  # the vectors that those load from beyond the first level of cache
     # For the call.
     streamed: float = 0  # the bytes of its operands and results
     transposed: float = 0  # those that XLA copies, to have the rows last
@@ -96,34 +97,35 @@ Work = XlaWork | KernelWork | MachineWork
 RATES: tuple[dict[Way, Any], dict[Way, Any]] = (
     {
         Way.SCAN: XlaWork(
-            operations=1.4, launches=3.4, elements=0.029, ragged=0.047, nonlinear=0.18, series=0.2,
-            scalars=0.84, moved=0.031, reduced=0.043, searched=1.6, random_bits=1.7, products=63,
-            multiply_adds=0.0031, weights=0.064, by_vector=0.068, along=0.86, across=0.052,
+            operations=0.68, launches=6.1, elements=0.029, ragged=0.055, nonlinear=0.16,
+            series=0.14, scalars=0.67, moved=0.055, reduced=0.048, searched=1.8, random_bits=3,
+            products=330, multiply_adds=0.0092, weights=0.0066, by_vector=0.073, along=1.3,
+            across=0.07,
         ),
         Way.MACHINE_CODE: MachineWork(
-            instructions=0.094, in_products=0.023, streamed=0.013, transposed=0.041, calls=2000,
-            threads=18000,
+            instructions=0.091, in_products=0.022, uncached=0.23, streamed=0.0063, transposed=0.037,
+            calls=2300, threads=14000,
         ),
         Way.KERNEL: KernelWork(
-            instructions=4.1, row_instructions=1.1, elements=0.014, scalars=2.6, terms=0.03,
-            lines=1.6, ragged_lines=1.1, alone=0.012, inputs=0.067, state=0.0067, products=42,
-            multiply_adds=0.0043, weights=0.017, calls=8200, packed=0.073,
+            instructions=4.2, row_instructions=1.9, elements=0.0075, scalars=2.5, terms=0.036,
+            lines=0.91, ragged_lines=2.2, alone=0.015, inputs=0.068, state=0.06, products=57,
+            multiply_adds=0.004, weights=0.031, calls=5800, packed=0.08,
         ),
     },
     {
         Way.SCAN: XlaWork(
-            operations=6.2, launches=11, elements=0.044, ragged=0.11, nonlinear=0.9, series=0.45,
-            moved=0.2, searched=2.5, products=55, multiply_adds=0.01, weights=0.68, by_vector=0.23,
-            along=4.9, across=0.075,
+            operations=5.7, launches=11, elements=0.043, ragged=0.062, nonlinear=0.87, series=0.6,
+            scalars=0.25, moved=0.21, searched=2.6, products=120, multiply_adds=0.01, weights=0.51,
+            by_vector=0.21, along=3.1, across=0.059,
         ),
         Way.MACHINE_CODE: MachineWork(
-            instructions=0.27, in_products=0.26, streamed=0.073, transposed=0.14, calls=12000,
-            threads=17000,
+            instructions=0.26, in_products=0.21, uncached=0.62, streamed=0.045, transposed=0.17,
+            calls=12000, threads=5500,
         ),
         Way.KERNEL: KernelWork(
-            instructions=5.6, row_instructions=5.2, elements=0.026, scalars=10, terms=0.089,
-            lines=3.7, ragged_lines=3.8, alone=0.028, inputs=0.03, state=0.44, products=94,
-            multiply_adds=0.019, weights=0.034, calls=31000, packed=0.087,
+            instructions=5.4, row_instructions=4.9, elements=0.025, scalars=9.7, terms=0.073,
+            lines=2.7, ragged_lines=3.7, alone=0.033, inputs=0.12, state=0.29, products=120,
+            multiply_adds=0.015, weights=0.028, calls=32000, packed=0.087,
         ),
     },
 )

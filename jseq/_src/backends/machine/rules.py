@@ -16,6 +16,7 @@ from jseq._src.backends.machine.ir import BOOL, I32, I64, U64, Value
 from jseq._src.backends.machine.memory import Index, Memory, vector_axis
 from jseq._src.core.checks import Shape
 
+_CACHE_BYTES = 32 << 10
 _TILE = 8  # sums that are made together, to share an operand and to hide latency
 _FEW_TERMS = 4
 
@@ -241,7 +242,10 @@ def _product(like: Kind, *operands: Tensor, dimension_numbers: Any, **_: Any) ->
                 one.at(_interleaved(len(one.shape), (*own, *inner), (*index[:batch], *k), free))
                 for one, own, inner, free in sides
             )
-            return add(total, multiply(a, b))
+            product = add(total, multiply(a, b))
+        with ir.code().counted_as("uncached"):
+            ir.code().add_work(sum(map(_misses_cache, (left, right), (a, b))))
+        return product
 
     terms = tuple(left.shape[n] for n in summed[0])
     is_along = all(
@@ -250,6 +254,11 @@ def _product(like: Kind, *operands: Tensor, dimension_numbers: Any, **_: Any) ->
     return _folded(
         like, terms, ir.constant(0, like.dtype), step, [left, right], add if is_along else None
     )
+
+
+def _misses_cache(operand: Tensor, loaded: Value) -> bool:
+    """Whether that is a whole vector of an array too large for the first level."""
+    return loaded.lanes > 1 and operand.size * operand.lanes * operand.dtype.itemsize > _CACHE_BYTES
 
 
 def _clamped(start: Value, last: int) -> tuple[int | Value, Value]:
