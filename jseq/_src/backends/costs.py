@@ -107,9 +107,9 @@ RATES: tuple[dict[Way, Any], dict[Way, Any]] = (
             calls=2300, threads=14000,
         ),
         Way.KERNEL: KernelWork(
-            instructions=4.2, row_instructions=1.9, elements=0.0075, scalars=2.5, terms=0.036,
-            lines=0.91, ragged_lines=2.2, alone=0.015, inputs=0.068, state=0.06, products=57,
-            multiply_adds=0.004, weights=0.031, calls=5800, packed=0.08,
+            instructions=4.2, row_instructions=1.5, elements=0.014, scalars=2.5, terms=0.03,
+            lines=1.3, ragged_lines=1.6, alone=0.015, inputs=0.068, state=0.06, products=50,
+            multiply_adds=0.004, weights=0.02, calls=7000, packed=0.076,
         ),
     },
     {
