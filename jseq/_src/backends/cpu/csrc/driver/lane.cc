@@ -1,8 +1,14 @@
 #include "driver/lane.h"
 
+#include <chrono>
 #include <cstring>
 
 namespace jseq {
+
+using Clock = std::chrono::steady_clock;
+// The latest streak of calls, with pauses so short that the pool's threads spin through them.
+static std::atomic<Clock::time_point> streak_began{Clock::time_point{}}, streak_ended{Clock::now()};
+constexpr std::chrono::microseconds kLongestPause{100}, kStreakWorthWaking{200};
 
 void Lane::RunAll(const Call& call, const Threads& threads, const std::vector<Lane*>& lanes) {
   Sequences sequences;
@@ -33,7 +39,12 @@ void Lane::RunAll(const Call& call, const Threads& threads, const std::vector<La
   }
   sequences.Deal(call.timeline, call.plan.row_groups);
   const auto run = [&](int index, Team& team) { lanes[index]->Run(sequences, team); };
-  RunLanes(threads, lanes.size(), call.plan.TeamSize(), std::cref(run));
+  const auto now = Clock::now();
+  if (now - streak_ended.load() > kLongestPause) streak_began = now;
+  // The plan stays the same, and so do the results' bits.
+  const bool is_alone = call.plan.is_brief && now - streak_began.load() < kStreakWorthWaking;
+  RunLanes(is_alone ? Threads{} : threads, lanes.size(), call.plan.TeamSize(), std::cref(run));
+  streak_ended = Clock::now();
   if (summed == 0) return;
   const int shares = SummingThreads(summed, threads.count);
   RunLanes(threads, shares, 1, [&](int share, Team&) {

@@ -49,7 +49,9 @@ struct Extremes {
 
 // Stores the low byte of each lane, which must be within int8's range.
 JSEQ_INLINE void StoreBytes(char* to, Integers<kLanes> values) {
-#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(JSEQ_WIDEST)
+#if defined(__AVX512F__)  // GCC would convert the lanes one by one.
+  _mm_storeu_si128((__m128i*)to, _mm512_maskz_cvtepi32_epi8(kAll, (__m512i)values));
+#elif defined(__AVX2__) && !defined(JSEQ_WIDEST)
   const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values),
                                          _mm256_extracti128_si256((__m256i)values, 1));
   _mm_storel_epi64((__m128i*)to, _mm_packs_epi16(halves, halves));

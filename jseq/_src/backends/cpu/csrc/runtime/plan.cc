@@ -8,7 +8,7 @@ namespace jseq {
 namespace {
 
 // Costs are in multiply-adds, of which a core does 50 to 100 in a nanosecond.
-constexpr double kWakeCost = 500000;    // of waking a thread
+constexpr double kThreadCost = 800000;  // of calling in a thread that is awake
 constexpr Index kBarrierCost = 40000;   // of a team's barrier, once in each step
 constexpr Index kComputeBoundRows = 4;  // with fewer rows, a product waits for its weights
 
@@ -27,11 +27,12 @@ struct Load : Timeline {
   Index step_weights = 0;       // multiply-adds inside the recurrence
   Index chunk_weights = 0;      // multiply-adds outside it, a chunk at a time
   Index summed_weights = 0;     // weights whose gradients are summed
-  Index row_elements = 0;       // elements that a program's other operations compute
+  Index row_elements = 0;       // elements that the cell's other operations compute
   Index slot_floats = 0;        // floats kept until the chunk's end
   Index strips = 1;             // strips of columns that a team can share out
   bool has_tall_bands = false;  // which read weights in place nearly as fast as packed ones
   bool is_int8 = false;
+  Index at_once = 1;  // multiply-adds for the cost of one
 };
 
 Load LoadOf(const Layer& layer, bool backward) {
@@ -40,6 +41,7 @@ Load LoadOf(const Layer& layer, bool backward) {
   load.step_weights = layer.hidden * units;
   load.chunk_weights = layer.inputs * units;
   load.summed_weights = backward ? load.step_weights + load.chunk_weights : 0;
+  load.row_elements = 8 * units;
   load.slot_floats = 4 * layer.hidden;
   load.strips = CeilDiv(layer.hidden, kStrip);
   return load;
@@ -47,6 +49,7 @@ Load LoadOf(const Layer& layer, bool backward) {
 
 void SetFormat(const Routines& routines, Dtype weights, Load& load) {
   load.is_int8 = weights == Dtype::kInt8;
+  load.at_once = !load.is_int8 ? 1 : routines.has_int8_dots ? 4 : 2;
   const bool dots = routines.has_dots && weights == Dtype::kBfloat16;
   load.has_tall_bands = routines.has_tall_bands && SuitsTallBand(BytesOf(weights), dots);
 }
@@ -54,20 +57,17 @@ void SetFormat(const Routines& routines, Dtype weights, Load& load) {
 // The room that the recurrent weights take in a cache.
 Index StepFloats(const Load& load) { return CeilDiv(load.step_weights, load.is_int8 ? 4 : 1); }
 
-// The greater of the arithmetic, which int8 at least halves, and the time to read the weights.
+// The greater of the arithmetic and the time to read the weights.
 Index StepCost(const Load& load, Index rows) {
-  return std::max(rows * load.step_weights / (load.is_int8 ? 2 : 1),
+  return std::max(rows * load.step_weights / load.at_once,
                   (kComputeBoundRows - 1) * StepFloats(load));
 }
 
-// Threads are woken one by one, so n of them pay off once the work is n squared wake-ups.
-Index UsefulThreads(const Load& load, int threads) {
-  const int products = load.summed_weights ? 2 : 1;
+double CallCost(const Load& load) {
   const double slots = std::max(load.steps * load.rows, kComputeBoundRows - 1);
-  const double cost = slots * (load.chunk_weights + kElementCost * load.row_elements) +
-                      static_cast<double>(load.steps) * StepCost(load, load.rows);
-  const double useful = std::sqrt(cost * load.directions * products / kWakeCost);
-  return static_cast<Index>(std::clamp<double>(useful, 1, threads));
+  const Index each = load.chunk_weights / load.at_once + kElementCost * load.row_elements;
+  const double cost = slots * each + static_cast<double>(load.steps) * StepCost(load, load.rows);
+  return cost * load.directions * (load.summed_weights ? 2 : 1);
 }
 
 // Directions and groups of rows need no barrier at each step, but every lane reads all the
@@ -130,8 +130,11 @@ Index BackwardSlots(const Load& load, const Plan& plan) {
 
 // `products` is how many steps multiply by the state.
 Plan PlanChunks(const Load& load, int threads, bool long_chunks, Index products) {
-  const Index useful = UsefulThreads(load, threads);
+  // Threads are called in one by one, so n more pay off once the work is n squared times that.
+  const double work = CallCost(load) / kThreadCost;
+  const auto useful = static_cast<Index>(std::min<double>(1 + std::sqrt(work), threads));
   Plan plan = Split(load, useful);
+  plan.is_brief = work < 5;
   const Index rows = CeilDiv(load.rows, plan.row_groups), slots = load.steps * rows;
   CutChunks(load, long_chunks ? BackwardSlots(load, plan) : ForwardSlots(load, plan, slots), plan);
   // A step too small to share may leave threads idle.

@@ -35,6 +35,7 @@ struct Plan {
   // With a single part, whether a second thread does the work between chunks while the first runs
   // the steps.
   bool works_ahead;
+  bool is_brief;  // whether one thread would be done before a sleeping one could help
 
   int TeamSize() const { return parts + works_ahead; }
   Range Units(Index hidden, int part) const { return Share(hidden, parts, part, kStrip); }
