@@ -99,7 +99,7 @@ RATES: tuple[dict[Way, Any], dict[Way, Any]] = (
         Way.SCAN: XlaWork(
             operations=0.68, launches=6.1, elements=0.029, ragged=0.055, nonlinear=0.16,
             series=0.14, scalars=0.67, moved=0.055, reduced=0.048, searched=1.8, random_bits=3,
-            products=330, multiply_adds=0.0092, weights=0.0066, by_vector=0.073, along=1.3,
+            products=200, multiply_adds=0.006, weights=0.035, by_vector=0.073, along=1.3,
             across=0.07,
         ),
         Way.MACHINE_CODE: MachineWork(

@@ -36,6 +36,7 @@ class Equation(Protocol):
 class Body(Protocol):
     """An open jaxpr."""
 
+    constvars: list[Atom]
     invars: list[Atom]
     outvars: list[Atom]
     eqns: Sequence[Equation]

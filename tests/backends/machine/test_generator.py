@@ -387,7 +387,7 @@ def test_rows_that_index_themselves_go_through_the_loop_apart():
         index = jnp.arange(len(h)), n
         return h.at[index].set(h[index] + 1), None
 
-    h, _, ns = drawn(64, 5)
+    h, _, ns = drawn(160, 5)
     with mock.patch.object(call, "run", wraps=call.run) as run:
         assert_as_plain(lambda h, ns: lax.scan(step, h, ns), h, ns)
     assert run.call_args.kwargs["tasks"] > 1

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class Tensor:
     # The memory that it reads and that can change, and whether it does so only at the same index.
     reads: Mapping[str, bool] = dataclasses.field(default_factory=dict)
     memory: Memory | None = None  # if it is all of that
-    elements: np.ndarray | None = None  # if it is in registers
+    elements: Any = None  # a NumPy array of values, if it is in registers
 
     @property
     def size(self) -> int:
@@ -118,7 +118,7 @@ def in_memory(memory: Memory) -> Tensor:
     return Tensor(memory.shape, memory.dtype, memory.lanes, memory.load, 0, reads, memory)
 
 
-def in_registers(elements: np.ndarray, dtype: np.dtype, lanes: int) -> Tensor:
+def in_registers(elements: Any, dtype: np.dtype, lanes: int) -> Tensor:
     later = ir.code().placeholder()
 
     @functools.cache
@@ -134,7 +134,7 @@ def in_registers(elements: np.ndarray, dtype: np.dtype, lanes: int) -> Tensor:
     def at(index: Index) -> Value:
         if any(isinstance(i, Value) for i in index):
             return looked_up(index)
-        return elements[index]  # type: ignore[index, return-value]
+        return elements[index]
 
     def looked_up(index: Index) -> Value:
         index = tuple(

@@ -346,7 +346,6 @@ def _updated(
                 with ir.when(exists):
                     memory.store(target, new)
         return a
-    assert a.elements is not None
     elements = a.elements.copy()
     for index in np.ndindex(updates.shape):
         target, exists = place(index)

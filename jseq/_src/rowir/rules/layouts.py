@@ -34,9 +34,8 @@ def _broadcast(equation: Any, axes: Axes, ids: Ids) -> list[Rowwise]:
     kept = equation.params["broadcast_dimensions"]
     axes = tuple(int(kept[axis]) for axis in axes)
     shape = _result_shape(equation, axes)
-    spread = np.expand_dims(
-        ids.transpose(np.argsort(kept)), [axis for axis in range(len(shape)) if axis not in kept]
-    )
+    added = tuple(axis for axis in range(len(shape)) if axis not in kept)
+    spread = np.expand_dims(ids.transpose(np.argsort(kept)), added)
     return [Rowwise(np.broadcast_to(spread, shape), axes)]
 
 
