@@ -25,6 +25,7 @@ from jseq._src.rowir.traced_step import TracedStep
 _SCALAR_IN_XLA = {"sin", "cos", "atan", "erfc", "erf_inv", "lgamma", "digamma"}
 _SCALAR_COST = 30  # An operation that costs this much is not vectorised.
 _WIDEST = 16  # lanes. In narrower vectors, the kernel's elements count for more.
+_XLAS_LANES = 8  # XLA vectorises a longer row in pieces of at most this many floats.
 _KERNELS_LEAST_STEP = 80, 250  # nanoseconds, in inference and in training
 WHILE_STEPS, INNER_WHILE_STEPS = 100, 4  # guesses
 # Where machine code is expected to gain a little, it mostly does, and much on older JAX.
@@ -236,7 +237,8 @@ def _work_of(equation: Any, varies: list[bool]) -> XlaWork:
     given = [getattr(a.aval, "size", 1) for a in equation.invars]
     shape = getattr(equation.outvars[0].aval, "shape", ()) if equation.outvars else ()
     *rows, width = [n for n in shape if n > 1] or [1]
-    ragged = math.prod(rows) * (width % _lanes())
+    lanes = min(_lanes(), _XLAS_LANES) if width > _XLAS_LANES else _lanes()
+    ragged = math.prod(rows) * (width % lanes)
     if name == "dot_general":
         larger = int(given[1] > given[0])
         side, matrix = dot_general.sides_of(equation)[larger], equation.invars[larger].aval
