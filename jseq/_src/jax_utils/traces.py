@@ -8,6 +8,7 @@ from jax.extend.core import take_current_trace
 Trace = Any
 EVALUATING, STAGING, SPLITTING = "EvalTrace", "DynamicJaxprTrace", "JaxprTrace"
 FORWARD_MODE, REVERSE_MODE, MAPPING = "JVPTrace", "LinearizeTrace", "BatchTrace"
+_MOST_BETWEEN_SWAPS = 8  # operations
 
 
 def kind_of(trace: Trace) -> str:
@@ -40,9 +41,29 @@ def _traced_for() -> set[str | None]:
 
 
 def is_swapped(array: Any) -> bool:
-    """Whether it is being staged as another with its first two axes swapped, as `vmap` does."""
+    """Whether it is being staged as another with its first two axes swapped, as `vmap` does.
+
+    Not if that one has just been swapped itself, as a mapped loop's ys are: XLA cancels the pair.
+    """
+    if not _is_swap(array):
+        return False
+    sources = _operands_of(array)
+    shape = sources and sources[0].shape
+    for _ in range(_MOST_BETWEEN_SWAPS):
+        if any(map(_is_swap, sources)):
+            return False
+        earlier = {id(b): b for a in sources for b in _operands_of(a)}
+        sources = [a for a in earlier.values() if getattr(a, "shape", None) == shape]
+    return True
+
+
+def _is_swap(array: Any) -> bool:
     order = getattr(getattr(array, "parent", None), "params", {}).get("permutation")
     return order is not None and tuple(order) == (1, 0, *range(2, len(order)))
+
+
+def _operands_of(array: Any) -> list[Any]:
+    return getattr(getattr(array, "parent", None), "in_tracers", [])
 
 
 def _outwards_from(trace: Trace) -> Iterator[Trace]:

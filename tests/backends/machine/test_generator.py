@@ -261,6 +261,17 @@ def test_xla_does_not_transpose_rows_that_come_before_time():
         )
 
 
+def test_one_mapped_loop_reads_anothers_ys_as_they_were_written():
+    def smoothed(x):
+        return lax.scan(lambda h, x: (0.5 * h + x,) * 2, 0.0, x)[1]
+
+    twice = jax.vmap(lambda x: smoothed(jnp.tanh(smoothed(x))))
+    x = np.random.default_rng(0).standard_normal((40, 50), np.float32)
+    with mock.patch.object(call, "run", wraps=call.run) as run:
+        assert_as_plain(twice, x)
+    assert [one.args[1][-1].shape for one in run.call_args_list] == [(40, 50), (50, 40)]
+
+
 @pytest.mark.quick(2)
 @pytest.mark.parametrize("rows, width", [(None, 35), (19, 5)])
 @pytest.mark.parametrize("step", ROW_STEPS)
