@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jax.extend.core import take_current_trace
+from jax.extend.core.primitives import transpose_p
 
 Trace = Any
 EVALUATING, STAGING, SPLITTING = "EvalTrace", "DynamicJaxprTrace", "JaxprTrace"
@@ -58,8 +59,10 @@ def is_swapped(array: Any) -> bool:
 
 
 def _is_swap(array: Any) -> bool:
-    order = getattr(getattr(array, "parent", None), "params", {}).get("permutation")
-    return order is not None and tuple(order) == (1, 0, *range(2, len(order)))
+    parent: Any = getattr(array, "parent", None)
+    if getattr(parent, "primitive", None) is not transpose_p:
+        return False
+    return tuple(parent.params["permutation"]) == (1, 0, *range(2, array.ndim))
 
 
 def _operands_of(array: Any) -> list[Any]:

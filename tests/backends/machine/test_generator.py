@@ -15,6 +15,8 @@ import numpy as np
 import pytest
 from harness import run_python
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 import jseq
 from jseq._src.backends.costs import Way
@@ -259,6 +261,14 @@ def test_xla_does_not_transpose_rows_that_come_before_time():
         assert not re.search(
             r"f32\[50,\S* (transpose|copy)", fused.lower(*arrays).compile().as_text()
         )
+
+
+def test_a_permutation_of_another_primitive_is_no_transposition():
+    shuffle = Primitive("shuffle")
+    shuffle.def_abstract_eval(lambda a, **_: a)
+    mlir.register_lowering(shuffle, lambda _, a, **__: [a])
+    summed = jax.vmap(lambda x: lax.scan(lambda h, x: (h + x,) * 2, 0.0, x)[1])
+    assert_as_plain(lambda x: summed(2 * shuffle.bind(x, permutation=True)), drawn(40, 5)[0])
 
 
 def test_one_mapped_loop_reads_anothers_ys_as_they_were_written():
