@@ -20,7 +20,7 @@ from jax.interpreters import mlir
 
 import jseq
 from jseq._src.backends.costs import Way
-from jseq._src.backends.machine import call, program
+from jseq._src.backends.machine import call, control, program
 from jseq._src.loops import memory
 
 pytestmark = pytest.mark.cpu
@@ -263,12 +263,58 @@ def test_xla_does_not_transpose_rows_that_come_before_time():
         )
 
 
+def summed(values):
+    return lax.scan(lambda total, a: (0.5 * total + a, None), values[0], values)[0]
+
+
+# Each takes a ring, a place in it and a new number, and gives the next ring and a y.
+RINGS = {
+    "read first": lambda r, t, x: (r.at[t % len(r)].set(x + r[t // 2]), r[t - 3]),
+    "read after": lambda r, t, x: (new := r.at[t].add(x), new[t // 2] * new.sum()),
+    "read back": lambda r, t, x: (r.at[t].set(r[t - 1] / 2 + x), x),
+    "old one kept": lambda r, t, x: (new := r.at[t % 7].set(x), (r, new - r)),
+    "a slice of itself": lambda r, t, x: (lax.dynamic_update_slice(r, r[2:7] + x, (t,)), r[::-1]),
+    "several places": lambda r, t, x: (r.at[t * jnp.arange(3) % 13].add(r[:3] / 4 + x), r[0]),
+    "in a branch": lambda r, t, x: (
+        r.at[t].set(x),
+        lax.cond(t % 2, lambda: r.at[t // 2].set(0), lambda: 2 * r),
+    ),
+    "in an inner loop": lambda r, t, x: (
+        new := r.at[t].set(summed(r) / 3),
+        lax.fori_loop(0, 3, lambda k, r: r.at[k + t].add(x), new),
+    ),
+}
+
+
+@pytest.mark.quick(4)
+@pytest.mark.parametrize("rows, width", [(None, 12), (None, 32), (5, 16), (50, 20)])
+@pytest.mark.parametrize("ring", RINGS)
+def test_a_small_ring_buffer_is_updated_in_memory(ring, rows, width):
+    def one(first, xs):
+        def step(state, x):
+            new, y = RINGS[ring](*state, x)
+            return (new, state[1] + 1), y
+
+        return lax.scan(step, (first, 0), xs)
+
+    f, rng = one if rows is None else jax.vmap(one), np.random.default_rng(0)
+    arrays = [rng.standard_normal((rows, n) if rows else n, np.float32) for n in (width, 40)]
+    with mock.patch.object(control, "Home", wraps=control.Home) as home:
+        assert_as_plain(f, *arrays)
+    assert any(memory.is_pinned for one in home.call_args_list for memory in one.args[1:] if memory)
+
+    def loss(*arrays):
+        return sum(jnp.sin(a).sum() for a in jax.tree.leaves(f(*arrays)))
+
+    assert_as_plain(jax.grad(loss, (0, 1)), *arrays)
+
+
 def test_a_permutation_of_another_primitive_is_no_transposition():
     shuffle = Primitive("shuffle")
     shuffle.def_abstract_eval(lambda a, **_: a)
     mlir.register_lowering(shuffle, lambda _, a, **__: [a])
-    summed = jax.vmap(lambda x: lax.scan(lambda h, x: (h + x,) * 2, 0.0, x)[1])
-    assert_as_plain(lambda x: summed(2 * shuffle.bind(x, permutation=True)), drawn(40, 5)[0])
+    piled = jax.vmap(lambda x: lax.scan(lambda h, x: (h + x,) * 2, 0.0, x)[1])
+    assert_as_plain(lambda x: piled(2 * shuffle.bind(x, permutation=True)), drawn(40, 5)[0])
 
 
 def test_one_mapped_loop_reads_anothers_ys_as_they_were_written():

@@ -43,6 +43,10 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
+    def suits_registers(self) -> bool:
+        return self.size <= SMALL and not (self.memory and self.memory.is_pinned)
+
+    @property
     def width(self) -> int:
         """How many elements of its vector axis make a vector."""
         return 1 if self.lanes > 1 else ir.code().vector_bytes // max(self.dtype.itemsize, 4)
@@ -55,7 +59,8 @@ class Tensor:
         """The same, computed now, so that its elements can be read many times."""
         if self.elements is not None:
             return self
-        if self.size > SMALL or self.size * self.work > UNROLLED_WORK * min(self.width, self.size):
+        is_costly = self.size * self.work > UNROLLED_WORK * min(self.width, self.size)
+        if is_costly or not self.suits_registers:
             return self.copied() if self.work else self
         elements, width = np.empty(self.shape, object), self.width if self.work else 1
         axis = vector_axis(self.shape)

@@ -23,6 +23,7 @@ Values = dict[Atom, Tensor]
 _MOST_FUSED_WORK = 150  # for an element of a large array, beyond which it is stored
 _CACHED_BYTES = 1 << 17
 _MOST_SELECTS = 64  # for an update in registers
+_SHORTEST_RING = 12  # that is faster in memory than with a select for each element
 
 
 class Home:
@@ -216,12 +217,15 @@ class Block:
     ) -> list[Home]:
         """For a loop's carry, whose place among the operands is `start`."""
         given = list(map(self.handed, first, loop.invars[start:], loop.outvars))
-        homes = [
-            Home(like, a.memory if flag and a.lanes == like.lanes else None)
-            for like, a, flag in zip(
-                map(self.kind_of, loop.outvars), given, spare[start:], strict=False
-            )
-        ]
+        homes, are_rings = [], patterns.rings(loop.params, self.rows.axes)
+        for var, a, flag, is_ring in zip(
+            loop.outvars, given, spare[start:], are_rings, strict=False
+        ):
+            like = self.kind_of(var)
+            memory = a.memory if flag and a.lanes == like.lanes else None
+            if is_ring and _SHORTEST_RING <= a.size <= SMALL:
+                memory = dataclasses.replace(Memory.in_scratch(*like), is_pinned=True)
+            homes.append(Home(like, memory))
         assign(homes, given)
         for home in itertools.compress(homes, patterns.read_back(loop.params)):
             home.memory = home.memory and home.memory.remembering()
@@ -350,7 +354,8 @@ def _to_update(like: Kind, name: str, operands: Sequence[Tensor], is_spare: bool
     is_static = all(
         one is not None and all(i.number is not None for i in one.flat) for one in indices
     )
-    if max(a.size, updates.size) <= SMALL and (is_static or a.size * updates.size <= _MOST_SELECTS):
+    is_short = is_static or a.size * updates.size <= _MOST_SELECTS
+    if a.suits_registers and updates.size <= SMALL and is_short:
         a = a.settled()
         return arrays.of_values([a.at(index) for index in np.ndindex(a.shape)], like)
     return a if is_spare and a.memory and a.lanes == like.lanes else a.copied(like.lanes)

@@ -54,6 +54,7 @@ class Memory:
     strides: Shape  # in numbers, and 0 for an axis of size 1
     is_constant: bool = False
     apart: int = 1  # the distance between lanes
+    is_pinned: bool = False  # However small, its array is not moved into registers.
     # The offset and the value of the last store, which a load would have to wait for. With or
     # without them it is the same memory.
     last: tuple[ir.Variable, ir.Variable] | None = dataclasses.field(default=None, compare=False)

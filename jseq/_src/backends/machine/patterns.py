@@ -3,7 +3,7 @@
 import collections
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,24 @@ def read_back(settings: Parameters) -> list[bool]:
         return any(read[0] + n * (read[1] - read[0]) == write[0] for read, write, n in cases)
 
     return [is_read_back(a) and a.aval.ndim == 1 for a in carry]
+
+
+def rings(settings: Parameters, by_row: Container[Atom]) -> list[bool]:
+    """For each array of a carry, whether a scan's step only writes it, at a moving place.
+
+    All rows must share that place, as they do in a ring buffer.
+    """
+    body = jaxprs.opened(jaxprs.loop_body(settings))
+    _, carry, xs = jaxprs.cut(body.invars, *jaxprs.loop_counts(settings))
+    varying, writes = jaxprs.computed_from(body, carry + xs), {}
+    for one in body.eqns if "length" in settings else ():
+        if primitives.facts_of(one).kind is Kind.WRITE:
+            is_slice = one.primitive.name == "dynamic_update_slice"
+            place = jaxprs.variables_in(one.invars[2:] if is_slice else one.invars[1:2])
+            if not place.isdisjoint(varying) and not any(a in by_row for a in place):
+                writes[one.outvars[0]] = one.invars[0]
+    pairs = zip(carry, body.outvars, strict=False)
+    return [not jaxprs.is_literal(new) and writes.get(new) is old for old, new in pairs]
 
 
 def _is_index(atom: Atom) -> bool:
