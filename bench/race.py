@@ -14,9 +14,9 @@ from bench.pool import Pool, Withdrawn
 
 # The largest difference allowed, as a share of the largest value in the same array.
 TOLERANCES = {"float32": 2e-4, "float16": 1e-2, "mixed": 5e-2, "bfloat16": 5e-2, "int8": 5e-2}
-# On AVX2 the peers' int8 saturates or rounds to 7 bits, and Flax sums a bfloat16 gradient over time
-# in bfloat16. They race as they come all the same.
-LOOSE_TOLERANCE = 0.75
+# On AVX2 the peers' int8 saturates or rounds to 7 bits. They race as they come all the same.
+PEERS_INT8_TOLERANCE = 0.75
+FLAX_GRADIENT_TOLERANCE = 0.25  # in bfloat16, in which it sums over time
 # There float32 products are TF32 or bfloat16, and the peers carry their state in bfloat16.
 ACCELERATOR_TOLERANCES = {"float32": 3e-2, "float16": 0.25, "mixed": 0.25, "bfloat16": 0.25}
 # The others are checked against the first of these that ran: never jseq if there is a peer.
@@ -71,9 +71,10 @@ def check_agreement(
     """Fails each entry that is not finite, or differs from the reference for its workload."""
 
     def tolerance(entry: Entry) -> float:
+        if (entry.contender, entry.case.dtype, entry.case.task) == ("flax", "bfloat16", "training"):
+            return FLAX_GRADIENT_TOLERANCE
         is_loose = entry.case.dtype == "int8" and not entry.contender.startswith("jseq")
-        is_loose |= (entry.contender, entry.case.dtype) == ("flax", "bfloat16")
-        return LOOSE_TOLERANCE if is_loose else tolerances[entry.case.dtype]
+        return PEERS_INT8_TOLERANCE if is_loose else tolerances[entry.case.dtype]
 
     def trust(entry: Entry) -> tuple:
         rank = [*REFERENCES, entry.contender].index(entry.contender)
