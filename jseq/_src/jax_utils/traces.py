@@ -48,8 +48,7 @@ def is_swapped(array: Any) -> bool:
     """
     if not _is_swap(array):
         return False
-    sources = _operands_of(array)
-    shape = sources and sources[0].shape
+    sources, shape = _operands_of(array), (array.shape[1], array.shape[0], *array.shape[2:])
     for _ in range(_MOST_BETWEEN_SWAPS):
         if any(map(_is_swap, sources)):
             return False

@@ -49,14 +49,16 @@ def read_back(settings: Parameters) -> list[bool]:
 
 
 def rings(settings: Parameters, by_row: Container[Atom]) -> list[bool]:
-    """For each array of a carry, whether a scan's step only writes it, at a moving place.
+    """For each array of a carry, whether a scan's step writes it once, at a moving place.
 
     All rows must share that place, as they do in a ring buffer.
     """
     body = jaxprs.opened(jaxprs.loop_body(settings))
     _, carry, xs = jaxprs.cut(body.invars, *jaxprs.loop_counts(settings))
+    if "length" not in settings:
+        return [False] * len(carry)
     varying, writes = jaxprs.computed_from(body, carry + xs), {}
-    for one in body.eqns if "length" in settings else ():
+    for one in body.eqns:
         if primitives.facts_of(one).kind is Kind.WRITE:
             is_slice = one.primitive.name == "dynamic_update_slice"
             place = jaxprs.variables_in(one.invars[2:] if is_slice else one.invars[1:2])

@@ -16,7 +16,7 @@ from jseq._src.backends.machine.ir import BOOL, I32, I64, U64, Value
 from jseq._src.backends.machine.memory import Index, Memory, vector_axis
 from jseq._src.core.checks import Shape
 
-_CACHE_BYTES = 32 << 10
+_L1_BYTES = 32 << 10
 _TILE = 8  # sums that are made together, to share an operand and to hide latency
 _FEW_TERMS = 4
 
@@ -258,7 +258,7 @@ def _product(like: Kind, *operands: Tensor, dimension_numbers: Any, **_: Any) ->
 
 def _misses_cache(operand: Tensor, loaded: Value) -> bool:
     """Whether that is a whole vector of an array too large for the first level."""
-    return loaded.lanes > 1 and operand.size * operand.lanes * operand.dtype.itemsize > _CACHE_BYTES
+    return loaded.lanes > 1 and operand.size * operand.lanes * operand.dtype.itemsize > _L1_BYTES
 
 
 def _clamped(start: Value, last: int) -> tuple[int | Value, Value]:
